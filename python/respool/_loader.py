@@ -13,7 +13,7 @@ from respool._engine_build import progress
 from respool._engine_cache import cached_engine, ensure_engine
 from respool._engine_key import EngineUnavailable, engine_key, supported_torch
 
-__all__ = ["EngineUnavailable", "load", "load_existing"]
+__all__ = ["EngineUnavailable", "build_if_missing", "load", "load_existing"]
 
 _MODULE_NAME = "respool._engine"
 
@@ -44,6 +44,15 @@ def load_existing() -> ModuleType | None:
         if _engine is None:
             _engine = _import_existing()
         return _engine
+
+
+def build_if_missing(*, force: bool = False) -> None:
+    """Do the slow part of load() ahead of time, without loading anything."""
+    if os.environ.get("RESPOOL_ENGINE") and not force:
+        return
+    torch, bundle = supported_torch(), find_bundle()
+    if force or not bundle.prebuilt_engine(engine_key(torch, bundle.source_hash)).is_file():
+        ensure_engine(bundle, torch, force=force)
 
 
 def _import_existing() -> ModuleType | None:

@@ -1,0 +1,5 @@
+import sys
+
+from respool._cli import main
+
+sys.exit(main())

@@ -1,0 +1,116 @@
+# shellcheck shell=bash disable=SC2034
+# What the scripts and CI share. Sourcing it moves to the root of the checkout.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+venv=$PWD/.venv
+oldest_torch=2.11.0
+newest_torch=2.16.0
+torch_version=${RESPOOL_TORCH:-$oldest_torch}
+
+# A compiler takes up to 2 GiB to read torch's headers.
+jobs=$(awk -v cores="$(nproc)" '/^MemTotal/ { n = int($2 / 2^21); print (n < 1 ? 1 : (n < cores ? n : cores)) }' /proc/meminfo)
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$jobs}
+export UV_SYSTEM_CERTS=${UV_SYSTEM_CERTS:-1}
+
+step() { printf '\n== [%d s] %s\n' "$SECONDS" "$*" >&2; }
+fail() { printf 'error: %s\n' "$*" >&2; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+apt_get() {
+  local sudo=()
+  if ((EUID != 0)); then
+    have sudo || fail "\`apt-get $*\` needs root, and there is no sudo. Run it as root, then run this again."
+    sudo=(sudo)
+  fi
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -q -y --no-install-recommends "$@" >&2
+}
+
+apt_update() {
+  [[ -n ${apt_updated:-} ]] || apt_get update
+  apt_updated=1
+}
+
+apt_install() {
+  have apt-get || fail "there is no apt-get. Install what Debian calls $*, then run this again."
+  step "Installing $*"
+  apt_update
+  apt_get install "$@"
+}
+
+# need_commands COMMAND:PACKAGE...
+need_commands() {
+  local pair missing=()
+  for pair in "$@"; do
+    have "${pair%%:*}" || missing+=("${pair#*:}")
+  done
+  ((${#missing[@]} == 0)) || apt_install "${missing[@]}"
+}
+
+# For packages that the build can do without: where there is no apt, CMake fetches the libraries itself.
+want_packages() {
+  have apt-get || return 0
+  local package missing=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]} == 0)) || apt_install "${missing[@]}"
+}
+
+need_build_tools() {
+  need_commands g++:g++ cmake:cmake ninja:ninja-build
+  want_packages ca-certificates ccache libfmt-dev libgtest-dev libgmock-dev
+}
+
+# find_python VERSION: print a Python that can make a venv and build an extension; of that version if possible.
+# Each candidate is run, since a pyenv shim is on the PATH even when its version is not active.
+find_python() {
+  local candidate pyenv=${PYENV_ROOT:-${HOME:-}/.pyenv}/versions
+  for candidate in "python$1" "$pyenv/$1".*/bin/python "/usr/bin/python$1" \
+    python3 python3.{12,13,11,14} "$pyenv"/3.*/bin/python; do
+    "$candidate" - 2>/dev/null <<'PYTHON' && return
+import ensurepip, os, ssl, sys, sysconfig
+assert sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+assert os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+print(sys.executable)
+PYTHON
+  done
+  return 1
+}
+
+install_python() {
+  have apt-get || fail "found no Python 3.11 or newer with venv and headers. Install one, then run this again."
+  apt_update
+  local name
+  for name in python3.{12,13,11,14}; do
+    if apt-cache show "$name-venv" 2>/dev/null | grep '^Version' >/dev/null; then
+      apt_install "$name" "$name-venv" "$name-dev"
+      return
+    fi
+  done
+  fail "apt offers no Python 3.11 or newer. Install one, then run this again."
+}
+
+need_venv() {
+  if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+    local python
+    find_python 3.12 >/dev/null || install_python
+    python=$(find_python 3.12) || fail "found no Python 3.11 or newer with venv and headers."
+    step "Making .venv with $python"
+    "$python" -m venv --clear "$venv"
+  fi
+  [[ -x $venv/bin/uv ]] || "$venv/bin/python" -m pip install -q -c scripts/constraints.txt uv
+}
+
+# install_into VENV ARGUMENT...
+install_into() {
+  "$venv/bin/uv" pip install --python "$1/bin/python" -c scripts/constraints.txt "${@:2}"
+}
+
+# install_test_dependencies VENV TORCH_VERSION
+install_test_dependencies() {
+  local transformers=5.27.1
+  [[ $2 != "${oldest_torch%.*}"* ]] || transformers=5.17.0
+  install_into "$1" "torch==$2" "transformers==$transformers" -r pyproject.toml --extra test
+}
