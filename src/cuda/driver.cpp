@@ -1,0 +1,167 @@
+#include "cuda/driver.h"
+
+#include <fmt/format.h>
+
+#include <map>
+#include <mutex>
+
+namespace respool::cuda {
+namespace {
+
+// Values from the driver's ABI.
+constexpr int kCapabilityMajor = 75;
+constexpr int kCapabilityMinor = 76;
+constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kEventWithoutTiming = 2;
+constexpr int kCaptureRelaxed = 2;  // lets torch's allocator call cudaMalloc, and leaves other threads alone
+
+struct Api {
+  int (*init)(unsigned);
+  int (*error_string)(int, const char**);
+  int (*attribute)(int*, int, int);
+  int (*retain_context)(void**, int);
+  int (*set_context)(void*);
+  int (*load_module)(void**, const void*);
+  int (*get_function)(Function*, void*, const char*);
+  int (*launch)(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**, void**);
+  int (*copy)(void*, const void*, size_t, Stream);
+  int (*create_stream)(Stream*, unsigned);
+  int (*synchronize)(Stream);
+  int (*is_capturing)(Stream, int*);
+  int (*create_event)(CUevent_st**, unsigned);
+  int (*destroy_event)(CUevent_st*);
+  int (*record_event)(CUevent_st*, Stream);
+  int (*wait_event)(Stream, CUevent_st*, unsigned);
+  int (*begin_capture)(Stream, int);
+  int (*end_capture)(Stream, void**);
+  int (*instantiate)(CUgraphExec_st**, void*, unsigned long long);
+  int (*destroy_graph)(void*);
+  int (*destroy_exec)(CUgraphExec_st*);
+  int (*launch_graph)(CUgraphExec_st*, Stream);
+};
+
+Api load_api() {
+  const Library library("libcuda.so", "libcuda.so.1");
+  Api api{};
+  library.bind(api.init, "cuInit");
+  library.bind(api.error_string, "cuGetErrorString");
+  library.bind(api.attribute, "cuDeviceGetAttribute");
+  library.bind(api.retain_context, "cuDevicePrimaryCtxRetain");
+  library.bind(api.set_context, "cuCtxSetCurrent");
+  library.bind(api.load_module, "cuModuleLoadData");
+  library.bind(api.get_function, "cuModuleGetFunction");
+  library.bind(api.launch, "cuLaunchKernel");
+  library.bind(api.copy, "cuMemcpyDtoDAsync_v2");
+  library.bind(api.create_stream, "cuStreamCreate");
+  library.bind(api.synchronize, "cuStreamSynchronize");
+  library.bind(api.is_capturing, "cuStreamIsCapturing");
+  library.bind(api.create_event, "cuEventCreate");
+  library.bind(api.destroy_event, "cuEventDestroy_v2");
+  library.bind(api.record_event, "cuEventRecord");
+  library.bind(api.wait_event, "cuStreamWaitEvent");
+  library.bind(api.begin_capture, "cuStreamBeginCapture_v2");
+  library.bind(api.end_capture, "cuStreamEndCapture");
+  library.bind(api.instantiate, "cuGraphInstantiateWithFlags");
+  library.bind(api.destroy_graph, "cuGraphDestroy");
+  library.bind(api.destroy_exec, "cuGraphExecDestroy");
+  library.bind(api.launch_graph, "cuGraphLaunch");
+  if (const int status = api.init(0)) throw Error(fmt::format("the CUDA driver does not start (error {})", status));
+  return api;
+}
+
+const Api& api() {
+  static const Api loaded = load_api();
+  return loaded;
+}
+
+void check(int status, const char* doing) {
+  if (status == 0) return;
+  const char* text = nullptr;
+  api().error_string(status, &text);
+  throw Error(fmt::format("CUDA error while {}: {}", doing, text ? text : "unknown"));
+}
+
+}  // namespace
+
+void require_driver() { api(); }
+
+void use_device(int device) {
+  static std::mutex mutex;
+  static std::map<int, void*> contexts;
+  const std::lock_guard lock(mutex);
+  void*& context = contexts[device];
+  if (!context) check(api().retain_context(&context, device), "opening the device");
+  check(api().set_context(context), "selecting the device");
+}
+
+int architecture(int device) {
+  int major = 0;
+  int minor = 0;
+  check(api().attribute(&major, kCapabilityMajor, device), "reading the compute capability");
+  check(api().attribute(&minor, kCapabilityMinor, device), "reading the compute capability");
+  return major * 10 + minor;
+}
+
+Function load_function(const std::string& cubin, const char* name) {
+  void* module = nullptr;
+  Function function = nullptr;
+  check(api().load_module(&module, cubin.data()), "loading a kernel");
+  check(api().get_function(&function, module, name), "loading a kernel");
+  return function;
+}
+
+void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters) {
+  check(api().launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr), "launching a kernel");
+}
+
+void copy(void* to, const void* from, size_t bytes, Stream stream) {
+  if (bytes > 0) check(api().copy(to, from, bytes, stream), "copying");
+}
+
+void synchronize(Stream stream) { check(api().synchronize(stream), "waiting for a stream"); }
+
+Stream create_stream() {
+  Stream stream = nullptr;
+  check(api().create_stream(&stream, kStreamNonBlocking), "creating a stream");
+  return stream;
+}
+
+bool is_capturing(Stream stream) {
+  int status = 0;
+  return api().is_capturing(stream, &status) == 0 && status != 0;
+}
+
+Event::Event() {
+  CUevent_st* event = nullptr;
+  check(api().create_event(&event, kEventWithoutTiming), "creating an event");
+  event_.reset(event, api().destroy_event);
+}
+
+void Event::record(Stream stream) { check(api().record_event(event_.get(), stream), "recording an event"); }
+
+void Event::block(Stream waiter) const { check(api().wait_event(waiter, event_.get(), 0), "waiting for an event"); }
+
+void Graph::launch(Stream stream) const { check(api().launch_graph(exec_.get(), stream), "launching a graph"); }
+
+Capture::Capture(Stream stream) : stream_(stream) {
+  check(api().begin_capture(stream, kCaptureRelaxed), "starting a capture");
+}
+
+Capture::~Capture() {
+  void* graph = nullptr;
+  if (open_ && api().end_capture(stream_, &graph) == 0) api().destroy_graph(graph);
+}
+
+Graph Capture::finish() {
+  open_ = false;
+  void* nodes = nullptr;
+  check(api().end_capture(stream_, &nodes), "ending a capture");
+  const std::shared_ptr<void> owner(nodes, api().destroy_graph);
+  CUgraphExec_st* exec = nullptr;
+  check(api().instantiate(&exec, nodes, 0), "instantiating a graph");
+  Graph graph;
+  graph.exec_.reset(exec, api().destroy_exec);
+  return graph;
+}
+
+}  // namespace respool::cuda

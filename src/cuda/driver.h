@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "cuda/library.h"
+
+// The few calls of the CUDA driver that respool needs. Each throws cuda::Error on failure.
+namespace respool::cuda {
+
+using Stream = struct CUstream_st*;
+using Function = struct CUfunc_st*;
+
+// Makes the device's primary context current on this thread, as the runtime does on a thread's first call.
+void use_device(int device);
+
+// 90 for compute capability 9.0.
+int architecture(int device);
+
+// Loads a cubin into the current context for the rest of the process: a launch may be in flight at any time.
+Function load_function(const std::string& cubin, const char* name);
+
+void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters);
+void copy(void* to, const void* from, size_t bytes, Stream stream);
+void synchronize(Stream stream);
+
+// A stream that does not wait for the default one. It lives as long as the process.
+Stream create_stream();
+bool is_capturing(Stream stream);
+
+class Event {
+ public:
+  Event();
+  void record(Stream stream);
+  void block(Stream waiter) const;
+
+ private:
+  std::shared_ptr<struct CUevent_st> event_;
+};
+
+// A captured graph, ready to launch.
+class Graph {
+ public:
+  void launch(Stream stream) const;
+
+ private:
+  friend class Capture;
+  std::shared_ptr<struct CUgraphExec_st> exec_;
+};
+
+// Captures what is issued to a stream. If it is destroyed unfinished, the capture is ended and thrown away.
+class Capture {
+ public:
+  explicit Capture(Stream stream);
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+  ~Capture();
+
+  Graph finish();
+
+ private:
+  Stream stream_;
+  bool open_ = true;
+};
+
+// Throws with the cause if the driver cannot be used.
+void require_driver();
+
+}  // namespace respool::cuda

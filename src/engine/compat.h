@@ -1,0 +1,27 @@
+#pragma once
+
+#include <ATen/Context.h>
+#include <c10/core/DispatchKey.h>
+
+#include <cstdint>
+#include <vector>
+
+// Everything that differs between the supported versions of torch.
+namespace respool::compat {
+
+// The recorder's dispatch key. Torch reserves it for an outside library and registers nothing on it in any supported
+// version, which does not hold for `Fake`. It sits above autocast and autograd.
+inline constexpr c10::DispatchKey kRecorderKey = c10::DispatchKey::DeferredInit;
+
+// Appends the settings that only newer versions have and that can change an op's result.
+template <typename Context>
+void append_newer_settings(Context& context, std::vector<int64_t>& key) {
+  if constexpr (requires { context.userEnabledFA4SDP(); }) key.push_back(context.userEnabledFA4SDP());
+  if constexpr (requires { context.allowNativeAot(); }) key.push_back(context.allowNativeAot());
+  if constexpr (requires { context.preferCublasltGroupedGemm(); }) key.push_back(context.preferCublasltGroupedGemm());
+  if constexpr (requires { context.cudnnDepthwiseKernel(); }) {
+    key.push_back(static_cast<int64_t>(context.cudnnDepthwiseKernel()));
+  }
+}
+
+}  // namespace respool::compat

@@ -1,0 +1,139 @@
+#include "engine/graph.h"
+
+#include <c10/core/StreamGuard.h>
+
+#include <algorithm>
+#include <map>
+
+#include "engine/tensors.h"
+
+namespace respool {
+namespace {
+
+// Libraries choose kernels by an address's alignment, up to this many bytes. A copy of an input keeps its own.
+constexpr int64_t kAlignmentThatMatters = 256;
+
+}  // namespace
+
+Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule, std::span<const Input> inputs,
+             const std::vector<bool>& in_place, MemoryPools& pools)
+    : program_(program),
+      device_(program.accelerators()[0]),
+      lanes_(Lanes::of(device_)),
+      pool_(pools.scratch(device_.index)),
+      addresses_(plan.tape.buffers.size()) {
+  int lanes = 1;
+  for (const Slot& slot : schedule) lanes = std::max(lanes, slot.lane + 1);
+  lanes_.pin_workspaces(lanes, pools);
+
+  const std::vector<Buffer>& buffers = plan.tape.buffers;
+  std::vector<bool> used(buffers.size());
+  for (const Step& step : plan.steps) {
+    for (BufferId b : step.touches(plan.tape)) used[b] = buffers[b].device.is_cuda() && buffers[b].bytes > 0;
+  }
+  with_pool(*pool_, [&] {
+    const c10::StreamGuard guard(lanes_.stream(0));
+    Frame frame = program.frame(inputs);
+    for (BufferId b = 0; b < std::ssize(inputs); ++b) {
+      if (used[b] && in_place[b]) in_place_.emplace_back(b, inputs[b].address());
+      if (!used[b] || in_place[b]) continue;
+      const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(inputs[b].address()) % kAlignmentThatMatters);
+      frame.bind(b, allocate(device_, skew + buffers[b].bytes), skew);
+      note_address(b, frame);
+      copied_in_.push_back(b);
+      if (std::count(program.changed_buffers().begin(), program.changed_buffers().end(), b)) copied_out_.push_back(b);
+    }
+    const ReplayScope scope;
+    capture(plan, schedule, frame);
+    for (BufferId b = 0; b < std::ssize(buffers); ++b) {
+      if (!used[b] || !buffers[b].escapes) continue;
+      note_address(b, frame);
+      copied_out_.push_back(b);
+    }
+  });
+}
+
+void Graph::note_address(BufferId buffer, Frame& frame) { addresses_[buffer] = frame.address(buffer); }
+
+void Graph::capture(const Plan& plan, const Schedule& schedule, Frame& frame) {
+  for (size_t step = 0; step < plan.steps.size();) {
+    if (plan.steps[step].on_host) {
+      for (BufferId b : schedule[step].releases) frame.release(b);
+      for (BufferId b : plan.steps[step].touches(plan.tape)) {
+        const Buffer& buffer = plan.tape.buffers[b];
+        if (buffer.kind == Buffer::Kind::Temporary && buffer.device.is_cuda()) note_address(b, frame);
+      }
+      segments_.push_back({step++, std::nullopt});
+      continue;
+    }
+    size_t end = step;
+    while (end < plan.steps.size() && !plan.steps[end].on_host) ++end;
+    segments_.push_back({step, capture_steps(schedule, step, end, frame)});
+    step = end;
+  }
+}
+
+cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame) {
+  std::map<size_t, cuda::Event> awaited;  // by step
+  for (size_t step = begin; step < end; ++step) {
+    for (int other : schedule[step].waits) awaited[other];
+  }
+  cuda::Event edge;
+  cuda::Capture capture(lanes_.native(0));
+  edge.record(lanes_.native(0));
+  std::array<bool, Lanes::kCount> forked = {true};
+  for (size_t step = begin; step < end; ++step) {
+    const Slot& slot = schedule[step];
+    cuda::Stream stream = lanes_.native(slot.lane);
+    if (!std::exchange(forked[slot.lane], true)) edge.block(stream);
+    for (int other : slot.waits) awaited.at(other).block(stream);
+    for (BufferId buffer : slot.releases) frame.release(buffer);
+    try {
+      const c10::StreamGuard guard(lanes_.stream(slot.lane));
+      TORCH_CHECK(program_.run_step(step, frame), "it gives another layout while it is captured");
+    } catch (const std::exception& error) {
+      throw Uncapturable{step, summary_of(error)};
+    }
+    if (const auto found = awaited.find(step); found != awaited.end()) found->second.record(stream);
+  }
+  for (int lane = 1; lane < Lanes::kCount; ++lane) {
+    if (!forked[lane]) continue;
+    edge.record(lanes_.native(lane));
+    edge.block(lanes_.native(0));
+  }
+  return capture.finish();
+}
+
+bool Graph::accepts(std::span<const Input> inputs) const {
+  return std::all_of(in_place_.begin(), in_place_.end(),
+                     [&](const auto& input) { return inputs[input.first].address() == input.second; });
+}
+
+Outcome Graph::run(Frame& frame) const {
+  cuda::Stream stream = current_stream(device_);
+  lanes_.begin_turn(stream);
+  Outcome outcome = program_.guard(frame, [&](size_t& step) {
+    for (BufferId b : copied_in_) cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);
+    frame.place(addresses_);
+    for (const Segment& segment : segments_) {
+      step = segment.step;
+      if (segment.graph) {
+        segment.graph->launch(stream);
+      } else if (!program_.run_step(step, frame)) {
+        return false;
+      }
+    }
+    step = program_.plan().steps.size();
+    collect(frame, stream);
+    return true;
+  });
+  lanes_.end_turn(stream);
+  return outcome;
+}
+
+void Graph::collect(Frame& frame, cuda::Stream stream) const {
+  frame.place({});
+  for (BufferId b : copied_out_) cuda::copy(frame.address(b), addresses_[b], frame.tape().buffers[b].bytes, stream);
+}
+
+}  // namespace respool

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "engine/lanes.h"
+#include "engine/program.h"
+
+namespace respool {
+
+// A step that a CUDA graph turned out not to take.
+struct Uncapturable {
+  size_t step;
+  std::string error;
+};
+
+// A program as CUDA graphs, with its host steps between them. The caller holds the mutex of the device's lanes.
+class Graph {
+ public:
+  // Runs nothing. An input is read at its present address if `in_place` says so, and is copied in and out otherwise.
+  // `plan` is the program's, with any further steps marked for the host. Throws Uncapturable.
+  Graph(const Program& program, const Plan& plan, const Schedule& schedule, std::span<const Input> inputs,
+        const std::vector<bool>& in_place, MemoryPools& pools);
+
+  // True if the inputs that are read in place are where they were.
+  bool accepts(std::span<const Input> inputs) const;
+
+  // Leaves the outputs in the frame, in memory of their own.
+  Outcome run(Frame& frame) const;
+
+ private:
+  struct Segment {
+    size_t step;                       // its first
+    std::optional<cuda::Graph> graph;  // without one, the segment is a host step
+  };
+
+  void capture(const Plan& plan, const Schedule& schedule, Frame& frame);
+  cuda::Graph capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame);
+  void note_address(BufferId buffer, Frame& frame);
+  void collect(Frame& frame, cuda::Stream stream) const;
+
+  const Program& program_;
+  Device device_;
+  Lanes& lanes_;
+  std::shared_ptr<MemoryPool> pool_;
+  std::vector<Segment> segments_;
+  std::vector<char*> addresses_;  // by buffer: where in the pool the host needs to find it
+  std::vector<std::pair<BufferId, char*>> in_place_;
+  std::vector<BufferId> copied_in_;
+  std::vector<BufferId> copied_out_;
+};
+
+}  // namespace respool

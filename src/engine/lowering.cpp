@@ -1,0 +1,115 @@
+#include "engine/lowering.h"
+
+#include <algorithm>
+
+#include "engine/exactness.h"
+#include "engine/op_rules.h"
+#include "kernels/cpu_kernel.h"
+#include "kernels/space.h"
+
+namespace respool {
+namespace {
+
+constexpr size_t kMostParts = 4;  // of a concatenation; ATen copies any number in one launch
+
+bool is_usable(const Kernel& kernel, Device device) {
+  return is_race_free(kernel) && (device.is_cuda() || runs_on_cpu(kernel));
+}
+
+// The device, if all of the op's tensors are on one that has kernels, are not empty and have types that those know.
+std::optional<Device> kernel_device(const Tape& tape, const Op& op) {
+  const std::vector<BufferId> writes = op.writes();
+  if (writes.empty()) return std::nullopt;
+  const Device device = tape.buffers[writes[0]].device;
+  const auto fits = [&](const View& view) {
+    const Buffer& buffer = tape.buffers[view.buffer];
+    return buffer.device == device && view.dtype != DType::Other && view.numel() > 0 && buffer.alignment >= view.item_size;
+  };
+  const bool has_result = !op.results.empty() && op.results[0].buffer >= 0;
+  if (!std::all_of(op.args.begin(), op.args.end(), fits) || (has_result && !fits(op.results[0]))) return std::nullopt;
+  return device.is_cuda() || device.is_cpu() ? std::optional(device) : std::nullopt;
+}
+
+// Overloads that take other arguments than the formula of their name expects.
+bool has_other_form(const Op& op) {
+  const AtenCall& call = aten_call(op);
+  const auto& arguments = call.handle.schema().arguments();
+  return std::any_of(arguments.begin(), arguments.end(), [](const c10::Argument& a) { return a.is_out(); }) ||
+         argument(call.handle, call.arguments, "rounding_mode") || argument(call.handle, call.arguments, "names");
+}
+
+// A copy for each part, into its slice of the result.
+std::vector<Kernel> lower_concatenation(const Op& op, bool stacks, Device device) {
+  const AtenCall& call = aten_call(op);
+  const std::vector<int>& parts = call.holes[0].args;
+  if (parts.size() > kMostParts || !call.arguments[1].isInt()) return {};
+  View slice = op.results[0];
+  const auto rank = std::ssize(slice.sizes);
+  const int64_t dim = (call.arguments[1].toInt() + rank) % rank;
+  const int64_t stride = slice.strides[dim];
+  if (stacks) slice.strides.erase(slice.strides.begin() + dim);
+
+  std::vector<Kernel> kernels;
+  for (int part : parts) {
+    const View& source = op.args[part];
+    if (source.dtype != slice.dtype) return {};
+    slice.sizes = source.sizes;
+    KernelBuilder builder(slice.sizes);
+    builder.store(slice, builder.load(source));
+    kernels.push_back(builder.finish());
+    if (!is_usable(kernels.back(), device)) return {};
+    slice.offset += stride * (stacks ? 1 : source.sizes[dim]);
+  }
+  return kernels;
+}
+
+}  // namespace
+
+std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device device, int variant) {
+  try {
+    Operands operands(op, device.is_cuda(), variant);
+    operands.kernel.store(operands.result(), formula.element(operands));
+    Kernel kernel = operands.kernel.finish();
+    if (!is_usable(kernel, device)) return std::nullopt;
+    return Lowered{std::move(kernel), operands.choices()};
+  } catch (const NotLowerable&) {
+    return std::nullopt;
+  }
+}
+
+Lowerings lower(const Tape& tape) {
+  std::vector<bool> used(tape.buffers.size());
+  for (const Op& op : tape.ops) {
+    for (BufferId b : op.reads()) used[b] = true;
+  }
+  const auto is_wanted = [&](const View& v) { return v.buffer >= 0 && (used[v.buffer] || tape.buffers[v.buffer].escapes); };
+
+  Lowerings lowerings(tape.ops.size());
+  std::vector<Candidate> candidates;
+  for (size_t i = 0; i < tape.ops.size(); ++i) {
+    const Op& op = tape.ops[i];
+    const std::optional<Device> device = kernel_device(tape, op);
+    if (!device || op.traits.host_read || op.traits.may_raise || has_other_form(op)) continue;
+    if (op.results.size() > 1 && std::any_of(op.results.begin() + 1, op.results.end(), is_wanted)) continue;
+    std::string_view name = base_name(aten_call(op).handle);
+    if (name.ends_with('_')) name.remove_suffix(1);
+    if (name == "cat" || name == "stack") {
+      lowerings[i] = lower_concatenation(op, name == "stack", *device);
+    } else if (const Formula* formula = find_formula(name); formula && lower_op(op, *formula, *device, 0)) {
+      candidates.push_back({&op, formula, *device});
+    }
+  }
+
+  const std::vector<std::optional<int>> variants = exact_variants(candidates);
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    const Candidate& candidate = candidates[i];
+    const std::optional<int> variant = variants[i];
+    if (!variant) continue;
+    if (auto lowered = lower_op(*candidate.op, *candidate.formula, candidate.device, *variant)) {
+      lowerings[candidate.op - tape.ops.data()] = {std::move(lowered->kernel)};
+    }
+  }
+  return lowerings;
+}
+
+}  // namespace respool

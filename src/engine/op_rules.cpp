@@ -1,0 +1,107 @@
+#include "engine/op_rules.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+namespace respool {
+namespace {
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+bool has_flag(const c10::IValue* value, bool wanted) { return value && value->isBool() && value->toBool() == wanted; }
+
+// Attention and RNN ops are tagged as random for the sake of their dropout.
+bool draws_numbers(const AtenCall& call) {
+  if (!call.handle.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  for (const char* name : {"dropout_p", "dropout"}) {
+    const c10::IValue* rate = argument(call.handle, call.arguments, name);
+    if (rate && rate->isDouble() && rate->toDouble() == 0) return false;
+  }
+  return true;
+}
+
+bool indexes_by_mask(const Op& op) {
+  for (const AtenCall::Hole& hole : aten_call(op).holes) {
+    if (hole.shape != AtenCall::Hole::Shape::OptionalList) continue;
+    for (int arg : hole.args) {
+      if (arg >= 0 && (op.args[arg].dtype == DType::Bool || op.args[arg].dtype == DType::U8)) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string_view base_name(const c10::OperatorHandle& handle) {
+  const std::string_view name = handle.operator_name().name;
+  return name.substr(name.find("::") + 2);
+}
+
+const c10::IValue* argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments,
+                            std::string_view name) {
+  const std::optional<int> position = handle.schema().argumentIndexWithName(name);
+  return position ? &arguments[*position] : nullptr;
+}
+
+bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
+  using c10::DispatchKey;
+  // An autocast kernel casts the arguments and calls the op again, with autocast off.
+  const c10::DispatchKeySet autocast = keys & c10::autocast_dispatch_keyset;
+  for (const DispatchKey key : autocast) {
+    if (handle.hasKernelForDispatchKey(key)) return true;
+  }
+  if (!handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) return false;
+  return !keys.has(DispatchKey::Dense) ||
+         !handle.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(DispatchKey::Dense, keys.highestBackendKey()));
+}
+
+bool reads_values_unseen(const c10::OperatorHandle& handle) {
+  const std::string_view name = base_name(handle);
+  const std::string& overload = handle.operator_name().overload_name;
+  return (name == "tensor_split" && overload == "tensor_indices_or_sections") ||
+         (is_one_of(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}) && overload == "data") ||
+         (name == "ctc_loss" && overload == "Tensor") || is_one_of(name, {"_pad_packed_sequence", "_reshape_from_tensor"});
+}
+
+bool only_allocates(const c10::OperatorHandle& handle) {
+  return is_one_of(base_name(handle),
+                   {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"});
+}
+
+bool writes_argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, size_t position) {
+  const c10::Argument& declared = handle.schema().arguments()[position];
+  if (handle.hasTag(at::Tag::inplace_view)) return false;  // only sizes and strides change
+  if (declared.alias_info() && declared.alias_info()->isWrite()) return true;
+  // The batch norms update their statistics without saying so.
+  return is_one_of(declared.name(), {"running_mean", "running_var"}) &&
+         !has_flag(argument(handle, arguments, "training"), false) && !base_name(handle).ends_with("no_training");
+}
+
+Traits traits_of(const Op& op) {
+  const AtenCall& call = aten_call(op);
+  const c10::OperatorHandle& handle = call.handle;
+  const std::string_view name = base_name(handle);
+  const auto takes = [&](const char* parameter) { return argument(handle, call.arguments, parameter) != nullptr; };
+  const bool masked = indexes_by_mask(op);
+  const bool returns_nothing = handle.schema().returns().empty() && op.written.empty();
+  const bool divides_integers = is_one_of(name, {"div", "div_", "floor_divide", "remainder", "fmod"}) &&
+                                std::none_of(op.args.begin(), op.args.end(), [](const View& v) { return is_float(v.dtype); });
+  const bool solves = name.find("linalg_") != std::string_view::npos && name != "linalg_vector_norm";
+
+  Traits traits;
+  traits.random = draws_numbers(call);
+  traits.host_read = (!call.values.empty() && op.results.empty()) ||
+                     (handle.hasTag(at::Tag::dynamic_output_shape) && (name != "index" || masked)) ||
+                     name == "_pack_padded_sequence";
+  traits.may_raise = returns_nothing || divides_integers || solves || takes("index") || takes("indices") ||
+                     takes("target") || name == "multinomial";
+  traits.syncs = masked || solves || handle.hasTag(at::Tag::cudagraph_unsafe) ||
+                 has_flag(argument(handle, call.arguments, "accumulate"), true) ||
+                 is_one_of(name, {"_cudnn_rnn", "_grouped_mm", "histc", "isin", "_print"});
+  traits.pointwise = handle.hasTag(at::Tag::pointwise);
+  return traits;
+}
+
+}  // namespace respool

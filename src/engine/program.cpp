@@ -1,0 +1,117 @@
+#include "engine/program.h"
+
+#include <algorithm>
+
+#include "engine/lowering.h"
+#include "tape/add_once.h"
+
+namespace respool {
+
+std::string summary_of(const std::exception& error) {
+  const std::string text = error.what();
+  return text.substr(0, text.find('\n'));
+}
+
+Program::Program(Recording recording, PlanOptions options) : recording_(std::move(recording)) {
+  const ReplayScope scope;
+  try {
+    options.lower = lower;
+    compile(options);
+  } catch (const cuda::Error& error) {
+    fusion_problem_ = summary_of(error);
+    options.lower = nullptr;
+    compile(options);
+  }
+  recording_.tape = {};
+  run_prologue();
+  find_effects();
+}
+
+void Program::compile(const PlanOptions& options) {
+  plan_ = make_plan(recording_.tape, options);
+  std::vector<const Kernel*> kernels;
+  kernel_of_.clear();
+  for (const Step& step : plan_.steps) {
+    kernel_of_.push_back(step.kernel ? static_cast<int>(kernels.size()) : -1);
+    if (step.kernel) kernels.push_back(&*step.kernel);
+  }
+  kernels_ = ReadyKernel::prepare(kernels, plan_.tape.buffers);
+}
+
+void Program::run_prologue() {
+  const Tape& prologue = plan_.prologue;
+  Frame frame(prologue, recording_.sources, {});
+  frame.poison();
+  std::vector<const Op*> last_user(prologue.buffers.size());
+  for (const Op& op : prologue.ops) {
+    for (BufferId b : op.reads()) last_user[b] = &op;
+  }
+  for (const Op& op : prologue.ops) {
+    TORCH_CHECK(run_op(op, frame), op.name, " gave another result than when it was recorded");
+    for (BufferId b : op.reads()) {
+      if (last_user[b] == &op && !prologue.buffers[b].escapes) frame.release(b);
+    }
+  }
+  for (BufferId b = 0; b < std::ssize(prologue.buffers); ++b) {
+    if (plan_.tape.buffers[b].kind == Buffer::Kind::Constant) recording_.sources[b].constant = frame.storage(b);
+  }
+  plan_.prologue = {};
+}
+
+void Program::find_effects() {
+  const Tape& tape = plan_.tape;
+  for (const Step& step : plan_.steps) {
+    for (BufferId b : step.writes(tape)) {
+      if (tape.buffers[b].is_external()) add_once(changed_, b);
+    }
+    if (!step.kernel && tape.ops[step.op].traits.host_read) changed_early_ = changed_;
+  }
+  const auto is_saved = [&](BufferId b) {
+    return !tape.buffers[b].is_external() || std::count(changed_early_.begin(), changed_early_.end(), b) > 0;
+  };
+  for (const Step& step : plan_.steps) {
+    const std::vector<BufferId> writes = step.writes(tape);
+    if (!std::all_of(writes.begin(), writes.end(), is_saved)) break;
+    ++undoable_steps_;
+  }
+  for (const Buffer& buffer : tape.buffers) {
+    if (!buffer.device.is_cpu()) add_once(accelerators_, buffer.device);
+  }
+}
+
+bool Program::run_step(size_t step, Frame& frame) const {
+  if (kernel_of_[step] < 0) return run_op(plan_.tape.ops[plan_.steps[step].op], frame);
+  kernels_[kernel_of_[step]].run(frame);
+  return true;
+}
+
+Outcome Program::run(Frame& frame) const {
+  return guard(frame, [&](size_t& step) {
+    for (; step < plan_.steps.size(); ++step) {
+      for (BufferId buffer : plan_.serial[step].releases) frame.release(buffer);
+      if (!run_step(step, frame)) return false;
+    }
+    return true;
+  });
+}
+
+Outcome Program::guard(Frame& frame, c10::function_ref<bool(size_t&)> body) const {
+  const ReplayScope scope;
+  std::optional<Checkpoint> saved;
+  size_t step = 0;
+  Outcome outcome{Outcome::Kind::Diverged, {}, ""};
+  try {
+    saved.emplace(frame, changed_early_, recording_.generators);
+    if (body(step)) return {};
+    TORCH_CHECK(step < undoable_steps_, "respool: ", plan_.tape.ops[plan_.steps[step].op].name,
+                " gave a result of another shape than when it was recorded");
+  } catch (const std::exception& error) {
+    if (saved && step >= undoable_steps_ && undoable_steps_ < plan_.steps.size()) throw;
+    outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
+  }
+  if (saved) saved->restore();
+  if (step < plan_.steps.size()) outcome.site = plan_.tape.ops[plan_.steps[step].op].site;
+  return outcome;
+}
+
+}  // namespace respool

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "engine/autocast.h"
+#include "engine/checkpoint.h"
+#include "engine/launch.h"
+#include "plan/plan.h"
+
+namespace respool {
+
+// What every run of ops needs around it. Their warnings are dropped: eager gave them when they were recorded.
+class ReplayScope {
+  class Silence final : public c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  };
+  Silence silence_;
+  c10::WarningUtils::WarningHandlerGuard warnings_{&silence_};
+  NoAutocastCache no_autocast_cache_;
+};
+
+// How a run ended. Unless it is Done, it has left no trace, and Python can take the call.
+struct Outcome {
+  enum class Kind : uint8_t { Done, Diverged, Failed };
+  Kind kind = Kind::Done;
+  Site site;
+  std::string error;
+
+  bool done() const { return kind == Kind::Done; }
+};
+
+// A recording, planned and compiled. It does not change, so any number of threads may run it.
+class Program {
+ public:
+  Program(Recording recording, PlanOptions options);
+
+  Frame frame(std::span<const Input> inputs) const { return {plan_.tape, recording_.sources, inputs}; }
+
+  // Runs the steps one by one on the current stream.
+  Outcome run(Frame& frame) const;
+
+  // Runs `body`, which keeps its argument at the step that it is on and returns false if that step diverged.
+  // A divergence or an error is undone. An error that comes after a write that was not saved is thrown on.
+  Outcome guard(Frame& frame, c10::function_ref<bool(size_t&)> body) const;
+
+  bool run_step(size_t step, Frame& frame) const;
+
+  // Saves all the state that a run changes.
+  Checkpoint checkpoint(Frame& frame) const { return {frame, changed_, recording_.generators}; }
+
+  const Plan& plan() const { return plan_; }
+  const std::vector<View>& outputs() const { return recording_.outputs; }
+  const std::vector<Source>& sources() const { return recording_.sources; }
+  const std::vector<BufferId>& changed_buffers() const { return changed_; }
+  // The devices other than the CPU that it uses.
+  const std::vector<Device>& accelerators() const { return accelerators_; }
+  // Why it has no fused kernels although it should, or nothing.
+  const std::string& fusion_problem() const { return fusion_problem_; }
+
+ private:
+  void compile(const PlanOptions& options);
+  void run_prologue();
+  void find_effects();
+
+  Recording recording_;  // without its tape, which is in the plan
+  Plan plan_;
+  std::vector<ReadyKernel> kernels_;
+  std::vector<int> kernel_of_;  // by step
+  std::vector<Device> accelerators_;
+  std::vector<BufferId> changed_;        // inputs and state that it writes
+  std::vector<BufferId> changed_early_;  // those that it writes before its last host read
+  size_t undoable_steps_ = 0;            // the leading steps that write no others
+  std::string fusion_problem_;
+};
+
+// The first line of an error's message.
+std::string summary_of(const std::exception& error);
+
+}  // namespace respool

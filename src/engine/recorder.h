@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "engine/recording.h"
+
+namespace respool {
+
+// Writes down the ATen ops that this thread runs between construction and `stop`. The ops run as they would have,
+// and nothing that cannot be recorded raises: it becomes the refusal.
+class Recorder {
+ public:
+  // `locate` says where the model is. It is called without the GIL.
+  Recorder(std::span<const Input> inputs, std::function<Site()> locate);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder();
+
+  void stop();
+
+  // The first refusal is kept.
+  void refuse(Refusal refusal);
+  const std::optional<Refusal>& refusal() const;
+
+  // Python has read all of the tensor's values.
+  void note_read(const at::Tensor& tensor);
+
+  // Declares a tensor that the call returns. Returns its index among the outputs, or nothing after a refusal.
+  std::optional<size_t> add_output(const at::Tensor& tensor);
+
+  // Views count, and so do the ops after a refusal.
+  int64_t op_count() const;
+
+  // True while an op's kernel runs. Whatever happens in there is repeated by replaying the op.
+  bool inside_op() const;
+
+  Recording take();
+
+  // Why recording does not work with this torch, or nothing.
+  static std::optional<std::string> self_test();
+
+  class Impl;
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace respool

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "engine/memory_pools.h"
+#include "engine/program.h"
+
+namespace respool {
+
+class Graph;
+class Rehearsal;
+
+// Runs a program in the fastest way that was found to give its bits: step by step, or as CUDA graphs on one stream
+// or several. Call it without the GIL.
+class Replayer {
+ public:
+  Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
+           std::shared_ptr<MemoryPools> pools);
+  ~Replayer();
+
+  // The first run on CUDA also captures, checks and times the graphs.
+  Outcome run(Frame& frame);
+
+  const Program& program() const { return program_; }
+  bool uses_graph() const { return uses_graph_; }
+  // How long a run takes until the device is done, in microseconds. 0 on the CPU and before the first run.
+  double device_time() const { return device_time_; }
+  // Why a CUDA graph failed, or nothing. Valid once `device_time` is set.
+  const std::string& graph_problem() const { return graph_problem_; }
+
+  // True if the caller is itself capturing a graph, which a replay must stay out of.
+  static bool caller_is_capturing(Device device);
+
+ private:
+  Outcome tune(std::span<const Input> inputs);
+  std::unique_ptr<Graph> checked_graph(bool parallel, std::span<const Input> inputs, Rehearsal& reference);
+  void recapture(std::span<const Input> inputs);
+  void note_addresses(std::span<const Input> inputs);
+
+  Program program_;
+  std::shared_ptr<MemoryPools> pools_;
+  std::atomic<bool> uses_graph_ = false;
+  std::atomic<double> device_time_ = 0;
+  std::string graph_problem_;
+
+  // The rest is guarded by the mutex of the device's lanes.
+  std::unique_ptr<Graph> graph_;
+  std::optional<Plan> adjusted_plan_;  // with the steps that could not be captured on the host
+  bool parallel_ = false;
+  std::vector<char*> last_addresses_;  // of the inputs
+  int64_t graph_runs_ = 0;             // since the capture
+  int64_t misses_ = 0;                 // runs in a row whose inputs were not where the graph reads them
+  int64_t patience_ = 2;               // misses before capturing again
+};
+
+}  // namespace respool

@@ -1,0 +1,161 @@
+#include "engine/tape_writer.h"
+
+#include <ATen/Context.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "engine/op_rules.h"
+#include "engine/tensors.h"
+#include "tape/add_once.h"
+
+namespace respool {
+namespace {
+
+constexpr int64_t kLargestRead = 4096;  // elements
+
+bool is_number(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
+
+const c10::OperatorHandle& clone_handle() {
+  static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
+  return handle;
+}
+
+void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
+  const std::string& name = handle.operator_name().name;
+  if (!name.starts_with("aten::")) {
+    throw Unrecordable{"it calls " + name + ", an operator from outside ATen that may have effects of its own",
+                       "Move the call into a small module of its own: the modules around it then replay."};
+  }
+  const c10::IValue* pinned = argument(handle, arguments, "pin_memory");
+  if (name == "aten::_pin_memory" || (pinned && pinned->isBool() && pinned->toBool())) {
+    throw Unrecordable{"it allocates pinned memory", ""};
+  }
+  for (const c10::IValue& value : arguments) {
+    if (value.isStorage() || value.isStream()) throw Unrecordable{"it passes a storage or a stream to " + name, ""};
+  }
+}
+
+}  // namespace
+
+int TapeWriter::add_argument(Pending& pending, const at::Tensor& tensor, bool written) {
+  if (!tensor.defined()) return -1;
+  if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
+    throw Unrecordable{"gradients are on", "Call it under torch.no_grad() or torch.inference_mode().", true};
+  }
+  // Kernels ask whether two arguments are the same tensor, and take other paths if so.
+  const auto same = std::find_if(pending.tensors.begin(), pending.tensors.end(),
+                                 [&](const at::Tensor& earlier) { return earlier.is_same(tensor); });
+  const int index = static_cast<int>(same - pending.tensors.begin());
+  if (same == pending.tensors.end()) {
+    pending.op.args.push_back(buffers_.view_of(tensor, Buffer::Kind::State, pending.op.site));
+    pending.call->requires_grad.push_back(tensor.requires_grad());
+    pending.tensors.push_back(tensor);
+  }
+  if (written) add_once(pending.op.written, index);
+  return index;
+}
+
+TapeWriter::Pending TapeWriter::begin(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments,
+                                      Site site) {
+  using Shape = AtenCall::Hole::Shape;
+  check_operator(handle, arguments);
+  Pending pending{{}, std::make_shared<AtenCall>(handle), {}};
+  const std::string& overload = handle.operator_name().overload_name;
+  pending.op.name = std::string(base_name(handle)) + (overload.empty() ? "" : ".") + overload;
+  pending.op.call = pending.call;
+  pending.op.site = site;
+  for (size_t position = 0; position < arguments.size(); ++position) {
+    const c10::IValue& value = arguments[position];
+    const bool single = value.isTensor() && value.toTensor().defined() && !is_number(value.toTensor());
+    if (!single && !value.isTensorList() && !value.isOptionalTensorList()) {
+      pending.call->arguments.push_back(value.isList() ? value.toList().copy() : value);
+      continue;
+    }
+    const bool written = writes_argument(handle, arguments, position);
+    const Shape list = value.isTensorList() ? Shape::List : Shape::OptionalList;
+    AtenCall::Hole hole{position, single ? Shape::Tensor : list, {}};
+    for (const c10::IValue& item : single ? c10::ArrayRef(&value, 1) : value.toListRef()) {
+      hole.args.push_back(item.isTensor() ? add_argument(pending, item.toTensor(), written) : -1);
+    }
+    pending.call->holes.push_back(std::move(hole));
+    pending.call->arguments.emplace_back();
+  }
+
+  const c10::IValue* offset = argument(handle, arguments, "storage_offset");
+  const auto is_input = [&](const View& v) { return recording_.tape.buffers[v.buffer].kind == Buffer::Kind::Input; };
+  if (offset && !offset->isNone() && std::any_of(pending.op.args.begin(), pending.op.args.end(), is_input)) {
+    throw Unrecordable{"it views an argument at a fixed offset of its storage", "Leave out `storage_offset`."};
+  }
+  return pending;
+}
+
+void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
+  Op& op = pending.op;
+  const c10::OperatorHandle& handle = pending.call->handle;
+  // An op gives its `out=` argument the shape of the result.
+  for (int arg : op.written) op.args[arg] = buffers_.view_of(pending.tensors[arg], Buffer::Kind::State, op.site);
+
+  c10::SmallVector<at::Tensor, 4> tensors;
+  split_results(results, tensors, pending.call->values);
+  const size_t known = recording_.tape.buffers.size();
+  for (const at::Tensor& tensor : tensors) {
+    View view = tensor.defined() ? buffers_.view_of(tensor, Buffer::Kind::Temporary, op.site) : View{};
+    if (view.buffer < static_cast<BufferId>(known)) view = {};
+    op.results.push_back(std::move(view));
+  }
+  op.traits = traits_of(op);
+
+  const bool only_views = op.writes().empty() && !op.results.empty();
+  if (only_views || (only_allocates(handle) && !at::globalContext().deterministicAlgorithms())) return;
+  if (op.traits.random) add_generator(op);
+  recording_.tape.ops.push_back(std::move(op));
+}
+
+void TapeWriter::add_generator(const Op& op) {
+  const AtenCall& call = aten_call(op);
+  const c10::IValue* given = argument(call.handle, call.arguments, "generator");
+  if (given && given->isGenerator() && given->toGenerator().defined()) {
+    add_once(recording_.generators, given->toGenerator());
+    add_once(recording_.given_generators, given->toGenerator());
+    return;
+  }
+  for (BufferId buffer : op.writes()) {
+    const c10::Device device = torch_device(recording_.tape.buffers[buffer].device);
+    add_once(recording_.generators, at::globalContext().defaultGenerator(device));
+  }
+}
+
+void TapeWriter::add_literal(const at::Tensor& tensor, Site site) {
+  if (buffers_.knows(tensor)) return;
+  if (!tensor.storage().resizable()) {
+    throw Unrecordable{"it makes a tensor from a NumPy array or another buffer",
+                       "Make the tensor once, outside the forward, and register it as a buffer."};
+  }
+  // The call may write to its tensor, so it gets a copy of the constant each time.
+  const at::Tensor constant = tensor.detach().clone();
+  buffers_.view_of(constant, Buffer::Kind::Constant, site);
+  finish(begin(clone_handle(), {constant, c10::IValue()}, site), {tensor});
+}
+
+void TapeWriter::add_read(const at::Tensor& tensor, Site site) {
+  if (tensor.numel() > kLargestRead) {
+    throw Unrecordable{"it reads a large tensor into Python", "Keep the computation in tensors."};
+  }
+  const at::Tensor source = tensor.detach();
+  const at::Tensor contents = source.clone();
+  Pending pending = begin(clone_handle(), {source, c10::IValue()}, site);
+  pending.call->contents = contents;
+  finish(std::move(pending), {contents});
+  recording_.tape.ops.back().traits.host_read = true;
+}
+
+size_t TapeWriter::add_output(const at::Tensor& tensor) {
+  const View view = buffers_.view_of(tensor, Buffer::Kind::State, {});
+  Buffer& buffer = recording_.tape.buffers[view.buffer];
+  buffer.escapes = buffer.kind == Buffer::Kind::Temporary;
+  recording_.outputs.push_back(view);
+  return recording_.outputs.size() - 1;
+}
+
+}  // namespace respool

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "engine/aten_call.h"
+#include "engine/buffer_table.h"
+
+namespace respool {
+
+// Turns calls of ATen ops into the ops of a recording. Throws Unrecordable.
+class TapeWriter {
+ public:
+  // An op whose kernel has yet to run.
+  struct Pending {
+    Op op;
+    std::shared_ptr<AtenCall> call;
+    c10::SmallVector<at::Tensor, 4> tensors;  // by arg
+  };
+
+  explicit TapeWriter(std::span<const Input> inputs) : buffers_(recording_, inputs) {}
+
+  Pending begin(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, Site site);
+  void finish(Pending pending, c10::ArrayRef<c10::IValue> results);
+
+  // A tensor that torch.tensor made from Python data, outside the dispatcher.
+  void add_literal(const at::Tensor& tensor, Site site);
+  void add_read(const at::Tensor& tensor, Site site);
+  size_t add_output(const at::Tensor& tensor);
+
+  Recording take() { return std::move(recording_); }
+
+ private:
+  int add_argument(Pending& pending, const at::Tensor& tensor, bool written);
+  void add_generator(const Op& op);
+
+  Recording recording_;
+  BufferTable buffers_;
+};
+
+}  // namespace respool

@@ -1,0 +1,121 @@
+#include "engine/tensors.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/equal.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace respool {
+
+Device device_of(c10::Device device) {
+  Device::Kind kind = device.is_cpu() ? Device::Kind::Cpu : Device::Kind::Other;
+  if (device.is_cuda() && !at::Context::hasROCM()) kind = Device::Kind::Cuda;
+  return {kind, static_cast<int8_t>(device.type()), device.index()};
+}
+
+c10::Device torch_device(Device device) { return {static_cast<c10::DeviceType>(device.native_type), device.index}; }
+
+DType dtype_of(c10::ScalarType type) {
+  switch (type) {
+    case at::kBool:
+      return DType::Bool;
+    case at::kByte:
+      return DType::U8;
+    case at::kInt:
+      return DType::I32;
+    case at::kLong:
+      return DType::I64;
+    case at::kHalf:
+      return DType::F16;
+    case at::kBFloat16:
+      return DType::BF16;
+    case at::kFloat:
+      return DType::F32;
+    case at::kDouble:
+      return DType::F64;
+    default:
+      return DType::Other;
+  }
+}
+
+void set_type(View& view, c10::ScalarType type) {
+  view.dtype = dtype_of(type);
+  view.native_type = static_cast<int8_t>(type);
+  view.item_size = static_cast<int8_t>(c10::elementSize(type));
+}
+
+View layout_of(const at::TensorBase& tensor) {
+  View view;
+  set_type(view, tensor.scalar_type());
+  view.offset = tensor.storage_offset();
+  view.sizes = tensor.sizes().vec();
+  view.strides = tensor.strides().vec();
+  return view;
+}
+
+const char* unsupported_kind(const at::TensorBase& tensor) {
+  using c10::DispatchKey;
+  const c10::DispatchKeySet keys = tensor.key_set();
+  if (keys.has(DispatchKey::Python)) return "a tensor subclass with its own dispatch";
+  if (tensor.is_nested()) return "a nested tensor";
+  if (tensor.is_quantized()) return "a quantised tensor";
+  if (tensor.is_meta()) return "a meta tensor";
+  if (!tensor.has_storage() || tensor.layout() != at::kStrided) return "a tensor without strides, such as a sparse one";
+  if (tensor.is_conj() || tensor.is_neg()) return "a lazily conjugated or negated tensor";
+  constexpr c10::DispatchKeySet wrappers({DispatchKey::ZeroTensor, DispatchKey::Functionalize,
+                                          DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper});
+  return keys.has_any(wrappers) ? "a tensor of a functorch transform" : nullptr;
+}
+
+at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& view) {
+  const c10::ScalarType type = torch_type(view);
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(type, at::kStrided, storage.device()));
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides, base / view.item_size + view.offset);
+  return tensor;
+}
+
+at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count) {
+  View view;
+  // Whole words compare with an eighth of the scratch memory.
+  const auto address = reinterpret_cast<uintptr_t>(address_of(*storage.unsafeGetStorageImpl()));
+  set_type(view, (address | base | count) % 8 == 0 ? at::kLong : at::kByte);
+  view.sizes = {count / view.item_size};
+  view.strides = {1};
+  return make_tensor(storage, base, view);
+}
+
+c10::Storage allocate(Device device, int64_t bytes) {
+  if (device.is_cpu()) return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
+  return at::empty({bytes}, at::TensorOptions(torch_device(device)).dtype(at::kByte)).storage();
+}
+
+c10::Storage borrow(Device device, char* address, int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(address, torch_device(device))};
+}
+
+bool same_bits(const at::Tensor& a, const at::Tensor& b) {
+  if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type() || a.device() != b.device()) return false;
+  const auto raw = [](const at::Tensor& tensor) {
+    const at::Tensor dense = tensor.contiguous();
+    return bytes_of(dense.storage(), dense.storage_offset() * dense.element_size(), dense.numel() * dense.element_size());
+  };
+  if (a.numel() == 0) return true;
+  const at::Tensor x = raw(a);
+  const at::Tensor y = raw(b);
+  return x.scalar_type() == y.scalar_type() ? at::equal(x, y) : at::equal(x.view(at::kByte), y.view(at::kByte));
+}
+
+cuda::Stream current_stream(Device device) {
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(torch_device(device));
+  return static_cast<cuda::Stream>(stream.native_handle());
+}
+
+void synchronize(Device device) {
+  if (device.is_cpu()) return;
+  const c10::Device target = torch_device(device);
+  c10::impl::VirtualGuardImpl(target.type()).getStream(target).synchronize();
+}
+
+}  // namespace respool

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "cuda/driver.h"
+#include "tape/tape.h"
+
+// Between torch's tensors and the tape's views.
+namespace respool {
+
+Device device_of(c10::Device device);
+c10::Device torch_device(Device device);
+
+// The view's offset is the tensor's own, and its buffer is not set.
+View layout_of(const at::TensorBase& tensor);
+void set_type(View& view, c10::ScalarType type);
+inline c10::ScalarType torch_type(const View& view) { return static_cast<c10::ScalarType>(view.native_type); }
+DType dtype_of(c10::ScalarType type);
+
+// What kind of tensor it is ("a sparse tensor") if a storage and strides do not describe it fully, or null.
+const char* unsupported_kind(const at::TensorBase& tensor);
+
+// `base` is the byte of the storage at which the view's buffer starts.
+at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& view);
+at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count);
+
+c10::Storage allocate(Device device, int64_t bytes);
+
+// A storage over memory that someone else owns.
+c10::Storage borrow(Device device, char* address, int64_t bytes);
+
+// The address of a storage's bytes, without counting as a write to it.
+inline char* address_of(const c10::StorageImpl& storage) { return static_cast<char*>(storage.data_ptr().get()); }
+
+bool same_bits(const at::Tensor& a, const at::Tensor& b);
+
+cuda::Stream current_stream(Device device);
+
+// Waits until the device has done all that this thread's stream holds.
+void synchronize(Device device);
+
+}  // namespace respool

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "kernels/kernel.h"
+#include "tape/tape.h"
+
+namespace respool {
+
+// A kernel as CUDA source, and how to launch it. Sizes and strides are compiled in. Addresses and constants are
+// parameters, so the layers of a model share one source.
+struct CudaKernel {
+  struct Pointer {
+    BufferId buffer;
+    int64_t byte_offset;
+  };
+  std::string source;
+  std::vector<Pointer> pointers;    // the first parameters
+  std::vector<uint64_t> constants;  // the others
+  unsigned blocks = 1;
+  unsigned threads = 1;
+};
+
+CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers);
+
+}  // namespace respool

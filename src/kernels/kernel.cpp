@@ -1,0 +1,64 @@
+#include "kernels/kernel.h"
+
+#include <algorithm>
+
+namespace respool {
+
+int Kernel::add(const Node& node) {
+  const auto found = std::find(nodes.begin(), nodes.end(), node);
+  if (found != nodes.end()) return static_cast<int>(found - nodes.begin());
+  nodes.push_back(node);
+  return static_cast<int>(nodes.size()) - 1;
+}
+
+void Kernel::add_ops(const std::vector<int>& more) {
+  ops.insert(ops.end(), more.begin(), more.end());
+  std::sort(ops.begin(), ops.end());
+  ops.erase(std::unique(ops.begin(), ops.end()), ops.end());
+}
+
+std::vector<Access> Kernel::loads() const {
+  std::vector<Access> accesses;
+  for (const Node& node : nodes) {
+    if (node.code == Opcode::Load) accesses.push_back(node.access);
+  }
+  return accesses;
+}
+
+std::vector<BufferId> Kernel::reads() const {
+  std::vector<BufferId> buffers;
+  for (const Node& node : nodes) {
+    if (node.code == Opcode::Load) buffers.push_back(node.access.buffer);
+  }
+  return buffers;
+}
+
+std::vector<BufferId> Kernel::writes() const {
+  std::vector<BufferId> buffers;
+  buffers.reserve(stores.size());
+  for (const Store& store : stores) buffers.push_back(store.access.buffer);
+  return buffers;
+}
+
+void prune(Kernel& kernel) {
+  std::vector<Node> old = std::move(kernel.nodes);
+  kernel.nodes.clear();
+  std::vector<bool> needed(old.size());
+  for (const Store& store : kernel.stores) needed[store.node] = true;
+  for (size_t i = old.size(); i-- > 0;) {
+    for (int operand : old[i].in) {
+      if (needed[i] && operand >= 0) needed[operand] = true;
+    }
+  }
+  std::vector<int> moved(old.size(), -1);
+  for (size_t i = 0; i < old.size(); ++i) {
+    if (!needed[i]) continue;
+    for (int& operand : old[i].in) {
+      if (operand >= 0) operand = moved[operand];
+    }
+    moved[i] = kernel.add(old[i]);
+  }
+  for (Store& store : kernel.stores) store.node = moved[store.node];
+}
+
+}  // namespace respool

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "tape/view.h"
+
+namespace respool {
+
+// Where a kernel touches a buffer: element `offset + sum(index[d] * strides[d])` for each index of its space.
+struct Access {
+  BufferId buffer = -1;
+  DType dtype = DType::Other;
+  int64_t offset = 0;
+  Dims strides;
+  bool operator==(const Access&) const = default;
+};
+
+// Each arithmetic opcode rounds once, and none is contracted with another. 16-bit types are only loaded, cast,
+// selected and stored, so eager's rounding after an op is an explicit Cast.
+enum class Opcode : uint8_t {
+  Load,
+  Constant,
+  Cast,
+  Select,  // in[0] ? in[1] : in[2]
+  Add,
+  Sub,
+  Mul,
+  Div,
+  Neg,
+  Abs,
+  Sqrt,
+  Equal,
+  NotEqual,
+  Less,
+  LessEqual,
+  And,
+  Or,
+  // From here on, CUDA only: no CPU code gives ATen's bits for these whatever the partition.
+  Fma,
+  Max,
+  Min,
+  Rsqrt,
+  Exp,
+  Log,
+  Sin,
+  Cos,
+  Tanh,
+  Erf,
+};
+
+struct Node {
+  Opcode code = Opcode::Constant;
+  DType dtype = DType::Other;  // of its value
+  std::array<int, 3> in = {-1, -1, -1};
+  uint64_t bits = 0;  // a Constant's bytes
+  Access access;      // a Load's
+  bool operator==(const Node&) const = default;
+};
+
+struct Store {
+  Access access;
+  int node = -1;
+};
+
+// A fused kernel. At each index of `sizes` it evaluates all nodes, in order, and then does all stores.
+struct Kernel {
+  Dims sizes;
+  std::vector<Node> nodes;
+  std::vector<Store> stores;
+  std::vector<int> ops;  // the tape's ops that it does the work of, sorted
+
+  // Appends a node unless an equal one is there. Returns its index.
+  int add(const Node& node);
+  void add_ops(const std::vector<int>& more);
+
+  int64_t numel() const { return product(sizes); }
+  std::vector<Access> loads() const;
+  std::vector<BufferId> reads() const;
+  std::vector<BufferId> writes() const;
+
+  template <typename Visitor>
+  void for_each_access(Visitor&& visit) {
+    for (Store& store : stores) visit(store.access);
+    for (Node& node : nodes) {
+      if (node.code == Opcode::Load) visit(node.access);
+    }
+  }
+};
+
+// Drops the nodes that no store needs, and merges equal ones.
+void prune(Kernel& kernel);
+
+}  // namespace respool

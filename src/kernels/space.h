@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/kernel.h"
+
+// The algebra of a kernel's index space. Every access stays affine, so all of it is integer arithmetic on strides.
+namespace respool {
+
+// Drops dimensions of size 1, orders the rest by the first store's strides and joins those that all accesses allow.
+void simplify(Kernel& kernel);
+
+// Splits dimension `dim` into (size / inner, inner).
+void split(Kernel& kernel, size_t dim, int64_t inner);
+
+void permute(Kernel& kernel, const std::vector<size_t>& order);
+
+// Keeps the indices [begin, end) of one dimension.
+void narrow(Kernel& kernel, size_t dim, int64_t begin, int64_t end);
+
+// Which index of a producer each index of a consumer refers to.
+struct IndexMap {
+  Dims origin;              // the producer's index at the consumer's index 0
+  std::vector<int> target;  // for each consumer dimension, the producer dimension that it moves along, or -1
+  Dims step;                // and how far
+
+  // One of the producer's accesses, in the consumer's space.
+  Access apply(const Access& access) const;
+};
+
+// Proves that all that the consumer reaches through `load` is written by `store`, which runs over `store_sizes`, and
+// says from where. Splits the consumer's dimensions as needed, on failure too; `load` must be one of its accesses.
+std::optional<IndexMap> locate(Kernel& consumer, const Access& load, const Dims& store_sizes, const Access& store);
+
+// True if it is certain that the accesses share no byte.
+bool disjoint(const Dims& a_sizes, const Access& a, const Dims& b_sizes, const Access& b);
+
+// True if the result cannot depend on the order in which the indices run.
+bool is_race_free(const Kernel& kernel);
+
+// The bytes that an access reaches, counting a broadcast element once.
+int64_t bytes_touched(const Dims& sizes, const Access& access);
+
+}  // namespace respool

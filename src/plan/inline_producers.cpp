@@ -1,0 +1,190 @@
+#include <algorithm>
+
+#include "kernels/space.h"
+#include "plan/fusion.h"
+
+namespace respool {
+namespace {
+
+constexpr size_t kMostPieces = 6;            // that one op may be cut into
+constexpr int64_t kLatencyBound = 1 << 19;   // elements, below which a launch costs more than repeated arithmetic
+constexpr size_t kMostRepeatedNodes = 24;
+
+// What becomes of the value that a lowered op writes.
+struct Fate {
+  int readers = 0;
+  bool in_memory = false;  // ATen or the caller reads it, so it is stored whatever the kernels do
+};
+
+std::vector<Fate> fates_of(const Tape& tape, const Lowerings& lowerings) {
+  std::vector<Fate> by_op(tape.ops.size());
+  std::vector<Fate> by_buffer(tape.buffers.size());
+  for (size_t b = 0; b < by_buffer.size(); ++b) by_buffer[b].in_memory = tape.buffers[b].outlives_call();
+  for (size_t op = tape.ops.size(); op-- > 0;) {
+    if (lowerings[op].empty()) {
+      for (BufferId b : tape.ops[op].reads()) by_buffer[b].in_memory = true;
+      continue;
+    }
+    const BufferId written = lowerings[op][0].stores[0].access.buffer;
+    by_op[op] = by_buffer[written];
+    int64_t bytes = 0;
+    for (const Kernel& piece : lowerings[op]) bytes += bytes_touched(piece.sizes, piece.stores[0].access);
+    if (bytes == tape.buffers[written].bytes && !tape.buffers[written].is_external()) by_buffer[written] = {};
+    for (const Kernel& piece : lowerings[op]) {
+      for (BufferId b : piece.reads()) ++by_buffer[b].readers;
+    }
+  }
+  return by_op;
+}
+
+bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& consumer, const Access& load) {
+  if (producer.nodes.size() + consumer.nodes.size() > kMostNodes) return false;
+  const std::vector<Access> loads = producer.loads();
+  const int64_t stored = bytes_touched(producer.sizes, producer.stores[0].access);
+  int64_t loaded = 0;
+  for (const Access& access : loads) loaded += bytes_touched(producer.sizes, access);
+  const bool cheap = producer.nodes.size() <= kMostRepeatedNodes &&
+                     std::none_of(producer.nodes.begin(), producer.nodes.end(), [](const Node& node) {
+                       return node.code == Opcode::Div || node.code == Opcode::Sqrt || node.code >= Opcode::Rsqrt;
+                     });
+  const bool broadcast = bytes_touched(consumer.sizes, load) < consumer.numel() * size_of(load.dtype);
+  if (broadcast && consumer.numel() > kLatencyBound && !(cheap && loads.size() <= 2)) return false;
+  if (fate.in_memory) return cheap && loaded < stored;
+  return fate.readers == 1 || (cheap && loaded * 4 <= stored * 5);
+}
+
+class Inliner {
+ public:
+  Inliner(const Tape& tape, const Lowerings& lowerings)
+      : tape_(tape),
+        fates_(fates_of(tape, lowerings)),
+        definitions_(tape.buffers.size()),
+        last_write_(tape.buffers.size(), -1) {
+    for (int op = 0; op < std::ssize(tape.ops); ++op) {
+      if (lowerings[op].empty()) push({op, std::nullopt});
+      pieces_ = lowerings[op].size();
+      for (Kernel kernel : lowerings[op]) {
+        kernel.ops = {op};
+        absorb(std::move(kernel), op);
+      }
+    }
+  }
+
+  std::vector<Step> take() { return std::move(steps_); }
+
+ private:
+  const Kernel& kernel_at(int step) const { return *steps_[step].kernel; }
+
+  void push(Step step) {
+    const int index = static_cast<int>(steps_.size());
+    for (BufferId b : step.writes(tape_)) {
+      last_write_[b] = index;
+      std::erase_if(definitions_[b], [&](int earlier) {
+        return !step.kernel || !disjoint(kernel_at(earlier).sizes, kernel_at(earlier).stores[0].access,
+                                         step.kernel->sizes, step.kernel->stores[0].access);
+      });
+      if (definitions_[b].size() == kMostPieces) definitions_[b].erase(definitions_[b].begin());
+      if (step.kernel) definitions_[b].push_back(index);
+    }
+    steps_.push_back(std::move(step));
+  }
+
+  // The kernels that wrote what a node loads, could be run again now, and are worth it.
+  std::vector<int> producers(const Kernel& consumer, size_t node) const {
+    if (consumer.nodes[node].code != Opcode::Load) return {};
+    const Access& load = consumer.nodes[node].access;
+    std::vector<int> found = definitions_[load.buffer];
+    std::erase_if(found, [&](int step) {
+      const std::vector<BufferId> reads = kernel_at(step).reads();
+      return std::any_of(reads.begin(), reads.end(), [&](BufferId b) { return last_write_[b] >= step; }) ||
+             !worth_inlining(kernel_at(step), fates_[steps_[step].op], consumer, load);
+    });
+    return found;
+  }
+
+  static std::optional<Kernel> inlined(Kernel consumer, size_t node, const Kernel& producer) {
+    const Store& store = producer.stores[0];
+    const auto map = locate(consumer, consumer.nodes[node].access, producer.sizes, store.access);
+    if (!map) return std::nullopt;
+    Kernel result{consumer.sizes, {}, consumer.stores, consumer.ops};
+    result.add_ops(producer.ops);
+    const int value = append_nodes(result, producer.nodes, [&](Node load) {
+      load.access = map->apply(load.access);
+      return result.add(load);
+    })[store.node];
+    const std::vector<int> moved = append_nodes(
+        result, consumer.nodes, [&](const Node& load) { return load == consumer.nodes[node] ? value : result.add(load); });
+    result.stores[0].node = moved[result.stores[0].node];
+    prune(result);
+    simplify(result);
+    if (!is_race_free(result)) return std::nullopt;
+    return result;
+  }
+
+  // Cuts a kernel that reads a concatenation until each piece reads from one part. Empty if that fails.
+  std::vector<Kernel> cut(Kernel consumer, size_t node, const std::vector<int>& parts, int depth) const {
+    for (int part : parts) {
+      if (inlined(consumer, node, kernel_at(part))) return {consumer};
+    }
+    if (depth == 0) return {};
+    const Access& load = consumer.nodes[node].access;
+    for (int64_t boundary : kernel_at(parts[0]).stores[0].access.strides) {
+      for (size_t d = 0; d < consumer.sizes.size(); ++d) {
+        const int64_t inner = load.strides[d] > 0 && boundary % load.strides[d] == 0 ? boundary / load.strides[d] : 0;
+        if (inner > 1 && inner < consumer.sizes[d] && consumer.sizes[d] % inner == 0) split(consumer, d, inner);
+      }
+    }
+    for (int part : parts) {
+      const int64_t distance = kernel_at(part).stores[0].access.offset - load.offset;
+      for (size_t d = 0; d < consumer.sizes.size(); ++d) {
+        const int64_t stride = load.strides[d];
+        if (distance <= 0 || stride == 0 || distance % stride != 0 || distance / stride >= consumer.sizes[d]) continue;
+        Kernel front = consumer;
+        Kernel back = consumer;
+        narrow(front, d, 0, distance / stride);
+        narrow(back, d, distance / stride, consumer.sizes[d]);
+        std::vector<Kernel> pieces = cut(std::move(front), node, parts, depth - 1);
+        if (pieces.empty()) continue;
+        const std::vector<Kernel> others = cut(std::move(back), node, parts, depth - 1);
+        if (others.empty()) continue;
+        pieces.insert(pieces.end(), others.begin(), others.end());
+        return pieces;
+      }
+    }
+    return {};
+  }
+
+  void absorb(Kernel kernel, int op) {
+    for (size_t node = 0; node < kernel.nodes.size(); ++node) {
+      const std::vector<int> parts = producers(kernel, node);
+      for (int part : parts) {
+        if (auto result = inlined(kernel, node, kernel_at(part))) return absorb(std::move(*result), op);
+      }
+      if (parts.size() < 2) continue;
+      std::vector<Kernel> pieces = cut(kernel, node, parts, 3);
+      if (pieces.size() < 2 || pieces_ + pieces.size() - 1 > kMostPieces) continue;
+      pieces_ += pieces.size() - 1;
+      for (Kernel& piece : pieces) {
+        simplify(piece);
+        absorb(std::move(piece), op);
+      }
+      return;
+    }
+    push({op, std::move(kernel)});
+  }
+
+  const Tape& tape_;
+  std::vector<Fate> fates_;
+  std::vector<std::vector<int>> definitions_;  // by buffer: the kernel steps whose store is still intact
+  std::vector<int> last_write_;                // by buffer: a step
+  std::vector<Step> steps_;                    // each kernel here has one store
+  size_t pieces_ = 0;                          // of the current op
+};
+
+}  // namespace
+
+std::vector<Step> inline_producers(const Tape& tape, const Lowerings& lowerings) {
+  return Inliner(tape, lowerings).take();
+}
+
+}  // namespace respool

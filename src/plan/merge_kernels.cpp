@@ -1,0 +1,109 @@
+#include <algorithm>
+
+#include "kernels/space.h"
+#include "plan/fusion.h"
+
+namespace respool {
+namespace {
+
+constexpr int kReach = 24;  // steps that a kernel may move; further would hold its buffers for too long
+
+std::vector<Access*> accesses_of(Kernel& kernel) {
+  std::vector<Access*> accesses;
+  kernel.for_each_access([&](Access& access) { accesses.push_back(&access); });
+  return accesses;
+}
+
+// `first`, moved into the space of `second` by a one-to-one map, and then `second`.
+std::optional<Kernel> concatenate(const Kernel& first, const IndexMap& map, const Kernel& second) {
+  Kernel result{second.sizes, {}, {}, second.ops};
+  result.add_ops(first.ops);
+  std::vector<int> moved = append_nodes(result, first.nodes, [&](Node load) {
+    load.access = map.apply(load.access);
+    return result.add(load);
+  });
+  for (const Store& store : first.stores) result.stores.push_back({map.apply(store.access), moved[store.node]});
+
+  bool ordered = true;
+  moved = append_nodes(result, second.nodes, [&](const Node& load) {
+    for (const Store& store : result.stores) {
+      if (store.access == load.access) return store.node;
+      ordered &= disjoint(result.sizes, store.access, result.sizes, load.access);
+    }
+    return result.add(load);
+  });
+  for (const Store& store : second.stores) {
+    std::erase_if(result.stores, [&](const Store& earlier) { return earlier.access == store.access; });
+    result.stores.push_back({store.access, moved[store.node]});
+  }
+  prune(result);
+  simplify(result);
+  if (!ordered || result.nodes.size() > kMostNodes || !is_race_free(result)) return std::nullopt;
+  return result;
+}
+
+// The kernels' spaces are matched through a buffer that both walk over in full.
+std::optional<Kernel> combine(Kernel first, Kernel second) {
+  if (first.numel() != second.numel()) return std::nullopt;
+  const std::vector<Access*> candidates = accesses_of(second);
+  for (const Access* shared : accesses_of(first)) {
+    for (size_t i = 0; i < candidates.size(); ++i) {
+      if (candidates[i]->buffer != shared->buffer || !is_nested(second.sizes, candidates[i]->strides)) continue;
+      Access anchor = *shared;
+      anchor.offset = candidates[i]->offset;
+      Kernel refined = second;
+      const auto map = locate(refined, *accesses_of(refined)[i], first.sizes, anchor);
+      if (!map) continue;
+      if (auto result = concatenate(first, *map, refined)) return result;
+    }
+  }
+  return std::nullopt;
+}
+
+bool intersect(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
+  return std::find_first_of(a.begin(), a.end(), b.begin(), b.end()) != a.end();
+}
+
+bool commutes(const Tape& tape, const Step& kernel, const Step& other) {
+  const std::vector<BufferId> writes = kernel.writes(tape);
+  if (intersect(writes, other.touches(tape)) || intersect(kernel.reads(tape), other.writes(tape))) return false;
+  if (other.kernel) return true;
+  // If the other step ends the replay, the caller must find the state that eager would have left.
+  const Traits& traits = tape.ops[other.op].traits;
+  return !(traits.host_read || traits.may_raise) ||
+         std::none_of(writes.begin(), writes.end(), [&](BufferId b) { return tape.buffers[b].is_external(); });
+}
+
+// Merges the last step with one before it. Returns false if there is none that fits.
+bool merge_last(const Tape& tape, std::vector<Step>& steps) {
+  const auto last = std::prev(steps.end());
+  for (auto earlier = last; last->kernel && earlier != steps.begin() && last - earlier < kReach;) {
+    --earlier;
+    if (!earlier->kernel || !intersect(earlier->touches(tape), last->touches(tape))) continue;
+    const auto can_cross = [&](const Step& moving) {
+      return std::all_of(earlier + 1, last, [&](const Step& between) { return commutes(tape, moving, between); });
+    };
+    const bool sinks = can_cross(*earlier);
+    if (!sinks && !can_cross(*last)) continue;
+    auto merged = combine(*earlier->kernel, *last->kernel);
+    if (!merged) continue;
+    (sinks ? last : earlier)->kernel = std::move(merged);
+    steps.erase(sinks ? earlier : last);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void merge_kernels(const Tape& tape, std::vector<Step>& steps) {
+  std::vector<Step> merged;
+  for (Step& step : steps) {
+    merged.push_back(std::move(step));
+    while (merge_last(tape, merged)) {
+    }
+  }
+  steps = std::move(merged);
+}
+
+}  // namespace respool

@@ -1,0 +1,33 @@
+#include "plan/plan.h"
+
+#include "plan/passes.h"
+
+namespace respool {
+
+std::vector<BufferId> Step::touches(const Tape& tape) const {
+  std::vector<BufferId> buffers = reads(tape);
+  for (BufferId buffer : writes(tape)) buffers.push_back(buffer);
+  return buffers;
+}
+
+Plan make_plan(Tape tape, const PlanOptions& options) {
+  Plan plan;
+  if (options.remove_dead_ops) remove_dead_ops(tape);
+  if (options.merge_repeated_ops) merge_repeated_ops(tape);
+  if (options.fold_constants) plan.prologue = fold_constants(tape);
+  plan.steps = fuse(tape, options.lower ? options.lower(tape) : Lowerings(tape.ops.size()));
+  if (options.overwrite_dead_inputs) overwrite_dead_inputs(tape, plan.steps);
+  mark_host_steps(tape, plan.steps);
+  plan.tape = std::move(tape);
+  reschedule(plan, options.lanes);
+  return plan;
+}
+
+void reschedule(Plan& plan, int lanes) {
+  plan.serial = schedule(plan.tape, plan.steps, 1);
+  place_scratch(plan.tape, plan.steps, plan.serial);
+  plan.parallel = schedule(plan.tape, plan.steps, lanes);
+  place_scratch(plan.tape, plan.steps, plan.parallel);
+}
+
+}  // namespace respool

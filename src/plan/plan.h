@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "kernels/kernel.h"
+#include "tape/tape.h"
+
+namespace respool {
+
+// One launch: an op of the tape, left to ATen, or a fused kernel.
+struct Step {
+  int op = -1;
+  std::optional<Kernel> kernel;
+  bool on_host = false;  // a CUDA graph cannot hold it, so it runs between graphs
+
+  std::vector<BufferId> reads(const Tape& tape) const { return kernel ? kernel->reads() : tape.ops[op].reads(); }
+  std::vector<BufferId> writes(const Tape& tape) const { return kernel ? kernel->writes() : tape.ops[op].writes(); }
+  std::vector<BufferId> touches(const Tape& tape) const;
+};
+
+// Where and when a step runs. Steps are always issued in order; a lane is a stream.
+struct Slot {
+  int lane = 0;
+  std::vector<int> waits;          // steps on other lanes that must finish first
+  std::vector<BufferId> releases;  // scratch to give back just before it
+};
+using Schedule = std::vector<Slot>;
+
+// For each op of a tape, the kernels that give its bits: none if it is left to ATen, several for a concatenation.
+using Lowerings = std::vector<std::vector<Kernel>>;
+
+struct PlanOptions {
+  bool remove_dead_ops = true;
+  bool merge_repeated_ops = true;
+  bool fold_constants = true;
+  bool overwrite_dead_inputs = true;
+  std::function<Lowerings(const Tape&)> lower;  // no fusion if empty
+  int lanes = 3;
+};
+
+struct Plan {
+  Tape tape;
+  Tape prologue;  // run once, for the buffers that are temporaries there and constants in `tape`
+  std::vector<Step> steps;
+  Schedule serial;
+  Schedule parallel;
+};
+
+Plan make_plan(Tape tape, const PlanOptions& options);
+
+// Lays out the schedules again after a step's `on_host` has changed.
+void reschedule(Plan& plan, int lanes);
+
+}  // namespace respool

@@ -1,0 +1,78 @@
+#include <algorithm>
+
+#include "plan/clocks.h"
+#include "plan/passes.h"
+
+namespace respool {
+namespace {
+
+// A rough model, in microseconds. It only has to rank the lanes: the schedule is timed before it is used.
+constexpr double kLaunch = 2.5;
+constexpr double kCrossing = 1.0;
+constexpr double kBytesPerMicrosecond = 2e6;
+
+// Lanes do not share freed memory, and a step that writes more than this fills the device on its own.
+constexpr int64_t kLargestOnSideLane = 4 << 20;
+
+int64_t bytes_of(const Tape& tape, const std::vector<BufferId>& buffers) {
+  int64_t bytes = 0;
+  for (BufferId b : buffers) bytes += tape.buffers[b].bytes;
+  return bytes;
+}
+
+// For each step, the earlier ones that it must follow, latest first.
+std::vector<std::vector<int>> dependencies(const Tape& tape, const std::vector<Step>& steps) {
+  std::vector<std::vector<int>> after(steps.size());
+  std::vector<int> writer(tape.buffers.size(), -1);
+  std::vector<std::vector<int>> readers(tape.buffers.size());
+  for (int s = 0; s < std::ssize(steps); ++s) {
+    for (BufferId b : steps[s].touches(tape)) {
+      if (writer[b] >= 0) after[s].push_back(writer[b]);
+    }
+    for (BufferId b : steps[s].writes(tape)) {
+      after[s].insert(after[s].end(), readers[b].begin(), readers[b].end());
+      readers[b].clear();
+      writer[b] = s;
+    }
+    for (BufferId b : steps[s].reads(tape)) readers[b].push_back(s);
+    std::sort(after[s].rbegin(), after[s].rend());
+  }
+  return after;
+}
+
+}  // namespace
+
+Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int lanes) {
+  Schedule slots(steps.size());
+  if (lanes == 1) return slots;
+  const auto after = dependencies(tape, steps);
+  std::vector<double> finish(steps.size());
+  std::vector<double> idle_from(lanes);
+  Clocks clocks(lanes);
+  for (int s = 0; s < std::ssize(steps); ++s) {
+    if (steps[s].on_host) {
+      clocks.barrier(s);
+      finish[s] = *std::max_element(idle_from.begin(), idle_from.end());
+      std::fill(idle_from.begin(), idle_from.end(), finish[s]);
+      continue;
+    }
+    const int choices = bytes_of(tape, steps[s].writes(tape)) > kLargestOnSideLane ? 1 : lanes;
+    std::vector<double> start(idle_from.begin(), idle_from.begin() + choices);
+    for (int lane = 0; lane < choices; ++lane) {
+      for (int d : after[s]) start[lane] = std::max(start[lane], finish[d] + (slots[d].lane == lane ? 0 : kCrossing));
+    }
+    const int lane = static_cast<int>(std::min_element(start.begin(), start.end()) - start.begin());
+    slots[s].lane = lane;
+    for (int d : after[s]) {
+      if (clocks.has_passed(lane, d, slots[d].lane)) continue;
+      slots[s].waits.push_back(d);
+      clocks.wait(lane, d);
+    }
+    clocks.issue(lane, s);
+    const auto bytes = static_cast<double>(bytes_of(tape, steps[s].touches(tape)));
+    idle_from[lane] = finish[s] = start[lane] + kLaunch + bytes / kBytesPerMicrosecond;
+  }
+  return slots;
+}
+
+}  // namespace respool

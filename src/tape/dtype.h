@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+namespace respool {
+
+// The element types that kernels understand. Any other type of torch's is `Other`, and is left to ATen.
+enum class DType : uint8_t { Bool, U8, I32, I64, F16, BF16, F32, F64, Other };
+
+constexpr int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::F16:
+    case DType::BF16:
+      return 2;
+    case DType::I32:
+    case DType::F32:
+      return 4;
+    case DType::I64:
+    case DType::F64:
+      return 8;
+    default:
+      return 1;
+  }
+}
+
+constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
+constexpr bool is_float(DType dtype) { return is_half(dtype) || dtype == DType::F32 || dtype == DType::F64; }
+
+// The type that eager computes in before it rounds to `dtype`.
+constexpr DType math_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
+
+}  // namespace respool

@@ -1,0 +1,35 @@
+#include "tape/tape.h"
+
+#include <algorithm>
+
+namespace respool {
+
+std::vector<BufferId> Op::reads() const {
+  std::vector<BufferId> buffers;
+  buffers.reserve(args.size());
+  for (const View& arg : args) buffers.push_back(arg.buffer);
+  return buffers;
+}
+
+std::vector<BufferId> Op::writes() const {
+  std::vector<BufferId> buffers;
+  buffers.reserve(written.size() + results.size());
+  for (int arg : written) buffers.push_back(args[arg].buffer);
+  for (const View& result : results) {
+    if (result.buffer >= 0) buffers.push_back(result.buffer);
+  }
+  return buffers;
+}
+
+std::optional<size_t> first_difference(const Tape& a, const Tape& b) {
+  const size_t common = std::min(a.ops.size(), b.ops.size());
+  for (size_t i = 0; i < common; ++i) {
+    const Op& x = a.ops[i];
+    const Op& y = b.ops[i];
+    if (x.name != y.name || x.args != y.args || x.results != y.results || !x.call->same_as(*y.call)) return i;
+  }
+  if (a.ops.size() != b.ops.size() || a.buffers != b.buffers) return common;
+  return std::nullopt;
+}
+
+}  // namespace respool
