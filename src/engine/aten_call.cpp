@@ -69,7 +69,8 @@ bool AtenCall::same_as(const Call& other) const {
 }
 
 const AtenCall::Hole* AtenCall::hole_at(size_t position) const {
-  const auto found = std::find_if(holes.begin(), holes.end(), [&](const Hole& hole) { return hole.position == position; });
+  const auto found =
+      std::find_if(holes.begin(), holes.end(), [&](const Hole& hole) { return hole.position == position; });
   return found == holes.end() ? nullptr : &*found;
 }
 

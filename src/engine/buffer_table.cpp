@@ -39,8 +39,9 @@ View BufferTable::view_of(const at::TensorBase& tensor, Buffer::Kind kind_if_new
   const auto bytes = static_cast<int64_t>(storage.nbytes());
   const auto alignment = static_cast<int32_t>(std::gcd(reinterpret_cast<uintptr_t>(address), uintptr_t{16}));
   const auto found = entries_.find(storage.unsafeGetStorageImpl());
-  Entry& entry = found != entries_.end() ? found->second
-                                         : add(storage, {kind_if_new, device_of(storage.device()), bytes, alignment}, 0, site);
+  Entry& entry = found != entries_.end()
+                     ? found->second
+                     : add(storage, {kind_if_new, device_of(storage.device()), bytes, alignment}, 0, site);
 
   Buffer& buffer = recording_.tape.buffers[entry.buffer];
   if (entry.address != address) {

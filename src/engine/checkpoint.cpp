@@ -15,7 +15,8 @@ at::Tensor state_of(at::Generator generator) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(Frame& frame, const std::vector<BufferId>& buffers, const std::vector<at::Generator>& generators) {
+Checkpoint::Checkpoint(Frame& frame, const std::vector<BufferId>& buffers,
+                       const std::vector<at::Generator>& generators) {
   for (BufferId buffer : buffers) {
     const at::Tensor bytes = frame.bytes(buffer);
     memory_.emplace_back(bytes, bytes.clone());

@@ -58,7 +58,8 @@ class Round {
   // Returns false if the formula has no such variant.
   bool add(size_t owner, const Candidate& candidate, int variant) {
     const std::vector<View>& args = candidate.op->args;
-    const bool can_hide = args.size() > 1 && std::any_of(args.begin(), args.end(), [](const View& v) { return is_half(v.dtype); });
+    const bool can_hide =
+        args.size() > 1 && std::any_of(args.begin(), args.end(), [](const View& v) { return is_half(v.dtype); });
     for (int widen = 0; widen <= static_cast<int>(can_hide); ++widen) {
       Op op = test_form(candidate, widen != 0);
       std::optional<Lowered> lowered = lower_op(op, *candidate.formula, candidate.device, variant);

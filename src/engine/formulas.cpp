@@ -160,7 +160,8 @@ int negation(Operands& op) {
 template <size_t kCondition, size_t kTrue, size_t kFalse>
 int select(Operands& op) {
   const DType type = op.result().dtype;
-  return op.kernel.apply(Select, op.rounded(kCondition, DType::Bool), op.rounded(kTrue, type), op.rounded(kFalse, type));
+  return op.kernel.apply(Select, op.rounded(kCondition, DType::Bool), op.rounded(kTrue, type),
+                         op.rounded(kFalse, type));
 }
 
 template <size_t kPosition>

@@ -113,7 +113,8 @@ Outcome Graph::run(Frame& frame) const {
   cuda::Stream stream = current_stream(device_);
   lanes_.begin_turn(stream);
   Outcome outcome = program_.guard(frame, [&](size_t& step) {
-    for (BufferId b : copied_in_) cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);
+    for (BufferId b : copied_in_)
+      cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);
     frame.place(addresses_);
     for (const Segment& segment : segments_) {
       step = segment.step;

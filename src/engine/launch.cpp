@@ -27,8 +27,10 @@ bool has_layout(const at::Tensor& tensor, const View& view, const Buffer& buffer
 void for_each_task(int64_t tasks, c10::function_ref<void(int64_t begin, int64_t end)> body) {
   const at::Tensor marks = bytes_of(allocate({}, tasks), 0, tasks).view(at::kByte);
   const auto* first = static_cast<const char*>(marks.const_data_ptr());
-  at::TensorIteratorConfig().add_const_input(marks).build().for_each(
-      [&](char** data, const int64_t*, int64_t count) { body(data[0] - first, data[0] - first + count); }, 1);
+  const auto loop = [&](char** data, const int64_t*, int64_t count, int64_t) {
+    body(data[0] - first, data[0] - first + count);
+  };
+  at::TensorIteratorConfig().add_const_input(marks).build().for_each(at::TensorIterator::loop2d_t(loop), 1);
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ std::optional<Device> kernel_device(const Tape& tape, const Op& op) {
   const Device device = tape.buffers[writes[0]].device;
   const auto fits = [&](const View& view) {
     const Buffer& buffer = tape.buffers[view.buffer];
-    return buffer.device == device && view.dtype != DType::Other && view.numel() > 0 && buffer.alignment >= view.item_size;
+    return buffer.device == device && view.dtype != DType::Other && view.numel() > 0 &&
+           buffer.alignment >= view.item_size;
   };
   const bool has_result = !op.results.empty() && op.results[0].buffer >= 0;
   if (!std::all_of(op.args.begin(), op.args.end(), fits) || (has_result && !fits(op.results[0]))) return std::nullopt;
@@ -82,7 +83,9 @@ Lowerings lower(const Tape& tape) {
   for (const Op& op : tape.ops) {
     for (BufferId b : op.reads()) used[b] = true;
   }
-  const auto is_wanted = [&](const View& v) { return v.buffer >= 0 && (used[v.buffer] || tape.buffers[v.buffer].escapes); };
+  const auto is_wanted = [&](const View& v) {
+    return v.buffer >= 0 && (used[v.buffer] || tape.buffers[v.buffer].escapes);
+  };
 
   Lowerings lowerings(tape.ops.size());
   std::vector<Candidate> candidates;

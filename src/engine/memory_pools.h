@@ -5,7 +5,8 @@
 namespace respool {
 
 // A private pool of torch's CUDA allocator. What is freed into it stays at its address for as long as it lives,
-// which is what a captured graph needs. The engine does not link torch's CUDA libraries, so the layer above provides it.
+// which is what a captured graph needs. The engine does not link torch's CUDA libraries, so the layer above provides
+// it.
 class MemoryPool {
  public:
   virtual ~MemoryPool() = default;

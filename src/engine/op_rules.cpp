@@ -1,14 +1,11 @@
 #include "engine/op_rules.h"
 
 #include <algorithm>
-#include <initializer_list>
+
+#include "tape/names.h"
 
 namespace respool {
 namespace {
-
-bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::find(names.begin(), names.end(), name) != names.end();
-}
 
 bool has_flag(const c10::IValue* value, bool wanted) { return value && value->isBool() && value->toBool() == wanted; }
 
@@ -53,8 +50,8 @@ bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
     if (handle.hasKernelForDispatchKey(key)) return true;
   }
   if (!handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) return false;
-  return !keys.has(DispatchKey::Dense) ||
-         !handle.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(DispatchKey::Dense, keys.highestBackendKey()));
+  return !keys.has(DispatchKey::Dense) || !handle.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(
+                                              DispatchKey::Dense, keys.highestBackendKey()));
 }
 
 bool reads_values_unseen(const c10::OperatorHandle& handle) {
@@ -62,7 +59,8 @@ bool reads_values_unseen(const c10::OperatorHandle& handle) {
   const std::string& overload = handle.operator_name().overload_name;
   return (name == "tensor_split" && overload == "tensor_indices_or_sections") ||
          (is_one_of(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}) && overload == "data") ||
-         (name == "ctc_loss" && overload == "Tensor") || is_one_of(name, {"_pad_packed_sequence", "_reshape_from_tensor"});
+         (name == "ctc_loss" && overload == "Tensor") ||
+         is_one_of(name, {"_pad_packed_sequence", "_reshape_from_tensor"});
 }
 
 bool only_allocates(const c10::OperatorHandle& handle) {
@@ -86,8 +84,9 @@ Traits traits_of(const Op& op) {
   const auto takes = [&](const char* parameter) { return argument(handle, call.arguments, parameter) != nullptr; };
   const bool masked = indexes_by_mask(op);
   const bool returns_nothing = handle.schema().returns().empty() && op.written.empty();
-  const bool divides_integers = is_one_of(name, {"div", "div_", "floor_divide", "remainder", "fmod"}) &&
-                                std::none_of(op.args.begin(), op.args.end(), [](const View& v) { return is_float(v.dtype); });
+  const bool divides_integers =
+      is_one_of(name, {"div", "div_", "floor_divide", "remainder", "fmod"}) &&
+      std::none_of(op.args.begin(), op.args.end(), [](const View& v) { return is_float(v.dtype); });
   const bool solves = name.find("linalg_") != std::string_view::npos && name != "linalg_vector_norm";
 
   Traits traits;

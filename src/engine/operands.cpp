@@ -69,7 +69,8 @@ int Operands::rounded(size_t position, DType type) {
 }
 
 int Operands::widened(size_t position, DType type) {
-  return is_tensor(position) ? kernel.cast(rounded(position, type), math_type(type)) : number(position, math_type(type));
+  return is_tensor(position) ? kernel.cast(rounded(position, type), math_type(type))
+                             : number(position, math_type(type));
 }
 
 int Operands::choose(int count) {

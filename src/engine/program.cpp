@@ -79,6 +79,19 @@ void Program::find_effects() {
   }
 }
 
+bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
+  if (changed_.empty()) return false;
+  std::vector<std::pair<const char*, int64_t>> ranges;
+  for (size_t b = 0; b < plan_.tape.buffers.size(); ++b) {
+    const Buffer& buffer = plan_.tape.buffers[b];
+    if (!buffer.is_external() || buffer.bytes == 0) continue;
+    ranges.emplace_back(b < inputs.size() ? inputs[b].address() : recording_.sources[b].address, buffer.bytes);
+  }
+  std::sort(ranges.begin(), ranges.end());
+  const auto overlap = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
+  return std::adjacent_find(ranges.begin(), ranges.end(), overlap) != ranges.end();
+}
+
 bool Program::run_step(size_t step, Frame& frame) const {
   if (kernel_of_[step] < 0) return run_op(plan_.tape.ops[plan_.steps[step].op], frame);
   kernels_[kernel_of_[step]].run(frame);

@@ -45,6 +45,9 @@ class Program {
 
   bool run_step(size_t step, Frame& frame) const;
 
+  // True if two of its storages share memory, as those from NumPy or DLPack can, and it writes to any.
+  bool has_hidden_aliases(std::span<const Input> inputs) const;
+
   // Saves all the state that a run changes.
   Checkpoint checkpoint(Frame& frame) const { return {frame, changed_, recording_.generators}; }
 

@@ -111,7 +111,9 @@ void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch
 std::unique_ptr<at::ObserverContext> on_any_op(const at::RecordFunction& function) {
   if (active && active->depth == 0 && c10::impl::tls_is_dispatch_key_excluded(compat::kRecorderKey) &&
       std::string_view(function.name()) == "aten::_local_scalar_dense") {
-    active->attempt([] { throw Unrecordable{"it builds a tensor from the values of other tensors", "Use torch.stack."}; });
+    active->attempt([] {
+      throw Unrecordable{"it builds a tensor from the values of other tensors", "Use torch.stack."};
+    });
   }
   return nullptr;
 }
@@ -119,7 +121,8 @@ std::unique_ptr<at::ObserverContext> on_any_op(const at::RecordFunction& functio
 bool claim_key() {
   static const bool claimed = [] {
     if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(compat::kRecorderKey)) return false;
-    static auto* const library = new torch::Library(torch::Library::IMPL, "_", compat::kRecorderKey, __FILE__, __LINE__);
+    static auto* const library =
+        new torch::Library(torch::Library::IMPL, "_", compat::kRecorderKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
     return true;
   }();
@@ -131,7 +134,8 @@ bool claim_key() {
 Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate)
     : impl_(std::make_unique<Impl>(inputs, std::move(locate))) {
   TORCH_CHECK(claim_key(), "another library has taken the dispatch key ", compat::kRecorderKey);
-  impl_->callback = at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
+  impl_->callback =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
   impl_->no_autocast_cache.emplace();
   impl_->included.emplace(compat::kRecorderKey);
   active = impl_.get();
@@ -166,6 +170,8 @@ std::optional<size_t> Recorder::add_output(const at::Tensor& tensor) {
 int64_t Recorder::op_count() const { return impl_->op_count; }
 
 bool Recorder::inside_op() const { return impl_->depth > 0; }
+
+const Recording& Recorder::recording() const { return impl_->writer.recording(); }
 
 Recording Recorder::take() { return impl_->writer.take(); }
 

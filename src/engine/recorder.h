@@ -38,6 +38,7 @@ class Recorder {
   // True while an op's kernel runs. Whatever happens in there is repeated by replaying the op.
   bool inside_op() const;
 
+  const Recording& recording() const;
   Recording take();
 
   // Why recording does not work with this torch, or nothing.

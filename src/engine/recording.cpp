@@ -15,7 +15,6 @@ std::optional<Site> difference(const Recording& a, const Recording& b) {
     const int64_t bytes = a.tape.buffers[i].bytes;
     if (x.constant && !same_bits(bytes_of(x.constant, 0, bytes), bytes_of(y.constant, 0, bytes))) return y.first_use;
   }
-  if (a.outputs != b.outputs) return Site{};
   return std::nullopt;
 }
 

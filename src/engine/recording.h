@@ -3,9 +3,9 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Storage.h>
 
-#include <string>
 #include <vector>
 
+#include "engine/refusal.h"
 #include "tape/tape.h"
 
 namespace respool {
@@ -15,24 +15,16 @@ struct Input {
   c10::Storage storage;
   int64_t base = 0;
   int64_t bytes = 0;
-  int32_t alignment = 1;  // that the guards hold it to
+  int32_t alignment = 1;   // that the guards hold it to
   bool in_object = false;  // it belongs to an object such as a cache, and so is likely to come again
 
   char* address() const { return static_cast<char*>(storage.data_ptr().get()) + base; }
 };
 
-// Why a call cannot replay, in words for the user.
-struct Refusal {
-  std::string reason;  // completes "... runs eager: "
-  std::string advice;
-  Site site;
-  bool inherited = false;  // it holds for the parts of the model too, so they need not try
-};
-
 // What stands behind a buffer that exists before the call.
 struct Source {
   c10::weak_intrusive_ptr<c10::StorageImpl> state{c10::intrusive_ptr<c10::StorageImpl>()};  // never kept alive
-  char* address = nullptr;                                                                 // of the state
+  char* address = nullptr;                                                                  // of the state
   c10::Storage constant;
   Site first_use;
 };
@@ -45,7 +37,7 @@ struct Recording {
   std::vector<at::Generator> given_generators;  // those of them that were passed to an op
 };
 
-// Where two recordings of one call part, or nothing if they agree.
+// Where the ops of two recordings of one call part, or nothing if they agree.
 std::optional<Site> difference(const Recording& a, const Recording& b);
 
 }  // namespace respool

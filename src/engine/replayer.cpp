@@ -13,27 +13,14 @@ namespace {
 
 // A graph saves a microsecond or two a step. With steps this long that is not worth holding its memory.
 constexpr double kLongStep = 40;  // microseconds
+// With fewer steps, the copies in and out cost more launches than the graph saves.
+constexpr size_t kFewestSteps = 4;
 // A graph must take less than this share of the time of the way before it, or the simpler way stays.
 constexpr double kWorthwhile = 0.98;
 constexpr int kMostUncapturable = 4;
 constexpr int64_t kRunsThatRepayCapture = 32;
 // Above this much scratch, the allocator's cache of eager's activations is dropped before a pool takes their place.
 constexpr int64_t kLargeScratch = 8 << 20;
-
-int64_t peak_scratch(const Plan& plan) {
-  std::vector<bool> live(plan.tape.buffers.size());
-  int64_t now = 0;
-  int64_t peak = 0;
-  for (size_t step = 0; step < plan.steps.size(); ++step) {
-    for (BufferId b : plan.serial[step].releases) now -= plan.tape.buffers[b].bytes;
-    for (BufferId b : plan.steps[step].touches(plan.tape)) {
-      if (plan.tape.buffers[b].kind == Buffer::Kind::Temporary && !live[b]) now += plan.tape.buffers[b].bytes;
-      live[b] = true;
-    }
-    peak = std::max(peak, now);
-  }
-  return peak;
-}
 
 }  // namespace
 
@@ -47,7 +34,9 @@ Replayer::Replayer(Recording recording, std::span<const Input> inputs, const Pla
 
 Replayer::~Replayer() = default;
 
-bool Replayer::caller_is_capturing(Device device) { return device.is_cuda() && cuda::is_capturing(current_stream(device)); }
+bool Replayer::caller_is_capturing(Device device) {
+  return device.is_cuda() && cuda::is_capturing(current_stream(device));
+}
 
 void Replayer::note_addresses(std::span<const Input> inputs) {
   last_addresses_.clear();
@@ -83,9 +72,10 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
     Rehearsal reference(program_, inputs, by_steps);
     if (!reference.outcome().done()) return reference.outcome();
     best = reference.time(by_steps);
-    if (best < kLongStep * static_cast<double>(plan.steps.size())) {
+    if (plan.steps.size() >= kFewestSteps && best < kLongStep * static_cast<double>(plan.steps.size())) {
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
-      const bool branches = std::any_of(plan.parallel.begin(), plan.parallel.end(), [](const Slot& s) { return s.lane > 0; });
+      const bool branches =
+          std::any_of(plan.parallel.begin(), plan.parallel.end(), [](const Slot& s) { return s.lane > 0; });
       for (int parallel = 0; parallel <= static_cast<int>(branches); ++parallel) {
         std::unique_ptr<Graph> graph = checked_graph(parallel != 0, inputs, reference);
         const double time = reference.time([&](Frame& frame) { return graph->run(frame); });
@@ -114,7 +104,8 @@ std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, std::span<const In
   for (int attempt = 0;; ++attempt) {
     const Plan& plan = adjusted_plan_ ? *adjusted_plan_ : program_.plan();
     try {
-      auto graph = std::make_unique<Graph>(program_, plan, parallel ? plan.parallel : plan.serial, inputs, in_place, *pools_);
+      auto graph =
+          std::make_unique<Graph>(program_, plan, parallel ? plan.parallel : plan.serial, inputs, in_place, *pools_);
       TORCH_CHECK(reference.is_repeated_by([&](Frame& frame) { return graph->run(frame); }),
                   "the graph gave other bits than its steps");
       return graph;

@@ -12,8 +12,18 @@ namespace respool {
 namespace {
 
 using Limits = std::numeric_limits<float>;
-constexpr std::array<double, 12> kSpecial = {0.0, -0.0, 1, -1, 0.5, -2, Limits::infinity(), -Limits::infinity(),
-                                             Limits::quiet_NaN(), Limits::max(), Limits::min(), -Limits::denorm_min()};
+constexpr std::array<double, 12> kSpecial = {0.0,
+                                             -0.0,
+                                             1,
+                                             -1,
+                                             0.5,
+                                             -2,
+                                             Limits::infinity(),
+                                             -Limits::infinity(),
+                                             Limits::quiet_NaN(),
+                                             Limits::max(),
+                                             Limits::min(),
+                                             -Limits::denorm_min()};
 
 template <typename T>
 uint64_t bits_of(T value) {

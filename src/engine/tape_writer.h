@@ -25,6 +25,7 @@ class TapeWriter {
   void add_read(const at::Tensor& tensor, Site site);
   size_t add_output(const at::Tensor& tensor);
 
+  const Recording& recording() const { return recording_; }
   Recording take() { return std::move(recording_); }
 
  private:

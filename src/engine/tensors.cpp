@@ -71,7 +71,8 @@ const char* unsupported_kind(const at::TensorBase& tensor) {
 at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& view) {
   const c10::ScalarType type = torch_type(view);
   const c10::DispatchKeySet keys(c10::computeDispatchKey(type, at::kStrided, storage.device()));
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(type));
+  at::Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(type));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides, base / view.item_size + view.offset);
   return tensor;
 }
@@ -87,19 +88,21 @@ at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count) {
 }
 
 c10::Storage allocate(Device device, int64_t bytes) {
-  if (device.is_cpu()) return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
+  if (device.is_cpu())
+    return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true};
   return at::empty({bytes}, at::TensorOptions(torch_device(device)).dtype(at::kByte)).storage();
 }
 
 c10::Storage borrow(Device device, char* address, int64_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(address, torch_device(device))};
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), c10::DataPtr(address, torch_device(device))};
 }
 
 bool same_bits(const at::Tensor& a, const at::Tensor& b) {
   if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type() || a.device() != b.device()) return false;
   const auto raw = [](const at::Tensor& tensor) {
     const at::Tensor dense = tensor.contiguous();
-    return bytes_of(dense.storage(), dense.storage_offset() * dense.element_size(), dense.numel() * dense.element_size());
+    return bytes_of(dense.storage(), dense.storage_offset() * dense.element_size(),
+                    dense.numel() * dense.element_size());
   };
   if (a.numel() == 0) return true;
   const at::Tensor x = raw(a);

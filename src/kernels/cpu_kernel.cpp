@@ -38,7 +38,8 @@ void map(void* out, const void* a, const void* b, int64_t count, Function functi
 template <typename T>
 void evaluate_as(const Node& node, void* out, const void* a, const void* b, int64_t count) {
   // Integers wrap around.
-  using Wrapping = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
+  using Wrapping =
+      typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
   switch (node.code) {
     case Opcode::Cast:
       if (node.dtype == DType::Bool) return map<uint8_t, T>(out, a, a, count, [](T x, T) { return x != 0; });
@@ -84,7 +85,8 @@ void select(void* out, const std::array<const void*, 3>& in, int64_t count) {
 
 RESPOOL_VECTORISED void evaluate(const Node& node, DType operand_type, void* out, const std::array<const void*, 3>& in,
                                  int64_t count) {
-  if (node.code == Opcode::Select) return with_type(node.dtype, [&](auto type) { select<decltype(type)>(out, in, count); });
+  if (node.code == Opcode::Select)
+    return with_type(node.dtype, [&](auto type) { select<decltype(type)>(out, in, count); });
   with_type(operand_type, [&](auto type) { evaluate_as<decltype(type)>(node, out, in[0], in[1], count); });
 }
 
@@ -98,7 +100,8 @@ RESPOOL_VECTORISED void move(DType dtype, void* to, int64_t to_stride, const voi
       std::memcpy(&value, from, sizeof(T));
       std::fill_n(static_cast<T*>(to), count, value);
     } else {
-      for (int64_t i = 0; i < count; ++i) static_cast<T*>(to)[i * to_stride] = static_cast<const T*>(from)[i * from_stride];
+      for (int64_t i = 0; i < count; ++i)
+        static_cast<T*>(to)[i * to_stride] = static_cast<const T*>(from)[i * from_stride];
     }
   });
 }
@@ -154,7 +157,9 @@ void run_on_cpu(const Kernel& kernel, std::span<char* const> addresses, int64_t 
   thread_local Rows rows;
   tiles.resize(std::max(tiles.size(), kernel.nodes.size() * kTile));
   double* const first_tile = tiles.data();
-  const auto tile = [&](int64_t node) { return node < 0 ? nullptr : reinterpret_cast<char*>(first_tile + node * kTile); };
+  const auto tile = [&](int64_t node) {
+    return node < 0 ? nullptr : reinterpret_cast<char*>(first_tile + node * kTile);
+  };
 
   for (int64_t at = begin; at < end; at += kTile) {
     const int64_t count = std::min(kTile, end - at);

@@ -22,9 +22,9 @@ constexpr int64_t kThreadsPerBlock = 128;
 struct Window {
   BufferId buffer;
   DType dtype;
-  Dims strides;   // over the threads' dimensions
+  Dims strides;  // over the threads' dimensions
   bool is_store;
-  int64_t width;  // elements in the widest access that is aligned for every thread
+  int64_t width;                                       // elements in the widest access that is aligned for every thread
   int64_t base = std::numeric_limits<int64_t>::max();  // the element that its pointer parameter points at
   std::map<int64_t, std::string> elements;             // position in the first thread -> name of the value
 };
@@ -52,8 +52,9 @@ class Generator {
     }
     result_.threads = kThreadsPerBlock;
     result_.blocks = (threads_ + kThreadsPerBlock - 1) / kThreadsPerBlock;
-    result_.source = fmt::format("{}extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n{}}}\n", cuda_prelude(),
-                                 kThreadsPerBlock, cuda::kEntryPoint, fmt::join(parameters_, ", "), body_);
+    result_.source =
+        fmt::format("{}extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n{}}}\n", cuda_prelude(),
+                    kThreadsPerBlock, cuda::kEntryPoint, fmt::join(parameters_, ", "), body_);
     return std::move(result_);
   }
 

@@ -49,7 +49,8 @@ void simplify(Kernel& kernel) {
   permute(kernel, outermost_first(kernel.sizes, kernel.stores[0].access.strides));
   for (size_t d = kernel.sizes.size(); d-- > 1;) {
     bool joins = true;
-    kernel.for_each_access([&](Access& access) { joins &= access.strides[d - 1] == access.strides[d] * kernel.sizes[d]; });
+    kernel.for_each_access(
+        [&](Access& access) { joins &= access.strides[d - 1] == access.strides[d] * kernel.sizes[d]; });
     if (!joins) continue;
     kernel.sizes[d] *= kernel.sizes[d - 1];
     kernel.sizes.erase(at(kernel.sizes, d - 1));

@@ -13,7 +13,8 @@ class Clocks {
   bool has_passed(int lane, int step, int step_lane) const { return now_[lane][step_lane] >= step; }
 
   void wait(int lane, int step) {
-    for (size_t other = 0; other < now_.size(); ++other) now_[lane][other] = std::max(now_[lane][other], at_[step][other]);
+    for (size_t other = 0; other < now_.size(); ++other)
+      now_[lane][other] = std::max(now_[lane][other], at_[step][other]);
   }
 
   void issue(int lane, int step) {

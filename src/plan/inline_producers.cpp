@@ -6,8 +6,8 @@
 namespace respool {
 namespace {
 
-constexpr size_t kMostPieces = 6;            // that one op may be cut into
-constexpr int64_t kLatencyBound = 1 << 19;   // elements, below which a launch costs more than repeated arithmetic
+constexpr size_t kMostPieces = 6;           // that one op may be cut into
+constexpr int64_t kLatencyBound = 1 << 19;  // elements, below which a launch costs more than repeated arithmetic
 constexpr size_t kMostRepeatedNodes = 24;
 
 // What becomes of the value that a lowered op writes.
@@ -112,8 +112,9 @@ class Inliner {
       load.access = map->apply(load.access);
       return result.add(load);
     })[store.node];
-    const std::vector<int> moved = append_nodes(
-        result, consumer.nodes, [&](const Node& load) { return load == consumer.nodes[node] ? value : result.add(load); });
+    const std::vector<int> moved = append_nodes(result, consumer.nodes, [&](const Node& load) {
+      return load == consumer.nodes[node] ? value : result.add(load);
+    });
     result.stores[0].node = moved[result.stores[0].node];
     prune(result);
     simplify(result);

@@ -31,7 +31,8 @@ void merge_repeated_ops(Tape& tape) {
   std::vector<BufferId> stands_for(tape.buffers.size());
   std::iota(stands_for.begin(), stands_for.end(), 0);
   std::vector<int> version(tape.buffers.size());
-  std::multimap<std::pair<std::string, std::vector<int>>, size_t> seen;  // by name, and buffers read with their versions
+  std::multimap<std::pair<std::string, std::vector<int>>, size_t>
+      seen;  // by name, and buffers read with their versions
   std::vector<Op> kept;
   for (Op& op : tape.ops) {
     std::vector<int> inputs;

@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include <algorithm>
+
 #include "plan/passes.h"
 
 namespace respool {
@@ -28,6 +30,27 @@ void reschedule(Plan& plan, int lanes) {
   place_scratch(plan.tape, plan.steps, plan.serial);
   plan.parallel = schedule(plan.tape, plan.steps, lanes);
   place_scratch(plan.tape, plan.steps, plan.parallel);
+}
+
+int64_t peak_scratch(const Plan& plan) {
+  std::vector<bool> live(plan.tape.buffers.size());
+  int64_t now = 0;
+  int64_t peak = 0;
+  for (size_t step = 0; step < plan.steps.size(); ++step) {
+    for (BufferId b : plan.serial[step].releases) now -= plan.tape.buffers[b].bytes;
+    for (BufferId b : plan.steps[step].touches(plan.tape)) {
+      if (plan.tape.buffers[b].kind == Buffer::Kind::Temporary && !live[b]) now += plan.tape.buffers[b].bytes;
+      live[b] = true;
+    }
+    peak = std::max(peak, now);
+  }
+  return peak;
+}
+
+int64_t state_bytes(const Tape& tape) {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : tape.buffers) bytes += buffer.kind == Buffer::Kind::State ? buffer.bytes : 0;
+  return bytes;
 }
 
 }  // namespace respool

@@ -53,4 +53,9 @@ Plan make_plan(Tape tape, const PlanOptions& options);
 // Lays out the schedules again after a step's `on_host` has changed.
 void reschedule(Plan& plan, int lanes);
 
+// The most bytes of temporaries that are alive at once on one stream, without what ops allocate for themselves.
+int64_t peak_scratch(const Plan& plan);
+
+int64_t state_bytes(const Tape& tape);
+
 }  // namespace respool

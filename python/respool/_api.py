@@ -1,0 +1,134 @@
+"""accelerate, explain, restore and register_key."""
+
+import os
+import reprlib
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
+
+from torch import nn
+
+from respool import _cuda_pools, _entries
+from respool._explain import Explanation, fallback_message
+from respool._loader import EngineUnavailable
+
+_Target = TypeVar("_Target")
+_Key = TypeVar("_Key", bound=Callable[[], object])
+
+_keys: list[Callable[[], object]] = []
+
+
+class FallbackError(RuntimeError):
+    """Under `fallback="error"`: some part of the model would run eager."""
+
+
+def accelerate(
+    target: _Target,
+    precision: Literal["exact", "strict", "fast"] = "exact",
+    *,
+    fallback: Literal["eager", "error"] = "eager",
+) -> _Target:
+    """Makes a module, the modules of a pipeline, or a function replay once it has been called a few times.
+
+    A module or a pipeline is changed in place and returned; a function gets a wrapper. Every kernel gives eager's
+    bits, which meets all three precisions. With `fallback="error"`, what would run eager raises FallbackError.
+    """
+    _check_choice("precision", precision, ("exact", "strict", "fast"))
+    _check_choice("fallback", fallback, ("eager", "error"))
+    models = _entries.models_in(target)
+    if models is None and (not callable(target) or isinstance(target, type)):
+        raise TypeError(f"respool.accelerate takes a torch.nn.Module, a pipeline or a function, not {_name(target)}")
+    if os.environ.get("RESPOOL_DISABLE", "0") not in ("", "0"):
+        return target
+
+    problem = _engine_problem(fallback)
+    if models is None:
+        function = target.__wrapped__ if isinstance(target, _entries.AcceleratedFunction) else target
+        session = None if problem else _new_session(None, "", fallback)
+        wrapper = _entries.AcceleratedFunction(cast(Callable[..., Any], function), session)
+        if problem:
+            _entries.unavailable[wrapper] = problem
+        return cast(_Target, wrapper)
+    for name, model in models.items():
+        if problem:
+            _entries.unavailable[model] = problem
+        else:
+            _entries.install(model, _new_session(model, name, fallback))
+    return target
+
+
+def explain(target: object) -> Explanation:
+    """What replays, what does not and why, and what it gained. Print it, or call `to_dict()`."""
+    parts = _parts("explain", target)
+    problem = next((_entries.unavailable[part] for part in parts if part in _entries.unavailable), None)
+    regions = [(path, entry.is_root, entry.describe()) for path, entry in _entries.named_entries(target)]
+    return Explanation(_title(target), regions, problem)
+
+
+def restore(target: _Target) -> _Target:
+    """Undoes `accelerate` and frees its plans. Returns the module or the pipeline, or the original function."""
+    for part in _parts("restore", target):
+        _entries.unavailable.pop(part, None)
+        if isinstance(part, nn.Module):
+            _entries.remove(part)
+        elif isinstance(part, _entries.AcceleratedFunction):
+            part.entry = None
+    _cuda_pools.empty_cache()
+    return cast(_Target, target.__wrapped__) if isinstance(target, _entries.AcceleratedFunction) else target
+
+
+def register_key(key: _Key) -> _Key:
+    """Adds the value of `key()` to the guards of every plan, for state that respool cannot see. Returns `key`."""
+    if not callable(key):
+        raise TypeError(f"respool.register_key takes a function without arguments, not {_name(key)}")
+    if key not in _keys:
+        _keys.append(key)
+    return key
+
+
+def _name(value: object) -> str:
+    return (
+        f"the class {value.__name__}" if isinstance(value, type) else f"{reprlib.repr(value)} ({type(value).__name__})"
+    )
+
+
+def _title(target: object) -> str:
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {reprlib.repr(value)}")
+
+
+def _parts(caller: str, target: object) -> list[object]:
+    if (models := _entries.models_in(target)) is not None:
+        return list(models.values())
+    if not callable(target):
+        raise TypeError(f"respool.{caller} takes what respool.accelerate returned, not {_name(target)}")
+    return [target] if isinstance(target, _entries.AcceleratedFunction) else []
+
+
+def _engine_problem(fallback: str) -> str | None:
+    try:
+        _entries.engine()
+    except EngineUnavailable as error:
+        message = f"respool: the model runs eager: {error}"
+        if fallback == "error":
+            raise FallbackError(message) from error
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return str(error)
+    return None
+
+
+def _new_session(model: nn.Module | None, name: str, fallback: str) -> Any:
+    root = weakref.ref(model) if model is not None else lambda: None  # the model owns its session
+
+    def raise_error(part: object, reason: str, advice: str, where: str) -> None:
+        owner = root()
+        modules = owner.named_modules(prefix=name) if owner is not None else ()
+        path = next((path for path, module in modules if module is part), "")
+        raise FallbackError("respool: " + fallback_message(path or _title(part), reason, where, advice))
+
+    return _entries.engine().Session(_cuda_pools, _keys, _entries.adopt, raise_error if fallback == "error" else None)

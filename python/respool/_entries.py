@@ -1,0 +1,110 @@
+"""Puts the engine's entries on modules and around functions, finds them again, and takes them off."""
+
+import functools
+import os
+import site
+import sysconfig
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from respool import _loader
+
+# nn.Module.__call__ calls this attribute in place of its own code, and leaves it out of pickles and copies.
+_SLOT = "_compiled_call_impl"
+
+# Why a model that `accelerate` was given has no entries.
+unavailable: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def engine() -> ModuleType:
+    """The engine, loaded and tested. Raises EngineUnavailable."""
+    module = _loader.load()
+    if problem := module.self_test():
+        raise _loader.EngineUnavailable(f"recording does not work with torch {torch.__version__}: {problem}")
+    # The first match decides, and packages are often installed below the standard library.
+    folders = [(os.path.dirname(torch.__file__), True), (os.path.dirname(__file__), True)]
+    folders += [(folder, False) for folder in site.getsitepackages()]
+    folders += [(sysconfig.get_path("stdlib"), True)]
+    module.set_library_folders([(folder + os.sep, is_library) for folder, is_library in folders] + [("<frozen", True)])
+    return module
+
+
+class AcceleratedFunction:
+    """What `accelerate` returns for a function. Without an entry it only calls the function."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], session: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.entry = engine().Entry(function, session, True, None) if session else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.entry or self.__wrapped__)(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return types.MethodType(self, instance) if binds else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AcceleratedFunction, (self.__wrapped__, None)
+
+
+def entry_of(module: nn.Module) -> Any:
+    entry = vars(module).get(_SLOT)
+    return entry if type(entry).__module__ == "respool._engine" else None
+
+
+def install(model: nn.Module, session: Any) -> None:
+    remove(model)
+    _add_entry(model, session, is_root=True)
+    adopt(model, session)
+
+
+def adopt(model: nn.Module, session: Any) -> None:
+    """Gives an entry to each submodule without one. The engine calls this before it lets submodules take over."""
+    for module in model.modules():
+        if entry_of(module) is None:
+            _add_entry(module, session, is_root=False)
+
+
+def _add_entry(module: nn.Module, session: Any, *, is_root: bool) -> None:
+    vars(module)[_SLOT] = engine().Entry(module, session, is_root, vars(module).get(_SLOT))
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        if (entry := entry_of(module)) is None:
+            continue
+        if entry.inner is None:
+            del vars(module)[_SLOT]
+        else:
+            vars(module)[_SLOT] = entry.inner
+
+
+def models_in(target: object) -> dict[str, nn.Module] | None:
+    """A module itself, or a pipeline's modules by name. None for anything else."""
+    if isinstance(target, nn.Module):
+        return {"": target}
+    if isinstance(target, type):
+        return None
+    components = getattr(target, "components", None)
+    if not isinstance(components, dict):
+        return None
+    return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+
+
+def named_entries(target: object) -> Iterator[tuple[str, Any]]:
+    """Each entry with its module's path, parents first."""
+    if isinstance(target, AcceleratedFunction) and target.entry is not None:
+        yield "", target.entry
+    for name, model in (models_in(target) or {}).items():
+        for path, module in model.named_modules(prefix=name):
+            if (entry := entry_of(module)) is not None:
+                yield path, entry

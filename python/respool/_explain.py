@@ -1,0 +1,146 @@
+"""The engine's account of its regions, as a few lines for people and as a dict for programs."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from typing import Any
+
+_MOST_FALLBACK_LINES = 8
+
+Description = dict[str, Any]
+
+
+def fallback_message(name: str, reason: str, where: str, advice: str, others: int = 0) -> str:
+    subject = f"{name} and {others} like it run" if others else f"{name} runs"
+    place = f" ({os.path.basename(where)})" if where else ""
+    return f"{subject} eager: {reason}{place}. {advice}".rstrip()
+
+
+def _mode(region: Description) -> str:
+    if region["last_replayed"] and region["plans"]:
+        return "graph" if region["plans"][0]["graph"] else "steps"
+    return "eager" if region["reason"] else "warming"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds / 1000:.2f} ms" if microseconds >= 1000 else f"{microseconds:.0f} us"
+
+
+class Explanation:
+    """The state of an accelerated model at the moment of `respool.explain`."""
+
+    def __init__(self, title: str, regions: list[tuple[str, bool, Description]], problem: str | None) -> None:
+        self._title = title
+        self._problem = problem
+        self._roots = [region for _, is_root, region in regions if is_root]
+        self._regions = {path: region for path, _, region in regions if region["calls"]}
+        self._all_plans = [plan for region in self._regions.values() for plan in region["plans"]]
+        self._plans = [plan for plan in self._all_plans if plan["trusted"]]
+        # A submodule that took over for a while is of no interest once a module around it replays.
+        replaying = {path for path, region in self._regions.items() if region["last_replayed"]}
+        for path in list(self._regions):
+            parts = path.split(".") if path else []
+            if any(".".join(parts[:length]) in replaying for length in range(len(parts))):
+                del self._regions[path]
+
+    def to_dict(self) -> dict[str, Any]:
+        busiest = max(self._roots, key=lambda root: root["calls"], default=None)
+        launches: Counter[tuple[str, ...]] = Counter()
+        for plan in self._plans:
+            for ops, count in plan["kernels"]:
+                launches[tuple(ops)] += count
+        regions = [
+            {"module": path, "mode": _mode(region), "reason": self._reason(region), "where": region["where"]}
+            for path, region in self._regions.items()
+        ]
+        if self._problem:
+            regions = [{"module": "", "mode": "eager", "reason": self._problem, "where": ""}]
+        resident = sum(max((p["state_bytes"] for p in r["plans"]), default=0) for r in self._regions.values())
+        return {
+            "calls": sum(root["calls"] for root in self._roots),
+            "replayed_calls": sum(root["replayed_calls"] for root in self._roots),
+            "replayed_op_share": busiest["last_share"] if busiest else 0.0,
+            "plans": len(self._plans),
+            "regions": regions,
+            "kernels": [
+                {"name": "_".join(["fused", *dict.fromkeys(op.strip("_") for op in ops)]), "family": "native",
+                 "precision": "exact", "ops": list(ops), "launches": count}
+                for ops, count in launches.most_common()
+            ],
+            "memory": {
+                "device_peak_bytes": resident + max((plan["scratch_bytes"] for plan in self._plans), default=0),
+                "resident_bytes": resident,
+                "streamed_bytes": 0,
+                "pinned_bytes": 0,
+            },
+        }  # fmt: skip
+
+    @staticmethod
+    def _reason(region: Description) -> str:
+        return str(region["reason"]) if _mode(region) == "eager" else ""
+
+    def __str__(self) -> str:
+        if self._problem:
+            return f"respool: {self._title} runs eager: {self._problem}"
+        if not self._roots and not self._regions:
+            return f"respool: {self._title} is not accelerated."
+        if not self._regions:
+            return f"respool: {self._title} has not been called yet."
+        summary = self.to_dict()
+        lines = [
+            f"{self._title} replayed {summary['replayed_calls']} of {_count(summary['calls'], 'call')} whole, "
+            f"and {summary['replayed_op_share']:.0%} of the ops of the last one."
+        ]
+        lines += self._gain_lines() + self._fallback_lines()
+        if warming := [path for path, region in self._regions.items() if _mode(region) == "warming"]:
+            subject = f"{warming[0] or self._title} is" if len(warming) == 1 else f"{len(warming)} modules are"
+            lines.append(f"{subject} warming up: replay starts with the fourth call of a kind.")
+        for key, loss in (("fusion_problem", "No ops are fused"), ("graph_problem", "A CUDA graph is not used")):
+            lines += [f"{loss}: {problem}." for problem in sorted({plan[key] for plan in self._plans if plan[key]})]
+        return "\n".join(f"respool: {line}" for line in lines)
+
+    __repr__ = __str__
+
+    def _gain_lines(self) -> list[str]:
+        replaying = {path: r for path, r in self._regions.items() if _mode(r) in ("graph", "steps")}
+        roots = {path: r for path, r in replaying.items() if any(r is root for root in self._roots)}
+        lines = [
+            f"{path or self._title} replays {'as a CUDA graph' if _mode(region) == 'graph' else 'step by step'}: "
+            + self._gain([region["plans"][0]])
+            for path, region in roots.items()
+        ]
+        if parts := [region["plans"][0] for path, region in replaying.items() if path not in roots]:
+            lines.append(
+                f"{_count(len(parts), 'submodule')} replay{'s' if len(parts) == 1 else ''}: {self._gain(parts)}"
+            )
+        return lines
+
+    @staticmethod
+    def _gain(plans: list[Description]) -> str:
+        ops, steps, eager, replay = (sum(p[key] for p in plans) for key in ("ops", "steps", "eager_us", "replay_us"))
+        kernels = sum(count for plan in plans for _, count in plan["kernels"])
+        return (
+            f"{_count(ops, 'op')} in {_count(steps, 'step')}, {kernels} of them fused kernels; "
+            f"{_time(replay)} where eager took {_time(eager)}."
+        )
+
+    def _fallback_lines(self) -> list[str]:
+        alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for path, region in self._regions.items():
+            if _mode(region) == "eager":
+                alike[re.sub(r"\d+", "", region["reason"]), region["where"]].append(path)
+        lines = []
+        advised = {""}
+        for paths in alike.values():
+            region = self._regions[paths[0]]
+            advice = "" if region["advice"] in advised else region["advice"]
+            advised.add(advice)
+            name = paths[0] or self._title
+            lines.append(fallback_message(name, region["reason"], region["where"], advice, len(paths) - 1))
+        if len(lines) > _MOST_FALLBACK_LINES:
+            lines[_MOST_FALLBACK_LINES:] = [f"{len(lines) - _MOST_FALLBACK_LINES} more causes are in to_dict()."]
+        return lines

@@ -1,0 +1,100 @@
+#include "bindings/builtin_rules.h"
+
+#include "bindings/kinds.h"
+#include "tape/names.h"
+
+namespace respool {
+namespace {
+
+// Methods and functions on tensors go through the dispatcher, except for these and the ones that traps.cpp covers.
+bool bypasses_dispatcher(std::string_view name) {
+  return is_one_of(name, {"apply_", "map_", "map2_", "record_stream", "retain_grad", "frombuffer", "from_file",
+                          "asarray", "_make_subclass", "_make_wrapper_subclass", "_is_view", "_use_count"});
+}
+
+// Questions about modes and the build, and switches for modes that are compared after the call.
+bool is_harmless_in_torch(std::string_view name) {
+  if (starts_with_one_of(name, {"_cuda_", "_accelerator_", "_xpu_", "_mps_"})) {
+    return is_one_of(name,
+                     {"_cuda_isCurrentStreamCapturing", "_cuda_getDeviceCount", "_cuda_getDevice", "_cuda_isInBadFork",
+                      "_cuda_exchangeDevice", "_cuda_maybeExchangeDevice", "_cuda_emptyCache", "_cuda_getArchFlags",
+                      "_accelerator_getAccelerator", "_xpu_getDeviceCount", "_mps_is_available"});
+  }
+  return starts_with_one_of(name, {"is_", "_is_", "get_", "_get_", "_has_", "_can_use_", "_set_sdp_", "set_autocast_",
+                                   "autocast_", "_dispatch_has_", "_len_torch_", "_set_cudnn_", "_set_cublas_"}) ||
+         is_one_of(name, {"_set_grad_enabled",
+                          "_set_fwd_grad_enabled",
+                          "clear_autocast_cache",
+                          "_log_api_usage_once",
+                          "_pop_torch_function_stack",
+                          "_push_on_torch_function_stack",
+                          "_infer_size",
+                          "_parse_to",
+                          "_disabled_torch_function_impl",
+                          "_are_functorch_transforms_active",
+                          "_jit_is_tracing",
+                          "peek_interpreter_stack",
+                          "_autograd_init",
+                          "_profiler_enabled",
+                          "__enter__",
+                          "__exit__",
+                          "__init__",
+                          "__eq__",
+                          "__ne__",
+                          "__hash__",
+                          "__int__",
+                          "__index__"});
+}
+
+bool is_harmless_function(std::string_view module, std::string_view name) {
+  if (module == "builtins") return !is_one_of(name, {"print", "input", "breakpoint", "globals"});
+  if (module == "sys")
+    return is_one_of(name, {"intern", "exc_info", "exception", "getrecursionlimit", "is_finalizing"});
+  if (module == "_thread") return name == "allocate_lock";
+  if (module == "posix") return name == "fspath";
+  if (module.starts_with("numpy")) return name != "fromfile" && module.find("random") == std::string_view::npos;
+  if (is_one_of(module, {"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"})) return true;
+  // The functions behind torch.ops, whose operators the recorder sees.
+  if (module.starts_with("torch._ops")) return true;
+  if (module.starts_with("torch")) return is_harmless_in_torch(name);
+  return is_one_of(module, {"math", "cmath", "_operator", "itertools", "_functools", "_collections", "_abc", "_sre",
+                            "_contextvars", "_bisect", "_heapq", "_struct", "_warnings", "_weakref", "_typing", "_json",
+                            "_string", "_codecs", "unicodedata"});
+}
+
+bool is_harmless_method(PyObject* self, std::string_view name) {
+  const bool on_class = PyType_Check(self);
+  const std::string_view type = native_base(on_class ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name;
+  if (is_one_of(type, {"torch._C._VariableFunctionsClass", "torch._C.TensorBase"})) return !bypasses_dispatcher(name);
+  if (type == "numpy.ndarray") return !is_one_of(name, {"tofile", "dump"});
+  if (type.find('.') == std::string_view::npos) return true;  // one of Python's own
+  if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
+    return true;
+  const Kind kind = on_class ? Kind::Opaque : kind_of(self);
+  return kind != Kind::Opaque && kind != Kind::Generator && kind != Kind::Bytes;
+}
+
+}  // namespace
+
+std::optional<Refusal> objection_to(PyObject* builtin) {
+  if (!PyCFunction_Check(builtin)) return std::nullopt;
+  const auto* function = reinterpret_cast<PyCFunctionObject*>(builtin);
+  const std::string_view name = function->m_ml->ml_name;
+  PyObject* self = function->m_self;
+  std::string_view owner = self && PyModule_Check(self) ? PyModule_GetName(self) : text_of(function->m_module);
+  // pybind11 keeps a record of its own where a method has its object.
+  const bool is_bound = self && !PyModule_Check(self) && !PyCapsule_CheckExact(self) &&
+                        std::string_view(Py_TYPE(self)->tp_name).find("pybind11_detail") == std::string_view::npos;
+  if (is_bound ? is_harmless_method(self, name) : is_harmless_function(owner, name)) return std::nullopt;
+
+  if (is_bound) owner = (PyType_Check(self) ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name;
+  const std::string called = (owner == "builtins" || owner.empty() ? "" : std::string(owner) + ".") + std::string(name);
+  if (is_bound && kind_of(self) == Kind::Generator) {
+    return Refusal{"it seeds or reads a random generator (" + called + ")", "Seed outside the model.", {}};
+  }
+  return Refusal{"it calls " + called + ", which may read or change what respool cannot see",
+                 "Move the call out of the forward, or into a small module of its own.",
+                 {}};
+}
+
+}  // namespace respool

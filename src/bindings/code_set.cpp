@@ -1,0 +1,183 @@
+#include "bindings/code_set.h"
+
+#include <opcode.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace respool {
+namespace {
+
+constexpr size_t kMostCached = 1 << 14;
+
+struct Tables {
+  std::vector<std::pair<std::string, bool>> library_folders;
+  std::vector<std::string> files;
+  std::unordered_map<std::string, int32_t> file_index;
+  std::unordered_map<PyCodeObject*, std::shared_ptr<const CodeInfo>> infos;
+};
+
+Tables& tables() {
+  static auto* const shared = new Tables;  // holds Python objects, so it must not be destroyed at exit
+  return *shared;
+}
+
+// Calls `visit(opcode, argument, byte offset)` for each instruction.
+template <typename Visitor>
+void for_each_instruction(PyCodeObject* code, Visitor&& visit) {
+  const py::object bytes = owned(PyCode_GetCode(code));
+  const auto* units = reinterpret_cast<const unsigned char*>(PyBytes_AS_STRING(bytes.ptr()));
+  int argument = 0;
+  for (int at = 0; at < PyBytes_GET_SIZE(bytes.ptr()); at += 2) {
+    argument = argument << 8 | units[at + 1];
+    if (units[at] == EXTENDED_ARG) continue;
+    visit(units[at], argument, at);
+    argument = 0;
+  }
+}
+
+// The name that an instruction reads or writes, or null.
+PyObject* name_in(PyCodeObject* code, int opcode, int argument) {
+  constexpr int kAttributeShift = PY_VERSION_HEX >= 0x030c0000 ? 1 : 0;
+  switch (opcode) {
+    case LOAD_GLOBAL:
+      return PyTuple_GET_ITEM(code->co_names, argument >> 1);
+    case LOAD_ATTR:
+      return PyTuple_GET_ITEM(code->co_names, argument >> kAttributeShift);
+#if PY_VERSION_HEX >= 0x030c0000
+    case LOAD_SUPER_ATTR:
+      return PyTuple_GET_ITEM(code->co_names, argument >> 2);
+    case LOAD_FROM_DICT_OR_GLOBALS:
+#else
+    case LOAD_METHOD:
+#endif
+    case LOAD_NAME:
+    case STORE_NAME:
+    case STORE_GLOBAL:
+    case DELETE_GLOBAL:
+    case STORE_ATTR:
+    case DELETE_ATTR:
+    case IMPORT_NAME:
+    case IMPORT_FROM:
+      return PyTuple_GET_ITEM(code->co_names, argument);
+    case LOAD_DEREF:
+    case STORE_DEREF:
+      return PyTuple_GET_ITEM(code->co_localsplusnames, argument);
+    default:
+      return nullptr;
+  }
+}
+
+bool names_global(int opcode) {
+#if PY_VERSION_HEX >= 0x030c0000
+  if (opcode == LOAD_FROM_DICT_OR_GLOBALS) return true;
+#endif
+  return opcode == LOAD_GLOBAL || opcode == STORE_GLOBAL || opcode == DELETE_GLOBAL || opcode == LOAD_NAME ||
+         opcode == STORE_NAME;
+}
+
+void add_identifiers(py::set& names, PyObject* constant) {
+  if (PyUnicode_CheckExact(constant) && PyUnicode_IsIdentifier(constant)) names.add(py::handle(constant));
+  if (!PyTuple_CheckExact(constant) && !PyFrozenSet_CheckExact(constant)) return;
+  for (const py::handle item : py::handle(constant)) add_identifiers(names, item.ptr());
+}
+
+bool is_library(const std::string& file) {
+  for (const auto& [folder, library] : tables().library_folders) {
+    if (file.starts_with(folder)) return library;
+  }
+  return false;
+}
+
+PyCodeObject* code_of(const CodeInfo& info) { return reinterpret_cast<PyCodeObject*>(info.code.ptr()); }
+
+}  // namespace
+
+std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
+  Tables& known = tables();
+  if (const auto found = known.infos.find(code); found != known.infos.end()) return found->second;
+  auto info = std::make_shared<CodeInfo>();
+  info->code = borrowed(reinterpret_cast<PyObject*>(code));
+  for_each_instruction(code, [&](int opcode, int argument, int) {
+    PyObject* name = name_in(code, opcode, argument);
+    if (!name || opcode == LOAD_DEREF || opcode == STORE_DEREF) return;
+    (names_global(opcode)    ? info->globals
+     : opcode == IMPORT_NAME ? info->imports
+                             : info->attributes)
+        .add(py::handle(name));
+  });
+  add_identifiers(info->attributes, code->co_consts);
+
+  const std::string file(text_of(code->co_filename));
+  const auto [entry, is_new] = known.file_index.emplace(file, known.files.size());
+  if (is_new) known.files.push_back(file);
+  info->file = entry->second;
+  info->is_model = !is_library(file);
+  if (known.infos.size() == kMostCached) known.infos.clear();
+  known.infos.emplace(code, info);
+  return info;
+}
+
+std::string describe(Site site) {
+  return site.file < 0 ? "" : tables().files[site.file] + ":" + std::to_string(site.line);
+}
+
+void set_library_folders(std::vector<std::pair<std::string, bool>> folders) {
+  tables().library_folders = std::move(folders);
+}
+
+const CodeInfo& CodeSet::add(PyFrameObject* frame) {
+  const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  py::object globals = owned(PyFrame_GetGlobals(frame));
+  const auto [entry, is_new] = index_.emplace(std::pair(code.ptr(), globals.ptr()), members_.size());
+  if (is_new) members_.push_back({CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr())), std::move(globals)});
+  return *members_[entry->second].info;
+}
+
+void CodeSet::add(const CodeSet& other) {
+  for (const Member& member : other.members_) {
+    const std::pair key(member.info->code.ptr(), member.globals.ptr());
+    if (index_.emplace(key, members_.size()).second) members_.push_back(member);
+  }
+}
+
+bool CodeSet::ran(PyObject* code) const {
+  const auto next = index_.lower_bound({code, nullptr});
+  return next != index_.end() && next->first.first == code;
+}
+
+bool CodeSet::contains(const CodeSet& other) const {
+  return std::all_of(other.index_.begin(), other.index_.end(), [&](const auto& e) { return index_.contains(e.first); });
+}
+
+Site CodeSet::entry() const {
+  const auto is_forward = [](const Member& m) { return text_of(code_of(*m.info)->co_name) == "forward"; };
+  auto found = std::find_if(members_.begin(), members_.end(), [](const Member& m) { return m.info->is_model; });
+  const auto forward = std::find_if(members_.begin(), members_.end(), is_forward);
+  // A module's forward comes after its decorators.
+  if (forward != members_.end() &&
+      (found == members_.end() || text_of(code_of(*members_[0].info)->co_name) == "_call_impl")) {
+    found = forward;
+  }
+  return found == members_.end() ? Site{} : Site{-1, found->info->file, code_of(*found->info)->co_firstlineno};
+}
+
+Site CodeSet::find(PyObject* name) const {
+  Site best;
+  int best_score = 0;
+  for (const Member& member : members_) {
+    PyCodeObject* code = code_of(*member.info);
+    for_each_instruction(code, [&](int opcode, int argument, int offset) {
+      PyObject* named = name_in(code, opcode, argument);
+      if (!named || text_of(named) != text_of(name)) return;
+      const bool stores = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
+      const int score = 1 + static_cast<int>(stores) + 2 * static_cast<int>(member.info->is_model);
+      if (score <= best_score) return;
+      best_score = score;
+      best = {-1, member.info->file, PyCode_Addr2Line(code, offset)};
+    });
+  }
+  return best;
+}
+
+}  // namespace respool

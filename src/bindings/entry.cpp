@@ -1,0 +1,131 @@
+#include "bindings/entry.h"
+
+#include "bindings/region.h"
+
+namespace respool {
+namespace {
+
+struct Entry {
+  PyObject base;
+  PyObject* module;  // a weak reference, so that deleting a model frees it at once; null for a function
+  PyObject* inner;   // the function, or what replaced the module's call before; may be null
+  Region* region;
+};
+
+Entry& entry_of(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
+
+template <typename Body>
+PyObject* from_python(Body&& body) noexcept {
+  try {
+    return body().release().ptr();
+  } catch (...) {
+    raise_in_python(std::current_exception());
+    return nullptr;
+  }
+}
+
+// Code that copies a module's `__dict__`, as DataParallel does, copies its entry. The copy must run its own forward.
+// The module that is being called is the `self` of nn.Module.__call__, which is the caller.
+py::object calling_module(PyObject* self) {
+  PyObject* owner = referent_of(entry_of(self).module);
+  constexpr Py_ssize_t kOwnerAndCall = 2;
+  PyFrameObject* frame = owner != Py_None && Py_REFCNT(self) <= kOwnerAndCall ? nullptr : PyEval_GetFrame();
+  if (!frame) return borrowed(owner);
+  py::object caller = owned(PyFrame_GetLocals(frame)).attr("get")("self");
+  PyObject* attributes = is_module_type(Py_TYPE(caller.ptr())) ? dict_of(caller.ptr()) : nullptr;
+  return attributes && PyDict_GetItem(attributes, entry_attribute()) == self ? caller : borrowed(owner);
+}
+
+PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return from_python([&] {
+    static const py::handle call_impl = PyUnicode_InternFromString("_call_impl");
+    const Entry& entry = entry_of(self);
+    const py::object target = entry.module ? calling_module(self) : borrowed(entry.inner);
+    const auto run_python = [&] {
+      const py::object callee = entry.inner ? borrowed(entry.inner) : py::object(target.attr(call_impl));
+      return owned(PyObject_Call(callee.ptr(), args, kwargs));
+    };
+    if (entry.module && target.ptr() != referent_of(entry.module)) return run_python();
+    return entry.region->call({target.ptr(), args, kwargs, std::ref(run_python)});
+  });
+}
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+  return from_python([&] {
+    PyObject* target = nullptr;
+    PyObject* session = nullptr;
+    PyObject* inner = nullptr;
+    int is_root = 0;
+    if (!PyArg_ParseTuple(args, "OOpO", &target, &session, &is_root, &inner)) throw py::error_already_set();
+    py::object self = owned(type->tp_alloc(type, 0));
+    Entry& entry = entry_of(self.ptr());
+    entry.region = new Region(py::cast<std::shared_ptr<Session>>(session), is_root != 0);
+    if (is_module_type(Py_TYPE(target))) {
+      entry.module = owned(PyWeakref_NewRef(target, nullptr)).release().ptr();
+      entry.inner = inner == Py_None ? nullptr : Py_NewRef(inner);
+    } else {
+      entry.inner = Py_NewRef(target);
+    }
+    return self;
+  });
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(entry_of(self).inner);
+  return 0;
+}
+
+void destroy(PyObject* self) {
+  PyObject_GC_UnTrack(self);
+  PyTypeObject* type = Py_TYPE(self);
+  Entry& entry = entry_of(self);
+  {
+    const py::error_scope pending;
+    delete entry.region;
+  }
+  Py_XDECREF(entry.module);
+  Py_XDECREF(entry.inner);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+PyObject* describe(PyObject* self, PyObject*) {
+  return from_python([&] { return entry_of(self).region->describe(); });
+}
+
+// Pickles and deep copies of a module are plain: None in this place is what an untouched module has.
+PyObject* reduce(PyObject*, PyObject*) { return Py_BuildValue("O()", Py_TYPE(Py_None)); }
+
+PyObject* get_inner(PyObject* self, void*) { return Py_NewRef(entry_of(self).inner ? entry_of(self).inner : Py_None); }
+
+PyObject* get_module(PyObject* self, void*) {
+  return Py_NewRef(entry_of(self).module ? referent_of(entry_of(self).module) : Py_None);
+}
+
+PyObject* get_is_root(PyObject* self, void*) { return PyBool_FromLong(entry_of(self).region->is_root()); }
+
+}  // namespace
+
+void add_entry_type(py::module_& module) {
+  static PyMethodDef methods[] = {
+      {"describe", describe, METH_NOARGS, nullptr}, {"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
+  static PyGetSetDef properties[] = {{"inner", get_inner, nullptr, nullptr, nullptr},
+                                     {"module", get_module, nullptr, nullptr, nullptr},
+                                     {"is_root", get_is_root, nullptr, nullptr, nullptr},
+                                     {}};
+  static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                                {Py_tp_call, reinterpret_cast<void*>(call)},
+                                {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                                {Py_tp_methods, methods},
+                                {Py_tp_getset, properties},
+                                {}};
+  static PyType_Spec spec = {"respool._engine.Entry", sizeof(Entry), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE, slots};
+  const py::object type = owned(PyType_FromSpec(&spec));
+  register_holder(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  set_entry_type(reinterpret_cast<PyTypeObject*>(type.ptr()));
+  module.attr("Entry") = type;
+}
+
+}  // namespace respool

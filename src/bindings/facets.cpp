@@ -1,0 +1,123 @@
+#include "bindings/facets.h"
+
+namespace respool {
+namespace {
+
+PyTypeObject* entry_type = nullptr;
+
+bool passes(const NameFilter& filter, PyObject* key) {
+  if (!filter.names || has_name(filter.names, key)) return true;
+  return filter.dunders && text_of(key).starts_with("__") && text_of(key).ends_with("__") &&
+         text_of(key) != "__slotnames__";  // copying an instance adds that one
+}
+
+void read_entries(PyObject* dict, const NameFilter& filter, Reading& out) {
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
+    if ((Py_TYPE(value) == entry_type && key == entry_attribute()) || !passes(filter, key)) continue;
+    out.objects.push_back(key);
+    out.objects.push_back(value);
+  }
+}
+
+void read_function(PyFunctionObject* function, Reading& out) {
+  out.words.push_back(reinterpret_cast<int64_t>(function->func_globals));
+  out.objects.insert(out.objects.end(),
+                     {function->func_code, function->func_dict, function->func_defaults, function->func_kwdefaults});
+  if (!function->func_closure) return;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(function->func_closure); ++i) {
+    out.objects.push_back(PyCell_GET(PyTuple_GET_ITEM(function->func_closure, i)));
+  }
+}
+
+void read_sequence(PyObject* sequence, Reading& out) {
+  PyObject** items = PySequence_Fast_ITEMS(sequence);
+  out.objects.insert(out.objects.end(), items, items + PySequence_Fast_GET_SIZE(sequence));
+}
+
+void read_set(PyObject* set, Reading& out) {
+  if (PySet_GET_SIZE(set) == 0) return;
+  const py::object iterator = owned(PySet_Type.tp_iter(set));
+  while (const auto item = py::reinterpret_steal<py::object>(PyIter_Next(iterator.ptr())))
+    out.objects.push_back(item.ptr());
+}
+
+// Each thread has a dict of its own there, so it is the entries that must agree.
+void read_thread_local(PyObject* local, Reading& out) {
+  static const py::handle name = py::str("__dict__").release();
+  read_entries(owned(native_base(Py_TYPE(local))->tp_getattro(local, name.ptr())).ptr(), {}, out);
+}
+
+void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& out) {
+  PyObject* value = nullptr;
+  switch (kind) {
+    case Kind::Tensor:
+      append_layout(object, out.words);
+      append_location(object, out.words);
+      append_extras(object, extras, out.words);
+      return out.objects.push_back(dict_of(object));
+    case Kind::Generator:
+      return out.words.push_back(reinterpret_cast<int64_t>(generator_identity(object)));
+    case Kind::Tuple:
+    case Kind::List:
+      return read_sequence(object, out);
+    case Kind::Set:
+      return read_set(object, out);
+    case Kind::Dict:  // a defaultdict
+      return out.objects.push_back(borrowed(object).attr("default_factory").ptr());
+    case Kind::Function:
+      return read_function(reinterpret_cast<PyFunctionObject*>(object), out);
+    case Kind::Builtin:
+      out.words.push_back(reinterpret_cast<int64_t>(reinterpret_cast<PyCFunctionObject*>(object)->m_ml));
+      return out.objects.push_back(reinterpret_cast<PyCFunctionObject*>(object)->m_self);
+    case Kind::Class:
+      out.words.push_back(reinterpret_cast<int64_t>(reinterpret_cast<PyTypeObject*>(object)->tp_dict));
+      return read_sequence(reinterpret_cast<PyTypeObject*>(object)->tp_mro, out);
+    case Kind::Module:
+      return out.words.push_back(reinterpret_cast<int64_t>(PyModule_GetDict(object)));
+    case Kind::Holder:
+      for (PyObject* held : held_by(object)) out.objects.push_back(held);
+      return;
+    case Kind::ContextVar:
+      PyContextVar_Get(object, nullptr, &value);
+      return out.objects.push_back(py::reinterpret_steal<py::object>(value).ptr());
+    case Kind::WeakRef:
+      return out.objects.push_back(referent_of(object));
+    case Kind::ThreadLocal:
+      return read_thread_local(object, out);
+    case Kind::Bytes:
+      out.readable = append_bytes(object, out.words);
+      return;
+    default:
+      out.readable = kind != Kind::Opaque;
+  }
+}
+
+}  // namespace
+
+void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras, Reading& out) {
+  out.objects.clear();
+  out.words.clear();
+  out.readable = true;
+  switch (facet) {
+    case Facet::Attributes:
+      out.objects.push_back(dict_of(object));
+      return for_each_slot(object, [&](const char*, PyObject* value) { out.objects.push_back(value); });
+    case Facet::Contents:
+      return read_contents(object, kind, extras, out);
+    case Facet::Entries:
+      return read_entries(object, filter, out);
+    case Facet::Order:
+      out.objects = ordered_keys(object);
+  }
+}
+
+PyObject* entry_attribute() {
+  static PyObject* const name = PyUnicode_InternFromString("_compiled_call_impl");
+  return name;
+}
+
+void set_entry_type(PyTypeObject* type) { entry_type = type; }
+
+}  // namespace respool

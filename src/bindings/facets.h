@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "bindings/kinds.h"
+#include "bindings/torch_objects.h"
+
+// Reading one aspect of an object's state. A snapshot is built, and later checked, through the same function.
+namespace respool {
+
+enum class Facet : uint8_t {
+  Attributes,  // which `__dict__` it has, and its slots
+  Contents,    // by its kind: items, cells, a tensor's layout, a class's bases
+  Entries,     // of a dict
+  Order,       // of an OrderedDict
+};
+
+// A function reads as its code, its dict, its two kinds of defaults and then its cells.
+inline constexpr size_t kFirstCell = 4;
+
+struct Reading {
+  std::vector<PyObject*> objects;  // borrowed; a dict gives key, value, key, value
+  std::vector<int64_t> words;
+  bool readable = true;
+};
+
+// Of a module's or a class's dict, only the entries that code can name count.
+struct NameFilter {
+  py::object names;  // a set; all entries count if there is none
+  bool dunders = false;
+};
+
+void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras, Reading& out);
+
+// The attribute through which torch lets a module's call be replaced. What respool puts there is not the model's state.
+PyObject* entry_attribute();
+void set_entry_type(PyTypeObject* type);
+
+}  // namespace respool

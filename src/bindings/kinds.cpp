@@ -1,0 +1,208 @@
+#include "bindings/kinds.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <map>
+#include <unordered_map>
+
+#include "bindings/torch_objects.h"
+
+namespace respool {
+namespace {
+
+constexpr Py_ssize_t kLargestBuffer = 64 << 10;
+constexpr Py_ssize_t kLongestValueTuple = 256;
+
+std::unordered_map<PyTypeObject*, Kind>& native_kinds() {
+  static auto* const kinds = new std::unordered_map<PyTypeObject*, Kind>;
+  return *kinds;
+}
+
+// Every class statement gives its class these two functions; a C type with state of its own has others.
+bool is_written_in_python(const PyTypeObject* type) {
+  static const PyTypeObject* const sample =
+      reinterpret_cast<PyTypeObject*>(py::object(py::module_::import("argparse").attr("Namespace")).release().ptr());
+  return type->tp_dealloc == sample->tp_dealloc && type->tp_traverse == sample->tp_traverse;
+}
+
+Kind kind_by_name(std::string_view name) {
+  using enum Kind;
+  static const std::map<Kind, std::vector<std::string_view>> names = {
+      {Value, {"NoneType", "bool", "int", "float", "complex", "str", "bytes", "range", "torch.device", "torch.Size"}},
+      {Token,
+       {"ellipsis",
+        "NotImplementedType",
+        "code",
+        "method_descriptor",
+        "classmethod_descriptor",
+        "wrapper_descriptor",
+        "getset_descriptor",
+        "member_descriptor",
+        "instancemethod",
+        "re.Pattern",
+        "_thread.lock",
+        "_thread.RLock",
+        "types.GenericAlias",
+        "types.UnionType",
+        "_abc._abc_data",
+        "functools._lru_cache_wrapper",
+        "_collections._tuplegetter",
+        "collections._tuplegetter",
+        "operator.itemgetter",
+        "operator.attrgetter",
+        "Token.MISSING",
+        "decimal.Decimal",
+        "torch.dtype",
+        "torch.layout",
+        "torch.memory_format",
+        "torch.qscheme",
+        "torch.finfo",
+        "torch.iinfo",
+        "torch._C._VariableFunctionsClass",
+        "numpy.ufunc",
+        "numpy._ArrayFunctionDispatcher"}},
+      {Plain, {"object", "types.SimpleNamespace", "typing.Generic", "Generic"}},
+      {Holder,
+       {"method", "method-wrapper", "property", "staticmethod", "classmethod", "cell", "slice", "mappingproxy",
+        "dict_keys", "dict_values", "dict_items", "functools.partial", "collections.deque"}},
+      {ContextVar, {"_contextvars.ContextVar"}},
+      {WeakRef, {"weakref.ReferenceType", "weakref.ProxyType", "weakref.CallableProxyType"}},
+      {ThreadLocal, {"_thread._local"}},
+  };
+  for (const auto& [kind, members] : names) {
+    if (std::find(members.begin(), members.end(), name) != members.end()) return kind;
+  }
+  return name.starts_with("typing.") || name.starts_with("numpy.dtype") ? Token : Opaque;
+}
+
+Kind classify(PyTypeObject* native) {
+  if (const Kind named = kind_by_name(native->tp_name); named != Kind::Opaque) return named;
+  const std::pair<PyTypeObject*, Kind> bases[] = {
+      {&PyTuple_Type, Kind::Tuple},       {&PyList_Type, Kind::List},  {&PySet_Type, Kind::Set},
+      {&PyFrozenSet_Type, Kind::Set},     {&PyDict_Type, Kind::Dict},  {&PyFunction_Type, Kind::Function},
+      {&PyCFunction_Type, Kind::Builtin}, {&PyType_Type, Kind::Class}, {&PyModule_Type, Kind::Module}};
+  for (auto [base, kind] : bases) {
+    if (PyType_IsSubtype(native, base)) return kind;
+  }
+  if (is_generator_type(native)) return Kind::Generator;
+  if (PyObject_HasAttrString(as_object(native), "__entries")) return Kind::Token;  // an enum of pybind11's
+  return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? Kind::Bytes : Kind::Opaque;
+}
+
+bool is_logger(PyTypeObject* type) {
+  static auto* const logger =
+      reinterpret_cast<PyTypeObject*>(py::object(py::module_::import("logging").attr("Logger")).release().ptr());
+  return PyType_IsSubtype(type, logger);
+}
+
+bool same_double(double a, double b) { return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b); }
+
+}  // namespace
+
+PyTypeObject* native_base(PyTypeObject* type) {
+  while (is_written_in_python(type)) type = type->tp_base;
+  return type;
+}
+
+Kind kind_of(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  const bool is_heap = type->tp_flags & Py_TPFLAGS_HEAPTYPE;
+  if (is_heap && is_tensor_type(type)) return Kind::Tensor;
+  PyTypeObject* native = is_heap ? native_base(type) : type;
+  auto found = native_kinds().find(native);
+  if (found == native_kinds().end()) {
+    Py_INCREF(native);
+    found = native_kinds().emplace(native, classify(native)).first;
+  }
+  const Kind kind = found->second;
+  if (kind == Kind::Class) {
+    return reinterpret_cast<PyTypeObject*>(object)->tp_flags & Py_TPFLAGS_IMMUTABLETYPE ? Kind::Token : kind;
+  }
+  // A member of an int or str enum is one of a kind. A logger reaches every other logger and its streams.
+  if (kind == Kind::Value && native != type) return Kind::Token;
+  if (kind == Kind::Plain && (type == &PyBaseObject_Type || is_logger(type))) return Kind::Token;
+  return kind;
+}
+
+bool has_attributes(PyObject* object, Kind kind) {
+  if (kind == Kind::Plain) return true;
+  if (kind == Kind::Class || kind == Kind::Module || kind == Kind::ThreadLocal) return false;
+  PyTypeObject* type = Py_TYPE(object);
+  return (type->tp_flags & Py_TPFLAGS_HEAPTYPE) && is_written_in_python(type) &&
+         !(kind == Kind::Token && is_logger(type));
+}
+
+PyObject* dict_of(PyObject* object) {
+  PyObject** dict = _PyObject_GetDictPtr(object);
+  return dict ? *dict : nullptr;
+}
+
+bool is_value(PyObject* object) {
+  if (!PyTuple_CheckExact(object)) return kind_of(object) == Kind::Value;
+  PyObject** items = &PyTuple_GET_ITEM(object, 0);
+  return PyTuple_GET_SIZE(object) <= kLongestValueTuple &&
+         std::all_of(items, items + PyTuple_GET_SIZE(object), is_value);
+}
+
+bool same_value(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (!a || !b || Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyFloat_CheckExact(a)) return same_double(PyFloat_AS_DOUBLE(a), PyFloat_AS_DOUBLE(b));
+  if (PyComplex_CheckExact(a)) {
+    return same_double(PyComplex_RealAsDouble(a), PyComplex_RealAsDouble(b)) &&
+           same_double(PyComplex_ImagAsDouble(a), PyComplex_ImagAsDouble(b));
+  }
+  if (PyTuple_CheckExact(a)) {
+    PyObject** x = &PyTuple_GET_ITEM(a, 0);
+    PyObject** y = &PyTuple_GET_ITEM(b, 0);
+    return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b), same_value);
+  }
+  return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+}
+
+std::vector<PyObject*> held_by(PyObject* holder) {
+  std::vector<PyObject*> held;
+  const auto collect = [](PyObject* object, void* list) {
+    static_cast<std::vector<PyObject*>*>(list)->push_back(object);
+    return 0;
+  };
+  native_base(Py_TYPE(holder))->tp_traverse(holder, collect, &held);
+  return held;
+}
+
+bool append_bytes(PyObject* object, std::vector<int64_t>& key) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(object, &view, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const std::string_view format = view.format ? view.format : "B";
+  const bool readable = view.len <= kLargestBuffer && format.find('O') == std::string_view::npos;
+  if (readable) {
+    key.insert(key.end(), format.begin(), format.end());
+    key.push_back(-1 - view.ndim);
+    key.insert(key.end(), view.shape, view.shape + view.ndim);
+    const size_t start = key.size();
+    key.resize(start + (view.len + sizeof(int64_t) - 1) / sizeof(int64_t));
+    PyBuffer_ToContiguous(key.data() + start, &view, view.len, 'C');
+  }
+  PyBuffer_Release(&view);
+  return readable;
+}
+
+bool is_defaultdict(PyObject* dict) {
+  return !PyDict_CheckExact(dict) && std::string_view(native_base(Py_TYPE(dict))->tp_name) == "collections.defaultdict";
+}
+
+std::vector<PyObject*> ordered_keys(PyObject* dict) {
+  std::vector<PyObject*> keys;
+  const py::object iterator = owned((PyODict_Check(dict) ? PyODict_Type : PyDict_Type).tp_iter(dict));
+  while (const auto key = py::reinterpret_steal<py::object>(PyIter_Next(iterator.ptr()))) keys.push_back(key.ptr());
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return keys;
+}
+
+void register_holder(PyTypeObject* type) { native_kinds()[type] = Kind::Holder; }
+
+}  // namespace respool

@@ -1,0 +1,54 @@
+#include <pybind11/stl.h>
+
+#include "bindings/code_set.h"
+#include "bindings/entry.h"
+#include "bindings/session.h"
+#include "cuda/disk_cache.h"
+#include "cuda/driver.h"
+#include "cuda/nvrtc.h"
+#include "engine/recorder.h"
+
+namespace respool {
+namespace {
+
+py::dict cuda_status() {
+  py::dict status;
+  status["kernel_cache"] = cuda::kernel_cache_folder().string();
+  status["driver"] = false;
+  status["nvrtc"] = py::none();
+  status["problem"] = py::none();
+  const auto attempt = [&](auto probe) {
+    try {
+      probe();
+    } catch (const cuda::Error& error) {
+      status["problem"] = error.what();
+    }
+  };
+  attempt([&] { status["nvrtc"] = cuda::compiler_version(); });
+  attempt([&] {
+    cuda::require_driver();
+    status["driver"] = true;
+  });
+  return status;
+}
+
+std::shared_ptr<Session> make_session(const py::object& pools, py::object keys, py::object adopt,
+                                      py::object on_fallback) {
+  auto session = std::make_shared<Session>(pools);
+  session->keys = std::move(keys);
+  session->adopt = std::move(adopt);
+  session->on_fallback = std::move(on_fallback);
+  return session;
+}
+
+}  // namespace
+}  // namespace respool
+
+PYBIND11_MODULE(_engine, module) {
+  using namespace respool;
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local()).def(py::init(&make_session));
+  add_entry_type(module);
+  module.def("set_library_folders", &set_library_folders);
+  module.def("self_test", &Recorder::self_test);
+  module.def("cuda_status", &cuda_status);
+}

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <string_view>
+
+namespace respool {
+
+namespace py = pybind11;
+
+inline py::object borrowed(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
+
+// Takes over the result of a C API call, and throws its error if it failed.
+inline py::object owned(PyObject* object) {
+  if (!object) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
+
+// Empty unless the object is a string.
+inline std::string_view text_of(PyObject* object) {
+  Py_ssize_t size = 0;
+  const char* text = object && PyUnicode_Check(object) ? PyUnicode_AsUTF8AndSize(object, &size) : "";
+  if (text) return {text, static_cast<size_t>(size)};
+  PyErr_Clear();
+  return {};
+}
+
+inline bool has_name(const py::handle& names, PyObject* key) {
+  return PyUnicode_CheckExact(key) && PySet_Contains(names.ptr(), key) == 1;
+}
+
+// The referent of a weak reference, or None. The caller must know that it has another owner.
+inline PyObject* referent_of(PyObject* reference) { return reinterpret_cast<PyWeakReference*>(reference)->wr_object; }
+
+}  // namespace respool

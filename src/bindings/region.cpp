@@ -1,0 +1,281 @@
+#include "bindings/region.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "bindings/tracer.h"
+#include "bindings/variant.h"
+#include "engine/modes.h"
+#include "engine/stopwatch.h"
+#include "engine/tensors.h"
+
+namespace respool {
+namespace {
+
+constexpr size_t kMostVariants = 8;
+constexpr size_t kMostCandidates = 8;
+constexpr int64_t kReplaysThatRepay = 16;  // making a plan
+
+struct ThreadState {
+  bool standing_aside = false;  // an enclosing region wants to see plain Python
+  Tracer* tracer = nullptr;
+  int depth = 0;
+  int64_t replayed_ops = 0;
+};
+thread_local ThreadState thread;
+
+// Sets a variable for a scope.
+template <typename T>
+class Scoped {
+ public:
+  Scoped(T& variable, T value) : variable_(variable), old_(std::exchange(variable, value)) {}
+  Scoped(const Scoped&) = delete;
+  Scoped& operator=(const Scoped&) = delete;
+  ~Scoped() { variable_ = old_; }
+
+ private:
+  T& variable_;
+  T old_;
+};
+
+std::optional<Refusal> obstacle() {
+  if (const char* mode = blocking_mode()) return Refusal{mode, "", {}, true};
+  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault) return std::nullopt;
+  return Refusal{
+      "torch.compile is running it", "Leave out torch.compile; for generate(), pass disable_compile=True.", {}, true};
+}
+
+bool is_being_captured(const CallKey& key) {
+  return std::any_of(key.inputs().begin(), key.inputs().end(), [](const Input& input) {
+    return Replayer::caller_is_capturing(device_of(input.storage.device()));
+  });
+}
+
+Refusal effect_of(const Snapshot::Change& change, const CodeSet& code) {
+  const std::string what = change.type == "list" || change.type == "set" ? "the " + change.type + " " : "";
+  return {"it changes " + what + change.path,
+          "Do that outside the forward, or keep the state in a tensor and update it in place.",
+          change.name ? code.find(change.name.ptr()) : Site{}};
+}
+
+}  // namespace
+
+Region::Region(std::shared_ptr<Session> session, bool is_root)
+    : session_(std::move(session)), is_root_(is_root), id_(session_->regions++) {}
+
+Region::~Region() = default;
+
+Backoff& Region::backoff() { return backoffs_[c10::GradMode::is_enabled()]; }
+
+py::object Region::call(const Invocation& call) {
+  if (thread.standing_aside) {
+    if (!thread.tracer) return call.run_python();
+    const Scoped scope(thread.tracer->scope(), id_);
+    return call.run_python();
+  }
+  ++calls_;
+  const int64_t replayed_before = thread.replayed_ops;
+  const Scoped depth(thread.depth, thread.depth + 1);
+  py::object result = dispatch(call);
+  if (is_root_ || thread.depth == 1) {
+    const auto replayed = static_cast<double>(thread.replayed_ops - replayed_before);
+    session_->last_share =
+        last_replayed_ ? 1 : std::min(1.0, replayed / static_cast<double>(std::max<int64_t>(op_count_, 1)));
+  }
+  return result;
+}
+
+py::object Region::dispatch(const Invocation& call) {
+  last_replayed_ = false;
+  const bool resting = backoff().tick();
+  if (resting && variants_.empty()) return run_eagerly(call);
+  if (std::optional<Refusal> cause = obstacle()) {
+    report(call, std::move(*cause));
+    return run_eagerly(call);
+  }
+
+  const CallKey key(call, *session_);
+  if (const auto& objection = key.arguments().objection) {
+    if (!resting) strike(call, *objection, Backoff::kLimit);
+    return run_eagerly(call);
+  }
+  if (py::object result = try_variants(call, key, !resting)) return result;
+  if (resting || backoff().resting()) return run_eagerly(call);
+  if (is_being_captured(key)) {
+    report(call, {"the caller is capturing a CUDA graph", "", {}, true});
+    return run_eagerly(call);
+  }
+  if (!observing_) return record(call, key);
+  const Scoped aside(thread.standing_aside, true);
+  return call.run_python();
+}
+
+py::object Region::run_eagerly(const Invocation& call) {
+  if (refusal_ && !session_->on_fallback.is_none()) report(call, *refusal_);
+  const Scoped aside(thread.standing_aside, refusal_ && refusal_->inherited);
+  return call.run_python();
+}
+
+py::object Region::try_variants(const Invocation& call, const CallKey& key, bool may_verify) {
+  const Stopwatch watch;
+  diverged_.reset();
+  // Other threads change the list whenever the GIL is released.
+  for (const std::shared_ptr<Variant>& variant : std::vector(variants_)) {
+    if (!variant->has_signature(key.signature()) || !variant->accepts(key)) continue;
+    if (!variant->is_trusted()) {
+      if (!may_verify || observing_) continue;
+      if (py::object result = verify(call, key, variant)) return result;
+      continue;
+    }
+    Outcome outcome;
+    py::object result = variant->replay(key, outcome);
+    if (outcome.kind == Outcome::Kind::Failed) {
+      // If the fault is the call's, Python raises it now, and the plan stays.
+      const Scoped aside(thread.standing_aside, true);
+      result = call.run_python();
+      std::erase(variants_, variant);
+      strike(call, {"its plan failed: " + outcome.error, "", outcome.site}, Backoff::kRefusal);
+      return result;
+    }
+    if (!result) {
+      diverged_ = outcome.site;
+      continue;
+    }
+    ++replayed_calls_;
+    last_replayed_ = true;
+    thread.replayed_ops += op_count_ = variant->op_count();
+    backoff().replayed();
+    const auto place = std::find(variants_.begin(), variants_.end(), variant);
+    if (place != variants_.end()) std::rotate(variants_.begin(), place, place + 1);
+    if (!variant->pays(watch.microseconds())) {
+      std::erase(variants_, variant);
+      strike(call, {"replaying it was no faster than eager", "", {}, true}, Backoff::kLimit);
+    }
+    return result;
+  }
+  return {};
+}
+
+py::object Region::verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant) {
+  const Scoped observing(observing_, true);
+  const Scoped aside(thread.standing_aside, true);
+  Variant::Verdict verdict = variant->verify(call, key, *session_);
+  if (verdict.failure) {
+    std::erase(variants_, variant);
+    strike(call, std::move(*verdict.failure), Backoff::kRefusal);
+  }
+  return std::move(verdict.result);
+}
+
+py::object Region::record(const Invocation& call, const CallKey& key) {
+  const Scoped observing(observing_, true);
+  const Scoped aside(thread.standing_aside, true);
+  // Which state to compare before and after is known from the code that the last such call ran.
+  CodeSet expected;
+  for (const Candidate& candidate : candidates_) {
+    if (candidate.signature == key.signature()) expected.add(candidate.code);
+  }
+  std::optional<Snapshot> before;
+  if (!expected.members().empty()) before.emplace(key.roots(), expected);
+
+  Tracer tracer(key.inputs());
+  tracer.scope() = id_;
+  py::object result;
+  {
+    const Scoped tracing(thread.tracer, &tracer);
+    result = tracer.run(call.run_python);
+  }
+  ++recordings_;
+  op_count_ = tracer.recorder().op_count();
+  entry_ = tracer.code().entry();
+  try {
+    consider(call, key, tracer, std::move(before), expected, result.ptr());
+  } catch (Refusal& refusal) {
+    // A first call often imports, logs or builds something that later ones do not.
+    const bool may_settle = recordings_ == 1 && !refusal.inherited;
+    strike(call, std::move(refusal), may_settle ? Backoff::kRefusal - 1 : Backoff::kRefusal);
+  }
+  return result;
+}
+
+void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer, std::optional<Snapshot> before,
+                      const CodeSet& expected, PyObject* result) {
+  Recorder& recorder = tracer.recorder();
+  if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
+  if (const auto change = key.change(*session_)) throw Refusal(*change);
+  if (before && !before->holds()) throw effect_of(before->change(), tracer.code());
+
+  std::optional<Site> parts_at;
+  const auto agrees = [&](const Candidate& candidate) {
+    return candidate.signature == key.signature() &&
+           !(parts_at = difference(candidate.recording, recorder.recording()));
+  };
+  const auto twin = std::find_if(candidates_.begin(), candidates_.end(), agrees);
+  if (before && twin != candidates_.end() && expected.contains(tracer.code())) {
+    candidates_.erase(twin);
+    // The state is as it was, so it can be read again for only the code that ran this time.
+    if (!tracer.code().contains(expected)) before.emplace(key.roots(), tracer.code());
+    return add(call, std::make_shared<Variant>(key, std::move(*before), result, recorder, *session_));
+  }
+
+  Refusal cause{
+      "its arguments or modes keep changing", "Pad inputs to a few shapes, and pass changing numbers as tensors.", {}};
+  if (parts_at || diverged_) {
+    cause = {"its ops depend on a value that keeps changing",
+             "Keep the value in a tensor, and choose with torch.where.", parts_at ? *parts_at : *diverged_};
+  }
+  for (const std::shared_ptr<Variant>& variant : variants_) {
+    const auto path = variant->has_signature(key.signature()) ? variant->changed_state() : std::nullopt;
+    if (!path) continue;
+    cause = {*path + " keeps changing between calls", "Keep it in a tensor and update that in place.", {}};
+    break;
+  }
+  if (candidates_.size() == kMostCandidates) candidates_.erase(candidates_.begin());
+  candidates_.push_back({key.signature(), recorder.take(), std::move(tracer.code())});
+  strike(call, std::move(cause), Backoff::kMiss);
+}
+
+void Region::add(const Invocation& call, std::shared_ptr<Variant> variant) {
+  // A plan that was never verified has had its chance: whatever it guards changed in between.
+  const auto wasted = [&](const auto& other) { return !other->is_trusted() && other->shares_signature(*variant); };
+  int cost = static_cast<int>(std::erase_if(variants_, wasted)) * Backoff::kMiss;
+  std::erase_if(variants_, [](const auto& other) { return other->is_obsolete(); });
+  variants_.insert(variants_.begin(), std::move(variant));
+  if (variants_.size() > kMostVariants) {
+    if (variants_.back()->replays() < kReplaysThatRepay) cost = Backoff::kLimit;
+    variants_.pop_back();
+  }
+  refusal_.reset();
+  if (cost > 0) strike(call, {"its plans go out of use before they pay", "Pad inputs to a few shapes.", {}}, cost);
+}
+
+void Region::strike(const Invocation& call, Refusal cause, int cost) {
+  const bool gives_up = backoff().strike(cost);
+  if (gives_up && is_module_type(Py_TYPE(call.target))) session_->adopt(py::handle(call.target), session_);
+  if (gives_up || cost >= Backoff::kRefusal) report(call, std::move(cause));
+}
+
+void Region::report(const Invocation& call, Refusal cause) {
+  if (cause.site.file < 0) cause.site = entry_;
+  refusal_ = cause;
+  if (session_->on_fallback.is_none()) return;
+  session_->on_fallback(py::handle(call.target), cause.reason, cause.advice, respool::describe(cause.site));
+}
+
+py::dict Region::describe() const {
+  py::list plans;
+  for (const std::shared_ptr<Variant>& variant : variants_) plans.append(variant->describe());
+  py::dict description;
+  description["calls"] = calls_;
+  description["replayed_calls"] = replayed_calls_;
+  description["last_replayed"] = last_replayed_;
+  description["last_share"] = session_->last_share;
+  description["plans"] = plans;
+  description["reason"] = refusal_ ? refusal_->reason : "";
+  description["advice"] = refusal_ ? refusal_->advice : "";
+  description["where"] = respool::describe(refusal_ ? refusal_->site : entry_);
+  return description;
+}
+
+}  // namespace respool

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "bindings/invocation.h"
+#include "plan/backoff.h"
+
+namespace respool {
+
+class Tracer;
+class Variant;
+
+// A module or a function that can replay on its own. A kind of call goes through four stages, each a call of the
+// user's: it is recorded, recorded again and compared, verified, and from then on replayed. While a region is on
+// that way the regions inside it stand aside; while it has given up they take over.
+class Region {
+ public:
+  Region(std::shared_ptr<Session> session, bool is_root);
+  ~Region();
+
+  py::object call(const Invocation& call);
+
+  py::dict describe() const;
+  const std::shared_ptr<Session>& session() const { return session_; }
+  bool is_root() const { return is_root_; }
+
+ private:
+  // A kind of call that has been recorded once.
+  struct Candidate {
+    Signature signature;
+    Recording recording;
+    CodeSet code;
+  };
+
+  py::object dispatch(const Invocation& call);
+  py::object try_variants(const Invocation& call, const CallKey& key, bool may_verify);
+  py::object verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant);
+  py::object record(const Invocation& call, const CallKey& key);
+  void consider(const Invocation& call, const CallKey& key, Tracer& tracer, std::optional<Snapshot> before,
+                const CodeSet& expected, PyObject* result);
+  void add(const Invocation& call, std::shared_ptr<Variant> variant);
+  py::object run_eagerly(const Invocation& call);
+
+  // Counts a wasted attempt. The cause is reported if it is certain, or if the region now gives up.
+  void strike(const Invocation& call, Refusal cause, int cost);
+  void report(const Invocation& call, Refusal cause);
+  Backoff& backoff();
+
+  std::shared_ptr<Session> session_;
+  bool is_root_;
+  int32_t id_;
+  std::vector<std::shared_ptr<Variant>> variants_;  // the most recently used first
+  std::vector<Candidate> candidates_;               // the oldest first
+  std::array<Backoff, 2> backoffs_;                 // without grad, and with
+  std::optional<Refusal> refusal_;                  // why the last call ran eager
+  std::optional<Site> diverged_;                    // where a host read last gave a new value
+  Site entry_;
+  bool observing_ = false;  // some thread is recording or verifying it
+  bool last_replayed_ = false;
+  int64_t recordings_ = 0;
+  int64_t op_count_ = 0;  // of the last recording
+  int64_t calls_ = 0;
+  int64_t replayed_calls_ = 0;
+};
+
+}  // namespace respool

@@ -1,0 +1,132 @@
+#include "bindings/snapshot.h"
+
+#include <algorithm>
+
+#include "bindings/dict_log.h"
+#include "tape/add_once.h"
+
+namespace respool {
+
+bool Snapshot::matches(uint32_t index) {
+  Node& node = nodes_[index];
+  failed_ = index;
+  reading_.objects.clear();
+  if (Py_TYPE(node.object) != node.type) return false;
+  const uint64_t version = node.facet == Facet::Entries ? dict_log::version_of(node.object) : 0;
+  if (version != 0 && version == node.version) return true;
+
+  read_facet(node.object, node.kind, node.facet, filters_[node.filter], extras_, reading_);
+  if (reading_.objects.size() != node.objects_end - node.objects_begin ||
+      !std::equal(reading_.words.begin(), reading_.words.end(), words_.data() + node.words_begin,
+                  words_.data() + node.words_end)) {
+    return false;
+  }
+  for (size_t i = 0, at = node.objects_begin; at < node.objects_end; ++i, ++at) {
+    PyObject* now = reading_.objects[i];
+    if (now != objects_[at] && !(by_value_[at] && same_value(objects_[at], now))) return false;
+  }
+  node.version = version;
+  return true;
+}
+
+void Snapshot::watch_dicts() {
+  watched_.clear();
+  unwatched_.clear();
+  for (uint32_t i = 0; i < nodes_.size(); ++i) {
+    if (nodes_[i].facet == Facet::Entries && dict_log::watch(nodes_[i].object)) {
+      watched_.emplace(nodes_[i].object, i);
+    } else {
+      unwatched_.push_back(i);
+    }
+  }
+  suspects_.clear();
+  must_check_all_ = false;
+  log_position_ = dict_log::end();
+}
+
+bool Snapshot::check_all() {
+  for (uint32_t i = 0; i < nodes_.size(); ++i) {
+    if (!matches(i)) return false;
+  }
+  watch_dicts();
+  return true;
+}
+
+bool Snapshot::holds() {
+  constexpr size_t kMostSuspects = 64;
+  if (!must_check_all_ && log_position_ != dict_log::end()) {
+    const bool complete = dict_log::read(log_position_, [&](PyObject* dict, bool freed) {
+      const auto [begin, end] = watched_.equal_range(dict);
+      must_check_all_ |= begin != end && (freed || suspects_.size() > kMostSuspects);
+      for (auto entry = begin; entry != end && !must_check_all_; ++entry) add_once(suspects_, entry->second);
+    });
+    must_check_all_ |= !complete;
+    log_position_ = dict_log::end();
+  }
+  if (must_check_all_) return check_all();
+  // No watched dict was freed, so the suspects can be read before their parents are.
+  const auto all_match = [&](const std::vector<uint32_t>& nodes) {
+    return std::all_of(nodes.begin(), nodes.end(), [&](uint32_t node) { return matches(node); });
+  };
+  if (!all_match(suspects_)) return false;
+  suspects_.clear();
+  return all_match(unwatched_);
+}
+
+std::string Snapshot::path_of(int32_t node, py::object* nearest_name) const {
+  std::string path;
+  for (; node >= 0; node = origins_[node].parent) {
+    const Origin& origin = origins_[node];
+    if (!origin.label) continue;
+    if (origin.is_attribute && !*nearest_name) *nearest_name = origin.label;
+    const std::string label =
+        origin.is_attribute ? std::string(text_of(origin.label.ptr())) : std::string(py::repr(origin.label));
+    path.insert(0, origin.is_attribute ? "." + label : "[" + label + "]");
+  }
+  return path.empty() ? "its state" : path.substr(path[0] == '.');
+}
+
+Snapshot::Change Snapshot::change() const {
+  const Node& node = nodes_[failed_];
+  Change change{"", {}, Py_TYPE(node.object)->tp_name};
+  if (node.facet != Facet::Entries && node.kind != Kind::Function) {
+    change.path = path_of(static_cast<int32_t>(failed_), &change.name);
+    return change;
+  }
+  // Find the entry, or the cell.
+  size_t i = 0;
+  const size_t before = node.objects_end - node.objects_begin;
+  const auto agrees = [&](size_t at) {
+    PyObject* old = objects_[node.objects_begin + at];
+    return old == reading_.objects[at] || (by_value_[node.objects_begin + at] && same_value(old, reading_.objects[at]));
+  };
+  while (i < before && i < reading_.objects.size() && agrees(i)) ++i;
+  if (node.kind == Kind::Function) {
+    const py::object variables = borrowed(node.object).attr("__code__").attr("co_freevars");
+    if (i >= kFirstCell && i - kFirstCell < py::len(variables)) change.name = variables[py::int_(i - kFirstCell)];
+    change.path =
+        change.name ? std::string(text_of(change.name.ptr())) : path_of(static_cast<int32_t>(failed_), &change.name);
+    return change;
+  }
+  const Origin& origin = origins_[failed_];
+  PyObject* key = i < reading_.objects.size() ? reading_.objects[i / 2 * 2] : nullptr;
+  if (!origin.label && !text_of(key).empty()) change.name = borrowed(key);
+  const bool is_attribute = static_cast<bool>(change.name);
+  change.path = path_of(static_cast<int32_t>(failed_), &change.name);
+  if (is_attribute) change.path = (origin.parent < 0 ? "" : change.path + ".") + std::string(text_of(key));
+  return change;
+}
+
+int64_t Snapshot::index_of(PyObject* object) const {
+  const auto found = index_.find(object);
+  return found == index_.end() ? -1 : int64_t{found->second};
+}
+
+std::vector<PyObject*> Snapshot::tensors_on(const void* storage) const {
+  std::vector<PyObject*> tensors;
+  const auto [begin, end] = storages_.equal_range(storage);
+  for (auto entry = begin; entry != end; ++entry) tensors.push_back(entry->second);
+  return tensors;
+}
+
+}  // namespace respool

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "bindings/code_set.h"
+#include "bindings/facets.h"
+#include "engine/refusal.h"
+
+namespace respool {
+
+// The Python state that some code can see from some objects, as it was at one moment.
+//
+// It keeps nothing alive but immutable values. Nodes stand after the node that refers to them, so a check that goes
+// in order only visits objects that are still there. If another object has taken the address of one, its own node
+// then compares it as it would have compared the old one.
+class Snapshot {
+ public:
+  struct Root {
+    PyObject* object;
+    const char* name;
+  };
+
+  // The caller must hold the same roots whenever it checks.
+  Snapshot(const std::vector<Root>& roots, const CodeSet& code);
+
+  bool holds();
+
+  // After `holds` has said no: what changed, as "self.blocks.0.scale", and the name nearest to it.
+  struct Change {
+    std::string path;
+    py::object name;
+    std::string type;  // of the object that changed
+  };
+  Change change() const;
+
+  // Why the state cannot be guarded, or nothing.
+  const std::optional<Refusal>& objection() const { return objection_; }
+
+  // The object's place in the snapshot, or -1. Valid while it holds.
+  int64_t index_of(PyObject* object) const;
+  // The tensors on a storage.
+  std::vector<PyObject*> tensors_on(const void* storage) const;
+  bool has_storage(const void* storage) const { return storages_.contains(storage); }
+  bool has_generator(const void* generator) const { return generators_.contains(generator); }
+  TensorExtras extras() const { return extras_; }
+
+ private:
+  friend class SnapshotBuilder;
+
+  struct Node {
+    PyObject* object;
+    PyTypeObject* type;
+    uint64_t version;  // of a dict, where Python keeps one
+    uint32_t objects_begin;
+    uint32_t objects_end;
+    uint32_t words_begin;
+    uint32_t words_end;
+    uint16_t filter;
+    Kind kind;
+    Facet facet;
+  };
+
+  // How a node was reached, for messages.
+  struct Origin {
+    int32_t parent;
+    py::object label;  // an attribute's name, a key or an index; none for a step that users do not write
+    bool is_attribute;
+  };
+
+  Snapshot() = default;
+  bool matches(uint32_t index);
+  bool check_all();
+  void watch_dicts();
+  std::string path_of(int32_t node, py::object* nearest_name) const;
+
+  std::vector<Node> nodes_;
+  std::vector<Origin> origins_;
+  std::vector<PyObject*> objects_;
+  std::vector<bool> by_value_;  // for each of `objects_`
+  std::vector<int64_t> words_;
+  std::vector<NameFilter> filters_;
+  std::vector<py::object> kept_;
+  TensorExtras extras_;
+  std::optional<Refusal> objection_;
+
+  std::unordered_map<PyObject*, uint32_t> index_;
+  std::unordered_multimap<const void*, PyObject*> storages_;
+  std::unordered_set<const void*> generators_;
+
+  std::unordered_multimap<PyObject*, uint32_t> watched_;  // dicts, and their nodes
+  std::vector<uint32_t> unwatched_;                       // the nodes that every check visits
+  std::vector<uint32_t> suspects_;                        // watched nodes whose dict has changed
+  uint64_t log_position_ = 0;
+  bool must_check_all_ = false;
+  uint32_t failed_ = 0;
+  Reading reading_;
+};
+
+}  // namespace respool

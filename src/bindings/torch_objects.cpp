@@ -1,0 +1,91 @@
+#include "bindings/torch_objects.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Generator.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace respool {
+namespace {
+
+PyTypeObject* type_named(const char* module, const char* name) {
+  return reinterpret_cast<PyTypeObject*>(py::object(py::module_::import(module).attr(name)).release().ptr());
+}
+
+c10::TensorImpl& impl_of(PyObject* tensor) { return *tensor_of(tensor).unsafeGetTensorImpl(); }
+
+}  // namespace
+
+bool is_tensor_type(PyTypeObject* type) {
+  return PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
+
+bool is_exactly_tensor(PyObject* object) { return as_object(Py_TYPE(object)) == THPVariableClass; }
+
+bool is_generator_type(PyTypeObject* type) {
+  return PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(THPGeneratorClass));
+}
+
+bool is_module_type(PyTypeObject* type) {
+  static PyTypeObject* const module = type_named("torch.nn", "Module");
+  return PyType_IsSubtype(type, module);
+}
+
+const at::Tensor& tensor_of(PyObject* tensor) { return THPVariable_Unpack(tensor); }
+
+py::object wrap(const at::Tensor& tensor) { return owned(THPVariable_Wrap(tensor)); }
+
+const void* storage_identity(PyObject* tensor) { return impl_of(tensor).unsafe_storage().unsafeGetStorageImpl(); }
+
+const void* generator_identity(PyObject* generator) {
+  return reinterpret_cast<THPGenerator*>(generator)->cdata.unsafeGetGeneratorImpl();
+}
+
+void append_layout(PyObject* tensor, std::vector<int64_t>& key) {
+  const c10::TensorImpl& impl = impl_of(tensor);
+  const c10::DispatchKeySet keys = impl.key_set();
+  key.push_back(static_cast<int64_t>(keys.raw_repr()));
+  // A subclass would answer the other questions with Python code.
+  if (keys.has(c10::DispatchKey::Python) || impl.is_nested()) return;
+  const int64_t device = impl.device().index() & 0xff;
+  key.push_back(impl.dim() << 32 | static_cast<int64_t>(impl.dtype().toScalarType()) << 16 | device << 8 |
+                static_cast<int64_t>(impl.requires_grad()));
+  for (const int64_t size : impl.sizes()) key.push_back(size);
+  if (!keys.has(c10::DispatchKey::Dense)) return;
+  for (const int64_t stride : impl.strides()) key.push_back(stride);
+}
+
+void append_location(PyObject* tensor, std::vector<int64_t>& key) {
+  const c10::TensorImpl& impl = impl_of(tensor);
+  const c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  if (!storage || impl.key_set().has(c10::DispatchKey::Python)) return;
+  key.push_back(reinterpret_cast<int64_t>(storage));
+  key.push_back(reinterpret_cast<int64_t>(const_cast<c10::StorageImpl*>(storage)->_mutable_data_ptr_no_checks().get()));
+  key.push_back(impl.storage_offset());
+}
+
+void append_extras(PyObject* tensor, TensorExtras extras, std::vector<int64_t>& key) {
+  c10::TensorImpl& impl = impl_of(tensor);
+  if (extras.version) key.push_back(impl.is_inference() ? -1 : int64_t{impl.version_counter().current_version()});
+  if (extras.grad) key.push_back(impl.grad().defined());
+}
+
+std::vector<PyObject*> function_modes() {
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  std::vector<PyObject*> modes;
+  for (int64_t i = 0; i < Modes::stack_len(); ++i) modes.push_back(Modes::get_stack_at(i)->ptr(getPyInterpreter()));
+  return modes;
+}
+
+void raise_in_python(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (py::error_already_set& python_error) {
+    python_error.restore();
+  } catch (...) {
+    torch::translate_exception_to_python(error);
+  }
+}
+
+}  // namespace respool

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "bindings/code_set.h"
+#include "engine/recorder.h"
+
+namespace respool {
+
+// Watches one call from both sides: the recorder gets its ops, and Python's profile hook the code that it runs
+// and the C functions that this calls. Neither changes what the call does.
+class Tracer {
+ public:
+  explicit Tracer(std::span<const Input> inputs);
+
+  py::object run(const std::function<py::object()>& call);
+
+  Recorder& recorder() { return recorder_; }
+  CodeSet& code() { return code_; }
+
+  // The module that is running, for the sites of its ops.
+  int32_t& scope() { return scope_; }
+
+ private:
+  static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
+  Site locate() const;
+
+  CodeSet code_;
+  std::vector<std::pair<PyFrameObject*, const CodeInfo*>> frames_;
+  int32_t scope_ = -1;
+  Recorder recorder_;
+};
+
+}  // namespace respool

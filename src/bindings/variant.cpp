@@ -1,0 +1,219 @@
+#include "bindings/variant.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <map>
+
+#include "engine/modes.h"
+#include "engine/rehearsal.h"
+#include "engine/stopwatch.h"
+#include "engine/tensors.h"
+
+namespace respool {
+namespace {
+
+// A plan is dropped if this many replays have all been this much slower than the one eager call that was timed.
+constexpr int64_t kReplaysOnTrial = 32;
+constexpr double kTolerance = 1.03;
+
+void bump_version(PyObject* tensor) {
+  c10::TensorImpl* impl = tensor_of(tensor).unsafeGetTensorImpl();
+  if (!impl->is_inference()) impl->bump_version();
+}
+
+}  // namespace
+
+Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder& recorder, const Session& session)
+    : signature_(key.signature()),
+      state_(std::move(state)),
+      template_(result, key.arguments(), state_, recorder),
+      op_count_(recorder.op_count()) {
+  if (const auto& objection = state_.objection()) throw Refusal(*objection);
+  if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
+  check_sources(recorder.recording());
+  try {
+    const py::gil_scoped_release unlocked;
+    replayer_ = std::make_unique<Replayer>(recorder.take(), key.inputs(), session.plan_options, session.pools);
+  } catch (const std::exception& error) {
+    throw Refusal{"planning failed: " + summary_of(error), "", {}};
+  }
+  const Program& program = replayer_->program();
+  if (program.has_hidden_aliases(key.inputs())) {
+    throw Refusal{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
+  }
+  relation_ = relation_to_state(key);
+  for (BufferId buffer : program.changed_buffers()) {
+    if (buffer < std::ssize(key.inputs())) continue;
+    for (PyObject* tensor : state_.tensors_on(program.sources()[buffer].state._unsafe_get_target())) {
+      written_state_.push_back(tensor);
+    }
+  }
+}
+
+// A tensor or a generator that no guard leads to could be exchanged unnoticed.
+void Variant::check_sources(const Recording& recording) const {
+  const char* advice = "Keep it on the module, or pass it as an argument.";
+  for (size_t b = 0; b < recording.sources.size(); ++b) {
+    const Source& source = recording.sources[b];
+    if (recording.tape.buffers[b].kind != Buffer::Kind::State || state_.has_storage(source.state._unsafe_get_target()))
+      continue;
+    throw Refusal{"it uses a tensor from where respool cannot look, such as an lru_cache", advice, source.first_use};
+  }
+  for (const at::Generator& generator : recording.given_generators) {
+    if (state_.has_generator(generator.unsafeGetGeneratorImpl())) continue;
+    throw Refusal{"it draws from a generator that is neither an argument nor on the module", advice, {}};
+  }
+}
+
+// An argument may be part of the state. The recording cannot tell by which way the code then reached it.
+std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
+  std::vector<int64_t> relation;
+  for (PyObject* object : key.arguments().objects) relation.push_back(state_.index_of(object));
+  for (const Input& input : key.inputs()) {
+    relation.push_back(
+        state_.has_storage(input.storage.unsafeGetStorageImpl()) ? reinterpret_cast<int64_t>(input.address()) : 0);
+  }
+  for (PyObject* tensor : key.arguments().tensors) append_extras(tensor, state_.extras(), relation);
+  for (const Device& device : replayer_->program().accelerators()) {
+    relation.push_back(current_device_index(device.native_type));
+    relation.push_back(Replayer::caller_is_capturing(device));
+  }
+  return relation;
+}
+
+bool Variant::accepts(const CallKey& key) {
+  return state_.holds() && relation_to_state(key) == relation_ &&
+         !replayer_->program().has_hidden_aliases(key.inputs());
+}
+
+std::optional<std::string> Variant::changed_state() {
+  return state_.holds() ? std::nullopt : std::optional(state_.change().path);
+}
+
+bool Variant::is_obsolete() const {
+  const std::vector<Source>& sources = replayer_->program().sources();
+  return std::any_of(sources.begin(), sources.end(), [](const Source& s) { return s.address && s.state.expired(); });
+}
+
+// Autograd finds out from these counters that a tensor which it saved has been overwritten.
+void Variant::bump_versions(const CallKey& key) const {
+  std::for_each(written_state_.begin(), written_state_.end(), bump_version);
+  for (BufferId buffer : replayer_->program().changed_buffers()) {
+    if (buffer >= std::ssize(key.inputs())) continue;
+    for (PyObject* tensor : key.arguments().tensors) {
+      if (storage_identity(tensor) == key.inputs()[buffer].storage.unsafeGetStorageImpl()) bump_version(tensor);
+    }
+  }
+}
+
+py::object Variant::replay(const CallKey& key, Outcome& outcome) {
+  // Other threads run while the GIL is released, and may drop these from the state.
+  const std::vector<py::object> returned = template_.hold_state();
+  bump_versions(key);
+  Frame frame = replayer_->program().frame(key.inputs());
+  {
+    const py::gil_scoped_release unlocked;
+    outcome = replayer_->run(frame);
+  }
+  if (!outcome.done()) return {};
+  ++replays_;
+  return template_.build(key.arguments(), frame, replayer_->program().outputs());
+}
+
+bool Variant::same_result(PyObject* ours, PyObject* theirs) const {
+  Flattened a;
+  Flattened b;
+  a.add(ours);
+  b.add(theirs);
+  a.finish();
+  b.finish();
+  const c10::NoGradGuard no_grad;
+  return !a.objection && a.signature == b.signature &&
+         std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(),
+                    [](PyObject* x, PyObject* y) { return same_bits(tensor_of(x), tensor_of(y)); });
+}
+
+Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, const Session& session) {
+  const Program& program = replayer_->program();
+  const auto wait = [&] {
+    const py::gil_scoped_release unlocked;
+    std::for_each(program.accelerators().begin(), program.accelerators().end(), synchronize);
+  };
+  const std::vector<py::object> returned = template_.hold_state();
+  std::optional<Rehearsal> rehearsal;
+  Outcome outcome;
+  try {
+    const py::gil_scoped_release unlocked;
+    outcome = rehearsal.emplace(program, key.inputs(), [&](Frame& frame) { return program.run(frame); }).outcome();
+  } catch (const std::exception& error) {
+    outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
+  }
+  if (outcome.kind == Outcome::Kind::Diverged) return {};
+  if (!outcome.done()) {
+    rehearsal.reset();
+    return {call.run_python(), Refusal{"its plan failed: " + outcome.error, "", outcome.site}};
+  }
+
+  wait();
+  const Stopwatch watch;
+  Verdict verdict{call.run_python(), std::nullopt};
+  wait();
+  eager_time_ = watch.microseconds();
+  verdict.failure = key.change(session);
+  if (!verdict.failure && !state_.holds()) verdict.failure = {"it changes " + state_.change().path, "", {}};
+  if (verdict.failure) return verdict;
+  try {
+    const py::object ours = template_.build(key.arguments(), rehearsal->frame(), program.outputs());
+    trusted_ = same_result(ours.ptr(), verdict.result.ptr()) && rehearsal->left_current_state();
+    if (!trusted_) {
+      verdict.failure = {
+          "a replay gave other bits than eager: an op is not deterministic, or reads memory that no op wrote",
+          "Try torch.use_deterministic_algorithms(True).",
+          {}};
+    }
+  } catch (const c10::Error& error) {
+    verdict.failure = {"checking its plan failed: " + summary_of(error), "", {}};
+  }
+  return verdict;
+}
+
+bool Variant::pays(double microseconds) {
+  const double time = std::max(microseconds, replayer_->device_time());
+  replay_time_ = replay_time_ == 0 ? time : std::min(replay_time_, time);
+  return replays_ < kReplaysOnTrial || replay_time_ <= eager_time_ * kTolerance;
+}
+
+py::dict Variant::describe() const {
+  const Program& program = replayer_->program();
+  const Plan& plan = program.plan();
+  std::map<std::vector<std::string>, int> launches;
+  for (const Step& step : plan.steps) {
+    if (!step.kernel) continue;
+    std::vector<std::string> names;
+    for (int op : step.kernel->ops) names.push_back(plan.tape.ops[op].name.substr(0, plan.tape.ops[op].name.find('.')));
+    ++launches[names];
+  }
+  py::list kernels;
+  for (const auto& [names, count] : launches) {
+    py::list ops;
+    for (const std::string& name : names) ops.append(name);
+    kernels.append(py::make_tuple(ops, count));
+  }
+  py::dict description;
+  description["trusted"] = trusted_;
+  description["graph"] = replayer_->uses_graph();
+  description["graph_problem"] = replayer_->device_time() > 0 ? replayer_->graph_problem() : "";
+  description["fusion_problem"] = program.fusion_problem();
+  description["ops"] = op_count_;
+  description["steps"] = plan.steps.size();
+  description["kernels"] = kernels;
+  description["replays"] = replays_;
+  description["eager_us"] = eager_time_;
+  description["replay_us"] = replay_time_;
+  description["scratch_bytes"] = peak_scratch(plan);
+  description["state_bytes"] = state_bytes(plan.tape);
+  return description;
+}
+
+}  // namespace respool

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+
+#include "bindings/invocation.h"
+#include "bindings/output_template.h"
+#include "engine/replayer.h"
+
+namespace respool {
+
+// A plan for a region, with the guards under which it may stand in for the Python.
+class Variant {
+ public:
+  // Plans and compiles what the recorder holds. `state` has held since before the recorded call. Throws Refusal.
+  Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder& recorder, const Session& session);
+
+  bool has_signature(const Signature& signature) const { return signature_ == signature; }
+
+  bool shares_signature(const Variant& other) const { return signature_ == other.signature_; }
+
+  // For a call with its signature: whether the other guards hold.
+  bool accepts(const CallKey& key);
+
+  // For a call with its signature: the path of some state that has changed since it was recorded.
+  std::optional<std::string> changed_state();
+
+  // True once a weight that it reads has been freed.
+  bool is_obsolete() const;
+
+  // Null, with the cause in `outcome`, if Python must take the call.
+  py::object replay(const CallKey& key, Outcome& outcome);
+
+  struct Verdict {
+    py::object result;  // Python's; null if the plan diverged, and Python has not run
+    std::optional<Refusal> failure;
+  };
+  // Rehearses the plan, lets Python take the call, and trusts the plan if the two agree bit for bit.
+  Verdict verify(const Invocation& call, const CallKey& key, const Session& session);
+
+  // Takes the time of a whole replayed call. Returns false once it is clear that eager is faster.
+  bool pays(double microseconds);
+
+  bool is_trusted() const { return trusted_; }
+  int64_t replays() const { return replays_; }
+  int64_t op_count() const { return op_count_; }
+  py::dict describe() const;
+
+ private:
+  std::vector<int64_t> relation_to_state(const CallKey& key) const;
+  void check_sources(const Recording& recording) const;
+  void bump_versions(const CallKey& key) const;
+  bool same_result(PyObject* ours, PyObject* theirs) const;
+
+  Signature signature_;
+  Snapshot state_;
+  OutputTemplate template_;
+  int64_t op_count_;
+  std::unique_ptr<Replayer> replayer_;
+  std::vector<int64_t> relation_;
+  std::vector<PyObject*> written_state_;  // tensors
+
+  bool trusted_ = false;
+  int64_t replays_ = 0;
+  double eager_time_ = 0;  // microseconds
+  double replay_time_ = 0;
+};
+
+}  // namespace respool

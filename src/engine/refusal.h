@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "tape/tape.h"
+
+namespace respool {
+
+// Why a call cannot replay, in words for the user.
+struct Refusal {
+  std::string reason;  // completes "... runs eager: "
+  std::string advice;
+  Site site;
+  bool inherited = false;  // it holds for the parts of the model too, so they need not try
+};
+
+}  // namespace respool

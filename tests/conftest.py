@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from respool import _api
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _inference_defaults():
+    """Every test starts seeded, without grad and without the keys of other tests."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+    _api._keys.clear()
