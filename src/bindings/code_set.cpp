@@ -8,6 +8,8 @@
 namespace respool {
 namespace {
 
+using Role = CodeInfo::Use::Role;
+
 constexpr size_t kMostCached = 1 << 14;
 
 struct Tables {
@@ -68,18 +70,40 @@ PyObject* name_in(PyCodeObject* code, int opcode, int argument) {
   }
 }
 
-bool names_global(int opcode) {
+Role role_of(int opcode) {
+  switch (opcode) {
 #if PY_VERSION_HEX >= 0x030c0000
-  if (opcode == LOAD_FROM_DICT_OR_GLOBALS) return true;
+    case LOAD_FROM_DICT_OR_GLOBALS:
 #endif
-  return opcode == LOAD_GLOBAL || opcode == STORE_GLOBAL || opcode == DELETE_GLOBAL || opcode == LOAD_NAME ||
-         opcode == STORE_NAME;
+    case LOAD_GLOBAL:
+    case STORE_GLOBAL:
+    case DELETE_GLOBAL:
+    case LOAD_NAME:
+    case STORE_NAME:
+      return Role::Global;
+    case LOAD_DEREF:
+    case STORE_DEREF:
+      return Role::Cell;
+    case IMPORT_NAME:
+      return Role::Import;
+    default:
+      return Role::Attribute;
+  }
 }
 
-void add_identifiers(py::set& names, PyObject* constant) {
-  if (PyUnicode_CheckExact(constant) && PyUnicode_IsIdentifier(constant)) names.add(py::handle(constant));
+bool loads_constant(int opcode) {
+#ifdef RETURN_CONST
+  if (opcode == RETURN_CONST) return true;
+#endif
+  return opcode == LOAD_CONST;
+}
+
+void add_identifiers(CodeInfo& info, PyObject* constant, int line) {
+  if (PyUnicode_CheckExact(constant) && PyUnicode_IsIdentifier(constant)) {
+    info.uses.push_back({borrowed(constant), Role::Attribute, false, line});
+  }
   if (!PyTuple_CheckExact(constant) && !PyFrozenSet_CheckExact(constant)) return;
-  for (const py::handle item : py::handle(constant)) add_identifiers(names, item.ptr());
+  for (const py::handle item : py::handle(constant)) add_identifiers(info, item.ptr(), line);
 }
 
 bool is_library(const std::string& file) {
@@ -98,15 +122,14 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   if (const auto found = known.infos.find(code); found != known.infos.end()) return found->second;
   auto info = std::make_shared<CodeInfo>();
   info->code = borrowed(reinterpret_cast<PyObject*>(code));
-  for_each_instruction(code, [&](int opcode, int argument, int) {
-    PyObject* name = name_in(code, opcode, argument);
-    if (!name || opcode == LOAD_DEREF || opcode == STORE_DEREF) return;
-    (names_global(opcode)    ? info->globals
-     : opcode == IMPORT_NAME ? info->imports
-                             : info->attributes)
-        .add(py::handle(name));
+  for_each_instruction(code, [&](int opcode, int argument, int offset) {
+    if (PyObject* name = name_in(code, opcode, argument)) {
+      const bool assigns = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
+      info->uses.push_back({borrowed(name), role_of(opcode), assigns, PyCode_Addr2Line(code, offset)});
+    } else if (loads_constant(opcode)) {
+      add_identifiers(*info, PyTuple_GET_ITEM(code->co_consts, argument), PyCode_Addr2Line(code, offset));
+    }
   });
-  add_identifiers(info->attributes, code->co_consts);
 
   const std::string file(text_of(code->co_filename));
   const auto [entry, is_new] = known.file_index.emplace(file, known.files.size());
@@ -126,18 +149,27 @@ void set_library_folders(std::vector<std::pair<std::string, bool>> folders) {
   tables().library_folders = std::move(folders);
 }
 
-const CodeInfo& CodeSet::add(PyFrameObject* frame) {
+void CodeSet::Member::collect(Role role, py::set& names) const {
+  for (const CodeInfo::Use& use : info->uses) {
+    if (use.role == role && lines.contains(use.line)) names.add(use.name);
+  }
+}
+
+size_t CodeSet::add(PyFrameObject* frame) {
   const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
   py::object globals = owned(PyFrame_GetGlobals(frame));
   const auto [entry, is_new] = index_.emplace(std::pair(code.ptr(), globals.ptr()), members_.size());
-  if (is_new) members_.push_back({CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr())), std::move(globals)});
-  return *members_[entry->second].info;
+  if (is_new) members_.push_back({CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr())), std::move(globals), {-1}});
+  add_line(entry->second, PyFrame_GetLineNumber(frame));
+  return entry->second;
 }
 
 void CodeSet::add(const CodeSet& other) {
   for (const Member& member : other.members_) {
-    const std::pair key(member.info->code.ptr(), member.globals.ptr());
-    if (index_.emplace(key, members_.size()).second) members_.push_back(member);
+    const auto [entry, is_new] =
+        index_.emplace(std::pair(member.info->code.ptr(), member.globals.ptr()), members_.size());
+    if (is_new) members_.push_back(member);
+    members_[entry->second].lines.insert(member.lines.begin(), member.lines.end());
   }
 }
 
@@ -147,7 +179,10 @@ bool CodeSet::ran(PyObject* code) const {
 }
 
 bool CodeSet::contains(const CodeSet& other) const {
-  return std::all_of(other.index_.begin(), other.index_.end(), [&](const auto& e) { return index_.contains(e.first); });
+  return std::all_of(other.members_.begin(), other.members_.end(), [&](const Member& member) {
+    const auto found = index_.find({member.info->code.ptr(), member.globals.ptr()});
+    return found != index_.end() && std::ranges::includes(members_[found->second].lines, member.lines);
+  });
 }
 
 Site CodeSet::entry() const {
@@ -166,16 +201,13 @@ Site CodeSet::find(PyObject* name) const {
   Site best;
   int best_score = 0;
   for (const Member& member : members_) {
-    PyCodeObject* code = code_of(*member.info);
-    for_each_instruction(code, [&](int opcode, int argument, int offset) {
-      PyObject* named = name_in(code, opcode, argument);
-      if (!named || text_of(named) != text_of(name)) return;
-      const bool stores = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
-      const int score = 1 + static_cast<int>(stores) + 2 * static_cast<int>(member.info->is_model);
-      if (score <= best_score) return;
+    for (const CodeInfo::Use& use : member.info->uses) {
+      if (!member.lines.contains(use.line) || text_of(use.name.ptr()) != text_of(name)) continue;
+      const int score = 1 + static_cast<int>(use.assigns) + 2 * static_cast<int>(member.info->is_model);
+      if (score <= best_score) continue;
       best_score = score;
-      best = {-1, member.info->file, PyCode_Addr2Line(code, offset)};
-    });
+      best = {-1, member.info->file, use.line};
+    }
   }
   return best;
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "bindings/python.h"
@@ -11,10 +12,21 @@ namespace respool {
 
 // What a code object can name, read once from its bytecode.
 struct CodeInfo {
+  struct Use {
+    enum class Role : uint8_t {
+      Global,
+      Attribute,  // or a string constant, which getattr may be given
+      Import,
+      Cell,
+    };
+    py::object name;
+    Role role;
+    bool assigns;
+    int line;  // -1 if it has none
+  };
+
   py::object code;
-  py::set globals;
-  py::set attributes;  // with its string constants, which getattr may be given
-  py::set imports;
+  std::vector<Use> uses;
   int32_t file;
   bool is_model;  // it is not from torch, respool or the standard library
 
@@ -27,15 +39,22 @@ std::string describe(Site site);
 // Files under these folders are not the model's. The first match decides; a folder marked false is an exception.
 void set_library_folders(std::vector<std::pair<std::string, bool>> folders);
 
-// The Python code that ran during a call, each with the globals that it ran in.
+// The lines of Python that ran during a call. While the guards hold, the same lines would run again, so what other
+// lines name does not matter.
 class CodeSet {
  public:
   struct Member {
     std::shared_ptr<const CodeInfo> info;
     py::object globals;
+    std::set<int> lines;  // that ran
+
+    // The names that those lines use in one role.
+    void collect(CodeInfo::Use::Role role, py::set& names) const;
   };
 
-  const CodeInfo& add(PyFrameObject* frame);
+  // Returns the index of the frame's member.
+  size_t add(PyFrameObject* frame);
+  void add_line(size_t member, int line) { members_[member].lines.insert(line); }
   void add(const CodeSet& other);
 
   bool ran(PyObject* code) const;

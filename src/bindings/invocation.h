@@ -4,6 +4,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/session.h"
+#include "engine/stopwatch.h"
 
 namespace respool {
 
@@ -13,6 +14,7 @@ struct Invocation {
   PyObject* args;
   PyObject* kwargs;  // may be null
   std::function<py::object()> run_python;
+  Stopwatch clock;
 };
 
 // The arguments of a call, the ambient modes and the user's keys, as they are now.

@@ -7,7 +7,6 @@
 #include "bindings/tracer.h"
 #include "bindings/variant.h"
 #include "engine/modes.h"
-#include "engine/stopwatch.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -118,7 +117,6 @@ py::object Region::run_eagerly(const Invocation& call) {
 }
 
 py::object Region::try_variants(const Invocation& call, const CallKey& key, bool may_verify) {
-  const Stopwatch watch;
   diverged_.reset();
   // Other threads change the list whenever the GIL is released.
   for (const std::shared_ptr<Variant>& variant : std::vector(variants_)) {
@@ -129,7 +127,7 @@ py::object Region::try_variants(const Invocation& call, const CallKey& key, bool
       continue;
     }
     Outcome outcome;
-    py::object result = variant->replay(key, outcome);
+    py::object result = variant->replay(call, key, outcome);
     if (outcome.kind == Outcome::Kind::Failed) {
       // If the fault is the call's, Python raises it now, and the plan stays.
       const Scoped aside(thread.standing_aside, true);
@@ -148,7 +146,7 @@ py::object Region::try_variants(const Invocation& call, const CallKey& key, bool
     backoff().replayed();
     const auto place = std::find(variants_.begin(), variants_.end(), variant);
     if (place != variants_.end()) std::rotate(variants_.begin(), place, place + 1);
-    if (!variant->pays(watch.microseconds())) {
+    if (!variant->pays(call.clock.microseconds())) {
       std::erase(variants_, variant);
       strike(call, {"replaying it was no faster than eager", "", {}, true}, Backoff::kLimit);
     }

@@ -8,6 +8,8 @@
 namespace respool {
 namespace {
 
+using Role = CodeInfo::Use::Role;
+
 constexpr size_t kMostNodes = 1 << 21;
 constexpr Py_ssize_t kLongestName = 64;
 constexpr uint16_t kAllEntries = 0;  // indices of filters
@@ -23,10 +25,6 @@ bool is_bookkeeping(std::string_view name) {
 // The entries of these are attributes of the module, and users know them as such.
 bool holds_attributes(std::string_view name) { return is_one_of(name, {"_modules", "_parameters", "_buffers"}); }
 
-void add_all(py::set& names, const py::set& more) {
-  for (const py::handle name : more) names.add(name);
-}
-
 }  // namespace
 
 // Walks outwards from the roots and from the globals that the code names. It follows every attribute of an instance,
@@ -34,8 +32,8 @@ void add_all(py::set& names, const py::set& more) {
 class SnapshotBuilder {
  public:
   SnapshotBuilder(Snapshot& snapshot, const CodeSet& code) : out_(snapshot), code_(code) {
-    for (const CodeSet::Member& member : code.members()) add_all(code_names_, member.info->attributes);
-    add_all(names_, code_names_);
+    for (const CodeSet::Member& member : code.members()) member.collect(Role::Attribute, code_names_);
+    names_ = code_names_.attr("copy")();
   }
 
   void build(const std::vector<Snapshot::Root>& roots) {
@@ -67,10 +65,15 @@ class SnapshotBuilder {
     };
     static const py::handle builtins = py::module_::import("builtins").release();
     for (const CodeSet::Member& member : code_.members()) {
-      add_all(names_in(member.globals.ptr()), member.info->globals);
-      add_all(names_in(PyModule_GetDict(builtins.ptr())), member.info->globals);
-      for (const py::handle name : member.info->imports)
-        add_import(names_in(PyImport_GetModuleDict()), name, member.globals);
+      member.collect(Role::Global, names_in(member.globals.ptr()));
+      member.collect(Role::Global, names_in(PyModule_GetDict(builtins.ptr())));
+      py::set imports;
+      py::set attributes;
+      member.collect(Role::Import, imports);
+      member.collect(Role::Attribute, attributes);
+      py::set& modules = names_in(PyImport_GetModuleDict());
+      for (const py::handle name : imports) add_import(modules, name, member.globals);
+      if (attributes.contains("modules")) member.collect(Role::Attribute, modules);  // sys.modules["name"]
     }
     for (const auto& [dict, names] : by_dict) {
       out_.kept_.push_back(borrowed(dict));
@@ -167,7 +170,7 @@ class SnapshotBuilder {
   }
 
   void add_dict(const Visit& at) {
-    if (at.object == PyImport_GetModuleDict()) return add_entries(at, kModuleEntries);
+    if (at.object == PyImport_GetModuleDict()) return;  // add_globals has the part that counts
     add_entries(at, kAllEntries);
     if (PyODict_Check(at.object) && PyDict_GET_SIZE(at.object) > 1) add_node(at, Kind::Dict, Facet::Order);
     if (is_defaultdict(at.object)) add_contents(at, Kind::Dict);

@@ -10,6 +10,11 @@
 namespace respool {
 namespace {
 
+struct Hook {
+  Py_tracefunc function;
+  py::object state;
+};
+
 thread_local Tracer* tracing = nullptr;
 
 }  // namespace
@@ -19,10 +24,10 @@ Tracer::Tracer(std::span<const Input> inputs) : recorder_(inputs, [this] { retur
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
   if (frames_.empty()) return {};
-  const auto in_model =
-      std::find_if(frames_.rbegin(), frames_.rend(), [](const auto& f) { return f.second->is_model; });
-  const auto& [frame, info] = in_model == frames_.rend() ? frames_.back() : *in_model;
-  return {scope_, info->file, PyFrame_GetLineNumber(frame)};
+  const auto is_model = [&](const auto& entry) { return code_.members()[entry.second].info->is_model; };
+  const auto in_model = std::find_if(frames_.rbegin(), frames_.rend(), is_model);
+  const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;
+  return {scope_, code_.members()[member].info->file, PyFrame_GetLineNumber(frame)};
 }
 
 int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argument) {
@@ -30,7 +35,7 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
   if (!tracer || tracer->recorder_.inside_op()) return 0;
   try {
     if (event == PyTrace_CALL) {
-      tracer->frames_.emplace_back(frame, &tracer->code_.add(frame));
+      tracer->frames_.emplace_back(frame, tracer->code_.add(frame));
     } else if (event == PyTrace_RETURN && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
       tracer->frames_.pop_back();
     } else if (event == PyTrace_C_CALL && !tracer->recorder_.refusal()) {
@@ -45,23 +50,34 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
   return 0;
 }
 
+int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
+  Tracer* tracer = tracing;
+  if (event == PyTrace_LINE && tracer && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
+    tracer->code_.add_line(tracer->frames_.back().second, PyFrame_GetLineNumber(frame));
+  }
+  return 0;
+}
+
 py::object Tracer::run(const std::function<py::object()>& call) {
   const Traps traps(recorder_, [this] { return locate(); });
   PyThreadState* thread = PyThreadState_Get();
   // Inside a debugger's or a profiler's own callback, Python reports nothing.
   if (thread->tracing) recorder_.refuse({"it is called from a debugger's prompt", "", {}, true});
-  // A collection would run finalizers that are not the model's.
-  const auto leave = c10::make_scope_exit(
-      [this, profiler = thread->c_profilefunc, state = borrowed(thread->c_profileobj), collects = PyGC_Disable()] {
-        const py::error_scope pending;
-        PyEval_SetProfile(profiler, state.ptr());
-        tracing = nullptr;
-        frames_.clear();
-        recorder_.stop();
-        if (collects) PyGC_Enable();
-      });
-  tracing = this;
+  const Hook profiler{thread->c_profilefunc, borrowed(thread->c_profileobj)};
+  const Hook debugger{thread->c_tracefunc, borrowed(thread->c_traceobj)};
+  const bool collects = PyGC_Disable() != 0;  // a collection would run finalizers that are not the model's
+  const auto leave = c10::make_scope_exit([&] {
+    const py::error_scope pending;
+    PyEval_SetProfile(profiler.function, profiler.state.ptr());
+    PyEval_SetTrace(debugger.function, debugger.state.ptr());
+    tracing = nullptr;
+    frames_.clear();
+    recorder_.stop();
+    if (collects) PyGC_Enable();
+  });
   PyEval_SetProfile(on_event, nullptr);
+  PyEval_SetTrace(on_line, nullptr);
+  tracing = this;
   return call();
 }
 

@@ -5,7 +5,7 @@
 
 namespace respool {
 
-// Watches one call from both sides: the recorder gets its ops, and Python's profile hook the code that it runs
+// Watches one call from both sides: the recorder gets its ops, and Python's tracing hooks the lines that it runs
 // and the C functions that this calls. Neither changes what the call does.
 class Tracer {
  public:
@@ -21,10 +21,11 @@ class Tracer {
 
  private:
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
+  static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   Site locate() const;
 
   CodeSet code_;
-  std::vector<std::pair<PyFrameObject*, const CodeInfo*>> frames_;
+  std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
   int32_t scope_ = -1;
   Recorder recorder_;
 };

@@ -107,11 +107,12 @@ void Variant::bump_versions(const CallKey& key) const {
   }
 }
 
-py::object Variant::replay(const CallKey& key, Outcome& outcome) {
+py::object Variant::replay(const Invocation& call, const CallKey& key, Outcome& outcome) {
   // Other threads run while the GIL is released, and may drop these from the state.
   const std::vector<py::object> returned = template_.hold_state();
   bump_versions(key);
   Frame frame = replayer_->program().frame(key.inputs());
+  guard_times_[replays_ % guard_times_.size()] = static_cast<float>(call.clock.microseconds());
   {
     const py::gil_scoped_release unlocked;
     outcome = replayer_->run(frame);
@@ -200,7 +201,11 @@ py::dict Variant::describe() const {
     for (const std::string& name : names) ops.append(name);
     kernels.append(py::make_tuple(ops, count));
   }
+  std::vector guard_times(guard_times_.begin(),
+                          guard_times_.begin() + std::clamp<int64_t>(replays_, 1, guard_times_.size()));
+  std::sort(guard_times.begin(), guard_times.end());
   py::dict description;
+  description["guard_us"] = guard_times[guard_times.size() / 2];
   description["trusted"] = trusted_;
   description["graph"] = replayer_->uses_graph();
   description["graph_problem"] = replayer_->device_time() > 0 ? replayer_->graph_problem() : "";

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "bindings/invocation.h"
@@ -28,7 +29,7 @@ class Variant {
   bool is_obsolete() const;
 
   // Null, with the cause in `outcome`, if Python must take the call.
-  py::object replay(const CallKey& key, Outcome& outcome);
+  py::object replay(const Invocation& call, const CallKey& key, Outcome& outcome);
 
   struct Verdict {
     py::object result;  // Python's; null if the plan diverged, and Python has not run
@@ -63,6 +64,7 @@ class Variant {
   int64_t replays_ = 0;
   double eager_time_ = 0;  // microseconds
   double replay_time_ = 0;
+  std::array<float, 31> guard_times_{};  // of the last replays, up to the start of their first op
 };
 
 }  // namespace respool

@@ -88,8 +88,7 @@ at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count) {
 }
 
 c10::Storage allocate(Device device, int64_t bytes) {
-  if (device.is_cpu())
-    return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true};
+  if (device.is_cpu()) return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
   return at::empty({bytes}, at::TensorOptions(torch_device(device)).dtype(at::kByte)).storage();
 }
 

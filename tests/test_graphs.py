@@ -1,0 +1,107 @@
+"""CUDA graphs: segments, inputs that are copied or read in place, and what cannot be captured."""
+
+import pytest
+import torch
+from torch import nn
+from twins import Twins, assert_same, summary
+
+import respool
+
+pytestmark = pytest.mark.gpu
+
+
+class Branches(nn.Module):
+    """Small enough that a graph always pays. `middle` runs halfway."""
+
+    def __init__(self, middle=None):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(24))
+        self.middle = middle
+
+    def forward(self, x, *extra):
+        for i in range(0, len(self.layers), 3):
+            a, b, c = (layer(x) for layer in self.layers[i : i + 3])
+            x = (a * b + c).tanh()
+            if self.middle and i == 12:
+                x = self.middle(x, *extra)
+        return x
+
+
+class State:
+    def __init__(self):
+        self.total = torch.zeros(8, 64, device="cuda")
+
+
+def noise():
+    return torch.randn(8, 64, device="cuda")
+
+
+def assert_graph(model):
+    assert summary(model)["regions"][0]["mode"] == "graph", respool.explain(model)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        None,
+        lambda x: x * 2 if x.abs().max() <= 1 else x,
+        lambda x: x + x.cpu().sum(0).cuda(),
+        lambda x: x * torch.arange(64.0).cuda() * torch.tensor(0.5),
+        lambda x: x + x[x.abs() < 2].sum(),
+        lambda x: x + torch.linalg.inv(x[:, :8] + 9 * torch.eye(8, device="cuda")).sum(),
+        lambda x: x + torch.linalg.matrix_exp(x[:, :8]).sum() + x.median() + x.kthvalue(3).values.sum(),
+    ],
+    ids=["plain", "host read", "cpu ops", "cpu constants", "mask", "solver", "others that wait"],
+)
+def test_a_graph_replays_around_what_it_cannot_hold(middle):
+    twins = Twins(Branches(middle).cuda())
+    twins.settle(lambda: (noise(),), calls=8)
+    assert_graph(twins.fast)
+
+
+def accumulate(x, state):
+    return state.total.add_(x) * 0.5
+
+
+@pytest.mark.parametrize("calls_per_state", [1, 6, 40])
+def test_written_inputs_may_stay_or_move(calls_per_state):
+    twins = Twins(Branches(accumulate).cuda())
+    kept = []
+    for call in range(90):
+        if call % calls_per_state == 0:
+            kept.append((State(), State()))
+        ours, theirs = kept[-1]
+        x = noise()
+        assert_same(twins.fast(x, ours), twins.plain(x, theirs))
+    for ours, theirs in kept:
+        assert_same(ours, theirs)
+    assert twins.replayed == 87
+    assert_graph(twins.fast)
+
+
+def test_graphs_survive_torch_freeing_its_cublas_workspaces():
+    twins = Twins(Branches().cuda())
+    twins.settle(lambda: (noise(),))
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    bystanders = [torch.ones(8 << 20, device="cuda") for _ in range(4)]
+    twins.settle(lambda: (noise(),))
+    assert_graph(twins.fast)
+    assert all(bool((tensor == 1).all()) for tensor in bystanders)
+
+
+def test_plans_that_share_scratch_take_turns_across_streams():
+    twins = Twins(Branches().cuda())
+    inputs = [torch.randn(8 + i % 2, 64, device="cuda") for i in range(60)]
+    for x in inputs[:10]:
+        twins(x)
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    results = []
+    for i, x in enumerate(inputs):
+        with torch.cuda.stream(streams[i % 3]):
+            results.append(twins.fast(x))
+    torch.cuda.synchronize()
+    assert_same(results, [twins.plain(x) for x in inputs])
+    assert twins.replayed == 64
+    assert_graph(twins.fast)
