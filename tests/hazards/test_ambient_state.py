@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from twins import WARM_UP, Twins, assert_same, summary
 
 import respool
+from twins import WARM_UP, Twins, assert_same, summary
 
 
 def layers(width=16, depth=8):
@@ -271,6 +271,8 @@ def attend(x):
 def test_r15_each_mode_has_its_own_plan(mode, device):
     twins = Twins(Sandwich(attend).to(device))
     make_args = lambda: (torch.randn(32, 16, dtype=torch.float32, device=device),)  # noqa: E731
+    with MODES[mode](device):
+        pass  # torch tells a precision that was set back from one that was never set
     for calls in (WARM_UP + 2, 1):
         twins.settle(make_args, calls)
         with MODES[mode](device):

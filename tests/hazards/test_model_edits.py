@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize, prune
-from twins import Twins, assert_same, summary
 
 import respool
+from twins import Twins, assert_same, summary
 
 
 class Block(nn.Module):

@@ -20,9 +20,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from twins import WARM_UP, Twins, assert_same, summary
 
 import respool
+from twins import WARM_UP, Twins, assert_same, summary
 
 CALLS = 0
 

@@ -21,9 +21,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from twins import WARM_UP, assert_same, summary
 
 import respool
+from twins import WARM_UP, assert_same, summary
 
 SCALE = 2.0
 SETTINGS = {"scales": [2.0]}

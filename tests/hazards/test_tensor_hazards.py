@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from twins import WARM_UP, Twins, assert_same, summary
 
 import respool
+from twins import WARM_UP, Twins, assert_same, summary
 
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -1,0 +1,443 @@
+"""R16 to R20: endless shapes, threads, failures, allocators and the life of memory."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import respool
+from twins import WARM_UP, Twins, assert_same, summary
+
+MOST_PLANS = 8
+
+
+def layers(width=16, depth=8):
+    return nn.Sequential(*[part for _ in range(depth) for part in (nn.Linear(width, width), nn.Tanh())])
+
+
+def device_bytes(device):
+    gc.collect()
+    if device == "cpu":
+        return 0, 0
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+
+@pytest.mark.parametrize("repeats", [1, 5])
+def test_r16_two_hundred_shapes(repeats, device):
+    twins = Twins(nn.Sequential(nn.Linear(8, 8), nn.ReLU()).to(device))
+    for rows in range(1, 201):
+        for _ in range(repeats):
+            twins(torch.randn(rows, 8, device=device))
+    account = summary(twins.fast)
+    assert account["plans"] <= MOST_PLANS * 3
+    assert account["regions"][0]["mode"] == "eager"
+    assert "Pad inputs" in str(respool.explain(twins.fast))
+
+
+def test_r16_a_common_shape_replays_between_rare_ones(device):
+    twins = Twins(layers(depth=2).to(device))
+    common = lambda: (torch.randn(1, 16, device=device),)  # noqa: E731
+    twins.settle(common)
+    for rows in range(2, 202):
+        twins(torch.randn(rows, 16, device=device))
+        if rows % 20 == 0:
+            twins.settle(common, calls=1)
+
+
+def test_r16_a_region_that_gave_up_tries_again():
+    twins = Twins(layers(depth=2))
+    for rows in range(1, 9):
+        twins(torch.randn(rows, 16))
+    twins.settle(lambda: (torch.randn(1, 16),), calls=40)
+
+
+def test_r16_a_few_shapes_in_turn_all_replay(device):
+    twins = Twins(layers().to(device))
+    for _ in range(WARM_UP + 2):
+        for rows in (1, 2, 3, 4):
+            twins(torch.randn(rows, 16, device=device))
+    assert twins.replayed == 4 * 2
+
+
+def call_from_threads(twins, device, *, own_streams=False, calls=6):
+    """Four threads call the model while a fifth allocates."""
+    inputs = torch.randn(4, calls, 4, 16, device=device)
+    expected = [[twins.plain(x) for x in row] for row in inputs]
+    start, done = threading.Barrier(5, timeout=30), threading.Event()
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+
+    def call(row):
+        if own_streams:
+            torch.cuda.set_stream(torch.cuda.Stream())
+        start.wait()
+        with torch.no_grad():
+            return [twins.fast(x) for x in row]
+
+    def allocate():
+        start.wait()
+        while not done.wait(0.0002):
+            kept = [torch.full((size,), 7.0, device=device) for size in (64, 256, 1 << 19)]
+            assert all((tensor == 7).all().item() for tensor in kept)
+
+    wait()
+    with ThreadPoolExecutor(5) as pool:
+        allocating = pool.submit(allocate)
+        try:
+            actual = list(pool.map(call, inputs))
+        finally:
+            done.set()
+        allocating.result()
+    wait()
+    assert_same(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("where", "own_streams"),
+    [
+        ("cpu", False),
+        pytest.param("cuda", False, marks=pytest.mark.gpu),
+        pytest.param("cuda", True, marks=pytest.mark.gpu),
+    ],
+)
+def test_r17_four_threads_share_a_plan(where, own_streams):
+    twins = Twins(layers().to(where))
+    twins.settle(lambda: (torch.randn(4, 16, device=where),))
+    call_from_threads(twins, where, own_streams=own_streams)
+    assert twins.replayed == 2 + 4 * 6
+
+
+def test_r17_four_threads_warm_up_together(device):
+    twins = Twins(layers().to(device))
+    call_from_threads(twins, device)
+    twins.settle(lambda: (torch.randn(4, 16, device=device),))
+
+
+def test_r17_each_thread_sees_its_own_locals_and_modes():
+    local = threading.local()
+    twins = Twins(lambda x: (x @ x) * getattr(local, "scale", 1.0))
+
+    def work(scale, autocast):
+        local.scale = scale
+        with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
+            twins.settle(lambda: (torch.randn(4, 4),))
+
+    for scale, autocast in [(2.0, False), (3.0, False), (3.0, True)]:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(work, scale, autocast).result()
+
+
+def test_r17_a_forward_that_works_on_another_thread():
+    def forward(x):
+        y = x + 1
+        worker = threading.Thread(target=y.mul_, args=(2,))
+        worker.start()
+        worker.join()
+        return y
+
+    twins = Twins(forward)
+    for _ in range(8):
+        twins(torch.randn(4))
+    assert summary(twins.fast)["regions"][0]["mode"] == "eager"
+
+
+class Fragile(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = layers()
+        self.register_buffer("total", torch.zeros(16))
+
+    def forward(self, x, fail=None):
+        self.total += self.body(x).sum(0) + torch.rand_like(self.total)
+        if fail:
+            fail()
+        return self.body(x) + self.total
+
+
+def history(model, calls):
+    """What each call gave or raised, and the state that it left."""
+    torch.manual_seed(1)
+    events = []
+    for call in calls:
+        try:
+            result = call(model)
+        except (Exception, KeyboardInterrupt) as error:
+            result = type(error), str(error).splitlines()[:1]
+        events.append((result, model.total.clone(), torch.rand(2, device=model.total.device)))
+    return events
+
+
+def assert_no_hook_is_left():
+    assert sys.getprofile() is None
+    assert gc.isenabled()
+    assert not torch._C._dispatch_tls_local_include_set().has(torch._C._parse_dispatch_key("Fake"))
+
+
+@pytest.mark.parametrize("stage", range(WARM_UP + 2))
+@pytest.mark.parametrize("failure", ["exception", "ctrl-c"])
+def test_r18_a_failure_of_the_python_at_each_stage(failure, stage, device):
+    twins = Twins(Fragile().to(device))
+    x, armed = torch.randn(4, 16, device=device), [False]
+
+    def fail():
+        if armed[0] and failure == "ctrl-c":
+            signal.raise_signal(signal.SIGINT)
+        if armed[0]:
+            raise ValueError("out of range")
+
+    def call(model, fails=False):
+        armed[0] = fails
+        return model(x, fail)
+
+    calls = [call] * stage + [lambda model: call(model, True)] + [call] * 6
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert_same(history(twins.fast, calls), history(twins.plain, calls))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_no_hook_is_left()
+    assert twins.replayed >= 2
+
+
+# Each raises for a `t` of -1 and accepts one of 1.
+RAISING_OPS = {
+    "index": lambda t: torch.ones(2)[t.long() * 2 - 1],
+    "embedding": lambda t: torch.embedding(torch.ones(2, 2), t.long()),
+    "divide": lambda t: torch.ones(1, dtype=torch.long) // (t.long() + 1),
+    "divide in place": lambda t: torch.ones(1, dtype=torch.long).floor_divide_(t.long() + 1),
+    "remainder in place": lambda t: torch.ones(1, dtype=torch.long).remainder_(t.long() + 1),
+    "cholesky": lambda t: torch.linalg.cholesky(t[None]),
+    "cholesky_inverse": lambda t: torch.cholesky_inverse(t[None] + 1),
+    "bernoulli": lambda t: torch.bernoulli(t),
+    "poisson": lambda t: torch.poisson(t),
+    "normal": lambda t: torch.normal(t, t),
+    "histc": lambda t: torch.histc(1 / (t + 1)),
+    "assert": lambda t: torch._assert_async(t > 0),
+}
+
+
+@pytest.mark.parametrize("op", RAISING_OPS)
+def test_r18_an_op_that_raises_during_replay_after_a_write(op):
+    twins = Twins(Fragile())
+    x, t = torch.randn(4, 16), torch.ones(1)
+    fail = lambda: RAISING_OPS[op](t)  # noqa: E731
+    calls = [lambda model, v=v: (t.fill_(v), model(x, fail))[1] for v in [1, 1, -1, 1, 1, 1, -1, 1]]
+    expected = history(twins.plain, calls)
+    assert [index for index, event in enumerate(expected) if isinstance(event[0], tuple)] == [2, 6]
+    assert_same(history(twins.fast, calls), expected)
+    assert twins.replayed >= 2
+
+
+def test_r18_an_error_that_the_forward_catches():
+    def forward(x):
+        try:
+            return torch.linalg.cholesky(x * 2)
+        except RuntimeError:
+            return x + 1
+
+    twins = Twins(forward)
+    for sign in [1] * 5 + [-1] * 5 + [1] * 5:
+        twins(torch.eye(2) * sign)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", range(WARM_UP + 2))
+def test_r18_out_of_memory_at_each_stage(stage):
+    twins = Twins(nn.Sequential(nn.Linear(16, 16), *[nn.Softmax(-1), nn.Tanh()] * 6).cuda())
+    x = torch.randn(1 << 19, 16, device="cuda")  # each activation takes 32 MiB
+    expected = twins.plain(x)
+    for _ in range(stage):
+        twins.fast(x)
+    total = torch.cuda.get_device_properties(x.device).total_memory
+    _, reserved = device_bytes("cuda")
+    torch.cuda.set_per_process_memory_fraction(reserved / total)
+    ballast = []
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty_like(x))
+        with pytest.raises(torch.OutOfMemoryError):
+            twins.fast(x)
+    finally:
+        ballast.clear()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_no_hook_is_left()
+    for _ in range(WARM_UP + 2):
+        same = torch.equal(twins.fast(x), expected)
+        assert same
+    assert summary(twins.fast)["regions"][0]["mode"] in ("steps", "graph"), str(respool.explain(twins.fast))
+
+
+@pytest.mark.gpu
+def test_r18_out_of_memory_for_the_graph_alone():
+    twins = Twins(layers().cuda())
+    x = torch.randn(4, 16, device="cuda")
+    for _ in range(WARM_UP):
+        twins(x)
+    total = torch.cuda.get_device_properties(x.device).total_memory
+    device_bytes("cuda")
+    # Eager finds room between these, which keep their segments reserved. A new pool finds none.
+    fences = [torch.empty(1 << 19, dtype=torch.uint8, device="cuda") for _ in range(16)][::2]
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    try:
+        twins.settle(lambda: (x.normal_(),), calls=2)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    del fences
+    other = Twins(layers().cuda())
+    other.settle(lambda: (x.normal_(),))
+    assert summary(other.fast)["regions"][0]["mode"] == "graph", str(respool.explain(other.fast))
+
+
+UNDER_AN_ALLOCATOR = """
+import torch
+from torch import nn
+from twins import Twins, assert_same, summary
+
+torch.set_grad_enabled(False)
+twins = Twins(nn.Sequential(*[part for _ in range(12) for part in (nn.Linear(16, 16), nn.Tanh())]).cuda())
+inputs = [torch.randn(rows, 16, device="cuda") for rows in [4] * 6 + [64] * 6 + [4, 64]]
+kept = []
+for x in inputs:
+    kept.append(twins(x))
+    torch.full((1 << 20,), float("nan"), device="cuda")
+    torch.cuda.empty_cache()
+assert_same(kept, [twins.plain(x) for x in inputs])
+print(twins.replayed, summary(twins.fast)["regions"][0]["mode"])
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("allocator", "mode"),
+    [("backend:native", "graph"), ("expandable_segments:True", "graph"), ("backend:cudaMallocAsync", "steps")],
+)
+def test_r19_allocators(allocator, mode):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTORCH_ALLOC_CONF"}
+    environment |= {"PYTORCH_CUDA_ALLOC_CONF": allocator, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", UNDER_AN_ALLOCATOR]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split()[-2:] == ["8", mode]
+
+
+def use_and_drop(device):
+    """Returns weak references to a model that has replayed, and to what it was given and gave."""
+    model = respool.accelerate(layers(64).to(device))
+    for _ in range(WARM_UP + 2):
+        x = torch.randn(4, 64, device=device)
+        y = model(x)
+    assert summary(model)["replayed_calls"] == 2
+    tensors = [x, y, model[0].weight]
+    return [weakref.ref(part) for part in [model, *tensors, *(tensor.untyped_storage() for tensor in tensors)]]
+
+
+def test_r20_twenty_models_leave_nothing_behind(device):
+    use_and_drop(device)  # libraries keep a workspace for each stream
+    before = device_bytes(device)
+    references = [reference for _ in range(20) for reference in use_and_drop(device)]
+    after = device_bytes(device)
+    assert [reference() for reference in references] == [None] * len(references)
+    assert after[0] <= before[0]
+    assert after[1] <= before[1] + (4 << 20)
+
+
+def test_r20_a_model_is_freed_without_a_collection():
+    gc.disable()
+    try:
+        assert [reference() is None for reference in use_and_drop("cpu")] == [True] * 7
+    finally:
+        gc.enable()
+
+
+def test_r20_a_plan_keeps_no_argument_output_or_old_weight_alive(device):
+    model = respool.accelerate(layers().to(device))
+    for _ in range(WARM_UP + 2):
+        x = torch.randn(4, 16, device=device)
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, model(x))]
+        del x
+        assert [storage() is None for storage in storages] == [True, True]
+    old = weakref.ref(model[0].weight.untyped_storage())
+    model.half()
+    assert old() is None
+
+
+def hooked(model):
+    model[0].register_forward_hook(lambda module, args, y: y * len(model))
+    return respool.accelerate(model)
+
+
+def patched(model):
+    original = model.forward
+    model.forward = lambda x: original(x) * 2
+    return respool.accelerate(model)
+
+
+def with_local_class(model):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * model[0].bias
+
+    return respool.accelerate(model.append(Scaled()))
+
+
+def with_wrapped_method(model):
+    model.forward = respool.accelerate(model.forward)
+    return model
+
+
+@pytest.mark.parametrize(
+    "wrap", [hooked, patched, with_local_class, with_wrapped_method, lambda m: respool.accelerate(lambda x: m(x))]
+)
+def test_r20_a_model_in_a_reference_cycle_is_collected(wrap):
+    model = layers(depth=1)
+    weight = weakref.ref(model[0].weight)
+    fast = wrap(model)
+    for _ in range(WARM_UP + 2):
+        fast(torch.randn(4, 16))
+    del model, fast
+    gc.collect()
+    assert weight() is None
+
+
+def test_r20_a_model_whose_result_class_and_argument_refer_to_it_is_collected():
+    class Returning(nn.Linear):
+        def forward(self, x, callback):
+            return result(callback(super().forward(x)))
+
+    model = Returning(4, 4)
+    result = type("Result", (), {"owner": model, "__init__": lambda self, y: setattr(self, "y", y)})
+    callback = lambda y, owner=model: y * owner.bias  # noqa: E731
+    weight = weakref.ref(respool.accelerate(model).weight)
+    for _ in range(WARM_UP + 2):
+        model(torch.randn(4), callback)
+    assert summary(model)["replayed_calls"] == 2
+    model = result = callback = None
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.gpu
+def test_r20_restore_gives_the_memory_of_graphs_back():
+    use_and_drop("cuda")
+    model = layers(256).cuda()
+    x = torch.randn(1024, 256, device="cuda")
+    model(x)
+    before = device_bytes("cuda")
+    respool.accelerate(model)
+    for _ in range(WARM_UP + 2):
+        model(x)
+    assert summary(model)["replayed_calls"] == 2
+    respool.restore(model)
+    after = device_bytes("cuda")
+    assert after[0] <= before[0]
+    assert after[1] <= before[1] + (2 << 20)
