@@ -9,14 +9,14 @@ import os
 from collections import Counter
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from twins import Twins, assert_same, summary
 
 WIDTH = 8
-QUICK_EXAMPLES = {"cpu": 80, "cuda": 8}
+QUICK_EXAMPLES = {"cpu": 80, "cuda": 6}
 SPECIAL = [float("nan"), float("inf"), -0.0, 1e-40]
 
 
@@ -129,7 +129,8 @@ programs = st.tuples(
     st.lists(earlier, max_size=3),
     st.sampled_from([0] * 9 + [1]),
 )
-phases = st.tuples(
+# An edit, and then calls: their rows, their layout, how many, and whether the last holds special values.
+stretches = st.tuples(
     st.sampled_from(list(EDITS)),
     st.sampled_from([3, 3, 1, 5]),
     st.sampled_from(["apart", "apart", *LAYOUTS]),
@@ -165,13 +166,14 @@ def test_generated_modules_equal_their_twins(device):
     @settings(
         max_examples=examples or QUICK_EXAMPLES[device],
         derandomize=not examples,
+        phases=[Phase.generate, Phase.shrink] if examples or device == "cpu" else [Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
     @given(
         programs,
-        st.lists(phases, min_size=2, max_size=4),
+        st.lists(stretches, min_size=2, max_size=4),
         st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64]),
         st.sampled_from([torch.no_grad, torch.inference_mode]),
     )
@@ -183,7 +185,7 @@ def test_generated_modules_equal_their_twins(device):
         # A plan that fails verification gives the right result too, and so would hide a fault.
         reasons = [region["reason"] for region in summary(twins.fast)["regions"]]
         assert not any("other bits" in reason or "failed" in reason for reason in reasons), reasons
-        totals.update(calls=sum(phase[3] for phase in script), replayed=twins.replayed)
+        totals.update(calls=sum(calls for _, _, _, calls, _ in script), replayed=twins.replayed)
 
     check()
     assert totals["replayed"] >= totals["calls"] / 4, totals

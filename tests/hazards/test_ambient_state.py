@@ -134,13 +134,13 @@ def test_r12_a_triton_kernel():
     tl = pytest.importorskip("triton.language")
 
     @triton.jit
-    def double(source, target):
+    def twice(x_ptr, y_ptr):
         offsets = tl.arange(0, 64)
-        tl.store(target + offsets, tl.load(source + offsets) * 2)
+        tl.store(y_ptr + offsets, tl.load(x_ptr + offsets) * 2)
 
     def step(x):
         y = torch.zeros_like(x)
-        double[(1,)](x, y)
+        twice[(1,)](x, y)
         return y
 
     step(torch.ones(4, 16, device="cuda"))

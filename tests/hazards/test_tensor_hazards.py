@@ -359,6 +359,15 @@ def test_r21_special_values_that_warm_up_never_saw(dtype, device):
     twins.settle(lambda: (values.repeat(10), values.repeat_interleave(10)), calls=1)
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float32, torch.float64], ids=["bfloat16", "float32", "float64"]
+)
+def test_r21_two_different_nans_meet(dtype, device):
+    twins = Twins(lambda x, y: (x + -y, x - -y, x * -y))
+    twins.settle(lambda: [torch.randn(100, dtype=dtype, device=device) for _ in range(2)])
+    twins.settle(lambda: [torch.full((100,), torch.nan, dtype=dtype, device=device) for _ in range(2)], calls=1)
+
+
 def test_r21_slices_at_moving_offsets(device):
     weight, data = torch.randn(16, 16, device=device), torch.randn(400, device=device)
     twins = Twins(lambda x: (deep(x.view(4, 16) @ weight), x.sum()))
