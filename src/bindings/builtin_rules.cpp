@@ -43,7 +43,9 @@ bool is_harmless_in_torch(std::string_view name) {
                           "__ne__",
                           "__hash__",
                           "__int__",
-                          "__index__"});
+                          "__index__",
+                          "set_eval_frame",
+                          "set_skip_guard_eval_unsafe"});
 }
 
 bool is_harmless_function(std::string_view module, std::string_view name) {
@@ -66,30 +68,60 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   const bool on_class = PyType_Check(self);
   const std::string_view type = native_base(on_class ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name;
   if (is_one_of(type, {"torch._C._VariableFunctionsClass", "torch._C.TensorBase"})) return !bypasses_dispatcher(name);
+  if (type.starts_with("_thread.")) return !is_one_of(name, {"locked", "_is_owned"});
   if (type == "numpy.ndarray") return !is_one_of(name, {"tofile", "dump"});
   if (type.find('.') == std::string_view::npos) return true;  // one of Python's own
   if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
     return true;
   const Kind kind = on_class ? Kind::Opaque : kind_of(self);
+  if (kind == Kind::Memo) return false;  // cache_clear and cache_info
   return kind != Kind::Opaque && kind != Kind::Generator && kind != Kind::Bytes;
+}
+
+struct Builtin {
+  std::string_view name;
+  std::string_view owner;  // the module, or the class of `self`
+  PyObject* self;          // null for a plain function
+};
+
+Builtin identify(PyObject* builtin) {
+  const auto* function = reinterpret_cast<PyCFunctionObject*>(builtin);
+  PyObject* self = function->m_self;
+  const std::string_view name = function->m_ml->ml_name;
+  if (self && PyModule_Check(self)) return {name, PyModule_GetName(self), nullptr};
+  // pybind11 keeps a record of its own where a method has its object.
+  if (!self || PyCapsule_CheckExact(self) ||
+      std::string_view(Py_TYPE(self)->tp_name).find("pybind11_detail") != std::string_view::npos) {
+    return {name, text_of(function->m_module), nullptr};
+  }
+  return {name, (PyType_Check(self) ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name, self};
 }
 
 }  // namespace
 
+bool reaches_the_world(PyObject* builtin) {
+  const auto [name, owner, self] = identify(builtin);
+  return is_one_of(owner, {"time", "Random"}) || is_one_of(name, {"print", "urandom"});
+}
+
+bool is_getter(PyObject* builtin) {
+  if (!PyCFunction_Check(builtin)) return false;
+  const auto [name, owner, self] = identify(builtin);
+  return !self && is_one_of(owner, {"torch", "torch._C"}) && starts_with_one_of(name, {"is_", "_is_", "get_", "_get_"});
+}
+
+py::object ask(const py::object& getter) {
+  auto answer = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(getter.ptr()));
+  if (!answer) PyErr_Clear();
+  return answer && is_value(answer.ptr()) ? answer : py::object();
+}
+
 std::optional<Refusal> objection_to(PyObject* builtin) {
   if (!PyCFunction_Check(builtin)) return std::nullopt;
-  const auto* function = reinterpret_cast<PyCFunctionObject*>(builtin);
-  const std::string_view name = function->m_ml->ml_name;
-  PyObject* self = function->m_self;
-  std::string_view owner = self && PyModule_Check(self) ? PyModule_GetName(self) : text_of(function->m_module);
-  // pybind11 keeps a record of its own where a method has its object.
-  const bool is_bound = self && !PyModule_Check(self) && !PyCapsule_CheckExact(self) &&
-                        std::string_view(Py_TYPE(self)->tp_name).find("pybind11_detail") == std::string_view::npos;
-  if (is_bound ? is_harmless_method(self, name) : is_harmless_function(owner, name)) return std::nullopt;
-
-  if (is_bound) owner = (PyType_Check(self) ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name;
+  const auto [name, owner, self] = identify(builtin);
+  if (self ? is_harmless_method(self, name) : is_harmless_function(owner, name)) return std::nullopt;
   const std::string called = (owner == "builtins" || owner.empty() ? "" : std::string(owner) + ".") + std::string(name);
-  if (is_bound && kind_of(self) == Kind::Generator) {
+  if (self && kind_of(self) == Kind::Generator) {
     return Refusal{"it seeds or reads a random generator (" + called + ")", "Seed outside the model.", {}};
   }
   return Refusal{"it calls " + called + ", which may read or change what respool cannot see",

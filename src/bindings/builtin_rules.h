@@ -11,4 +11,13 @@ namespace respool {
 // A function that is not known to be harmless is refused.
 std::optional<Refusal> objection_to(PyObject* builtin);
 
+// True for clocks, random sources and printing.
+bool reaches_the_world(PyObject* builtin);
+
+// True for a function that tells one of torch's settings. A guard can ask it again.
+bool is_getter(PyObject* builtin);
+
+// A getter's answer if it needs no argument and gives a plain value, else null.
+py::object ask(const py::object& getter);
+
 }  // namespace respool

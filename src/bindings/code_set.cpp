@@ -99,18 +99,11 @@ bool loads_constant(int opcode) {
 }
 
 void add_identifiers(CodeInfo& info, PyObject* constant, int line) {
-  if (PyUnicode_CheckExact(constant) && PyUnicode_IsIdentifier(constant)) {
-    info.uses.push_back({borrowed(constant), Role::Attribute, false, line});
-  }
+  const std::string_view text = PyUnicode_CheckExact(constant) ? text_of(constant) : "";
+  if (!text.empty() && text.find(' ') == std::string_view::npos)
+    info.uses.push_back({borrowed(constant), Role::Text, false, line});
   if (!PyTuple_CheckExact(constant) && !PyFrozenSet_CheckExact(constant)) return;
   for (const py::handle item : py::handle(constant)) add_identifiers(info, item.ptr(), line);
-}
-
-bool is_library(const std::string& file) {
-  for (const auto& [folder, library] : tables().library_folders) {
-    if (file.starts_with(folder)) return library;
-  }
-  return false;
 }
 
 PyCodeObject* code_of(const CodeInfo& info) { return reinterpret_cast<PyCodeObject*>(info.code.ptr()); }
@@ -145,6 +138,13 @@ std::string describe(Site site) {
   return site.file < 0 ? "" : tables().files[site.file] + ":" + std::to_string(site.line);
 }
 
+bool is_library(const std::string& file) {
+  for (const auto& [folder, library] : tables().library_folders) {
+    if (file.starts_with(folder)) return library;
+  }
+  return false;
+}
+
 void set_library_folders(std::vector<std::pair<std::string, bool>> folders) {
   tables().library_folders = std::move(folders);
 }
@@ -164,7 +164,26 @@ size_t CodeSet::add(PyFrameObject* frame) {
   return entry->second;
 }
 
+void CodeSet::add_getter(PyObject* getter) {
+  if (!has_getter(getter)) getters_.push_back(borrowed(getter));
+}
+
+bool CodeSet::has_getter(PyObject* getter) const {
+  return std::any_of(getters_.begin(), getters_.end(), [&](const py::object& known) { return known.ptr() == getter; });
+}
+
+py::set CodeSet::attribute_names() const {
+  py::set names = computed_names_.attr("copy")();
+  for (const Member& member : members_) {
+    member.collect(Role::Attribute, names);
+    member.collect(Role::Text, names);
+  }
+  return names;
+}
+
 void CodeSet::add(const CodeSet& other) {
+  computed_names_ |= other.computed_names_;
+  for (const py::object& getter : other.getters_) add_getter(getter.ptr());
   for (const Member& member : other.members_) {
     const auto [entry, is_new] =
         index_.emplace(std::pair(member.info->code.ptr(), member.globals.ptr()), members_.size());
@@ -179,6 +198,10 @@ bool CodeSet::ran(PyObject* code) const {
 }
 
 bool CodeSet::contains(const CodeSet& other) const {
+  const auto is_known = [&](const py::object& getter) { return has_getter(getter.ptr()); };
+  if (!(other.computed_names_ <= computed_names_) ||
+      !std::all_of(other.getters_.begin(), other.getters_.end(), is_known))
+    return false;
   return std::all_of(other.members_.begin(), other.members_.end(), [&](const Member& member) {
     const auto found = index_.find({member.info->code.ptr(), member.globals.ptr()});
     return found != index_.end() && std::ranges::includes(members_[found->second].lines, member.lines);

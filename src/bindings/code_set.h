@@ -15,7 +15,8 @@ struct CodeInfo {
   struct Use {
     enum class Role : uint8_t {
       Global,
-      Attribute,  // or a string constant, which getattr may be given
+      Attribute,
+      Text,  // a string constant that looks like a name
       Import,
       Cell,
     };
@@ -38,6 +39,7 @@ std::string describe(Site site);
 
 // Files under these folders are not the model's. The first match decides; a folder marked false is an exception.
 void set_library_folders(std::vector<std::pair<std::string, bool>> folders);
+bool is_library(const std::string& file);
 
 // The lines of Python that ran during a call. While the guards hold, the same lines would run again, so what other
 // lines name does not matter.
@@ -55,11 +57,17 @@ class CodeSet {
   // Returns the index of the frame's member.
   size_t add(PyFrameObject* frame);
   void add_line(size_t member, int line) { members_[member].lines.insert(line); }
+  void add_computed_name(PyObject* name) { computed_names_.add(py::handle(name)); }
+  void add_getter(PyObject* getter);
   void add(const CodeSet& other);
 
   bool ran(PyObject* code) const;
   bool contains(const CodeSet& other) const;
   const std::vector<Member>& members() const { return members_; }
+  // Every name that may have been looked up on an object.
+  py::set attribute_names() const;
+  // The getters of torch's settings that were called.
+  const std::vector<py::object>& getters() const { return getters_; }
 
   // Where the model's own code starts.
   Site entry() const;
@@ -67,8 +75,12 @@ class CodeSet {
   Site find(PyObject* name) const;
 
  private:
+  bool has_getter(PyObject* getter) const;
+
   std::vector<Member> members_;                              // in the order of first use
   std::map<std::pair<PyObject*, PyObject*>, size_t> index_;  // by code and globals
+  py::set computed_names_;
+  std::vector<py::object> getters_;
 };
 
 }  // namespace respool

@@ -35,13 +35,13 @@ bool watch(PyObject* dict) {
   return watcher >= 0 && !shares_values && PyDict_Watch(watcher, dict) == 0;
 }
 
-uint64_t version_of(PyObject*) { return 0; }
+const uint64_t* version_of(PyObject*) { return nullptr; }
 
 #else
 
 bool watch(PyObject*) { return false; }
 
-uint64_t version_of(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
+const uint64_t* version_of(PyObject* dict) { return &reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
 
 #endif
 

@@ -12,8 +12,8 @@ namespace respool::dict_log {
 // Returns false if this dict's changes cannot be logged.
 bool watch(PyObject* dict);
 
-// A number that is new whenever the dict has changed, or 0 where Python keeps none.
-uint64_t version_of(PyObject* dict);
+// A number that is new whenever the dict has changed, or null where Python keeps none.
+const uint64_t* version_of(PyObject* dict);
 
 // The position of the next change.
 uint64_t end();

@@ -1,5 +1,8 @@
 #include "bindings/entry.h"
 
+#include <algorithm>
+#include <array>
+
 #include "bindings/region.h"
 
 namespace respool {
@@ -36,14 +39,25 @@ py::object calling_module(PyObject* self) {
   return attributes && PyDict_GetItem(attributes, entry_attribute()) == self ? caller : borrowed(owner);
 }
 
+// module._call_impl(*args, **kwargs), without the cost of nn.Module's __getattr__ hook and of a bound method.
+py::object call_module(PyObject* module, PyObject* args, PyObject* kwargs) {
+  static PyObject* const name = PyUnicode_InternFromString("_call_impl");
+  const py::object function = borrowed(_PyType_Lookup(Py_TYPE(module), name));
+  std::array<PyObject*, 16> stack = {module};
+  const auto count = static_cast<size_t>(PyTuple_GET_SIZE(args));
+  if (count >= stack.size() || !PyFunction_Check(function.ptr()) || PyDict_Contains(dict_of(module), name)) {
+    return owned(PyObject_Call(py::handle(module).attr(name).ptr(), args, kwargs));
+  }
+  std::copy_n(&PyTuple_GET_ITEM(args, 0), count, stack.begin() + 1);
+  return owned(PyObject_VectorcallDict(function.ptr(), stack.data(), count + 1, kwargs));
+}
+
 PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
   return from_python([&] {
-    static const py::handle call_impl = PyUnicode_InternFromString("_call_impl");
     const Entry& entry = entry_of(self);
     const py::object target = entry.module ? calling_module(self) : borrowed(entry.inner);
     const auto run_python = [&] {
-      const py::object callee = entry.inner ? borrowed(entry.inner) : py::object(target.attr(call_impl));
-      return owned(PyObject_Call(callee.ptr(), args, kwargs));
+      return entry.inner ? owned(PyObject_Call(entry.inner, args, kwargs)) : call_module(target.ptr(), args, kwargs);
     };
     if (entry.module && target.ptr() != referent_of(entry.module)) return run_python();
     return entry.region->call({target.ptr(), args, kwargs, std::ref(run_python)});
@@ -71,8 +85,10 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
-  Py_VISIT(entry_of(self).inner);
-  return 0;
+  const Entry& entry = entry_of(self);
+  Py_VISIT(entry.inner);
+  // A function's entry is read as a Holder of the function alone.
+  return entry.module && entry.region ? entry.region->traverse(visit, arg) : 0;
 }
 
 void destroy(PyObject* self) {

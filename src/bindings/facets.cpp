@@ -6,9 +6,7 @@ namespace {
 PyTypeObject* entry_type = nullptr;
 
 bool passes(const NameFilter& filter, PyObject* key) {
-  if (!filter.names || has_name(filter.names, key)) return true;
-  return filter.dunders && text_of(key).starts_with("__") && text_of(key).ends_with("__") &&
-         text_of(key) != "__slotnames__";  // copying an instance adds that one
+  return !filter.names || has_name(filter.names, key) == (filter.mode == NameFilter::Mode::Only);
 }
 
 void read_entries(PyObject* dict, const NameFilter& filter, Reading& out) {
@@ -94,7 +92,71 @@ void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& ou
   }
 }
 
+void probe_dict_pointer(PyObject* object, Probes& probes) {
+  if (PyObject** dict = _PyObject_GetDictPtr(object)) probes.add(*dict);
+}
+
+void probe_items(PyObject* sequence, Probes& probes) {
+  probes.add(reinterpret_cast<PyVarObject*>(sequence)->ob_size);
+  if (PySequence_Fast_GET_SIZE(sequence) == 0) return;
+  if (PyList_Check(sequence)) probes.add(reinterpret_cast<PyListObject*>(sequence)->ob_item);
+  probes.add(PySequence_Fast_ITEMS(sequence), PySequence_Fast_GET_SIZE(sequence) * sizeof(PyObject*));
+}
+
+void probe_function(const PyFunctionObject& function, Probes& probes) {
+  for (PyObject* const* field : {&function.func_globals, &function.func_code, &function.func_dict,
+                                 &function.func_defaults, &function.func_kwdefaults, &function.func_closure}) {
+    probes.add(*field);
+  }
+  if (!function.func_closure) return;
+  probe_items(function.func_closure, probes);
+  for (const py::handle cell : py::handle(function.func_closure))
+    probes.add(reinterpret_cast<PyCellObject*>(cell.ptr())->ob_ref);
+}
+
+bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& probes) {
+  switch (kind) {
+    case Kind::Tensor:
+      if (extras.any() || !probe_tensor(object, probes)) return false;
+      probe_dict_pointer(object, probes);
+      return true;
+    case Kind::Tuple:
+    case Kind::List:
+      probe_items(object, probes);
+      return true;
+    case Kind::Set:
+      probes.add(reinterpret_cast<PySetObject*>(object)->used);
+      return PySet_GET_SIZE(object) == 0;
+    case Kind::Function:
+      probe_function(*reinterpret_cast<PyFunctionObject*>(object), probes);
+      return true;
+    case Kind::Builtin:
+      probes.add(reinterpret_cast<PyCFunctionObject*>(object)->m_ml);
+      probes.add(reinterpret_cast<PyCFunctionObject*>(object)->m_self);
+      return true;
+    case Kind::Class:
+      probes.add(reinterpret_cast<PyTypeObject*>(object)->tp_dict);
+      probes.add(reinterpret_cast<PyTypeObject*>(object)->tp_mro);
+      probe_items(reinterpret_cast<PyTypeObject*>(object)->tp_mro, probes);
+      return true;
+    case Kind::Module:
+      probe_dict_pointer(object, probes);
+      return true;
+    default:
+      return kind == Kind::Opaque;
+  }
+}
+
 }  // namespace
+
+bool probe_facet(PyObject* object, Kind kind, Facet facet, TensorExtras extras, Probes& probes) {
+  probes.add(object->ob_type);
+  if (facet == Facet::Contents) return probe_contents(object, kind, extras, probes);
+  if (facet != Facet::Attributes) return false;
+  probe_dict_pointer(object, probes);
+  for_each_slot(object, [&](const char*, PyObject* const& slot) { probes.add(slot); });
+  return true;
+}
 
 void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras, Reading& out) {
   out.objects.clear();

@@ -25,13 +25,21 @@ struct Reading {
   bool readable = true;
 };
 
-// Of a module's or a class's dict, only the entries that code can name count.
+// Which entries of a dict count.
 struct NameFilter {
+  enum class Mode : uint8_t {
+    Only,
+    Except,
+    Oldest,  // as many as there were; later ones do not count
+  };
   py::object names;  // a set; all entries count if there is none
-  bool dunders = false;
+  Mode mode = Mode::Only;
 };
 
 void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras, Reading& out);
+
+// Probes the memory that `read_facet` reads. False where that is not enough, and it must be read again.
+bool probe_facet(PyObject* object, Kind kind, Facet facet, TensorExtras extras, Probes& probes);
 
 // The attribute through which torch lets a module's call be replaced. What respool puts there is not the model's state.
 PyObject* entry_attribute();

@@ -21,8 +21,7 @@ std::unordered_map<PyTypeObject*, Kind>& native_kinds() {
 
 // Every class statement gives its class these two functions; a C type with state of its own has others.
 bool is_written_in_python(const PyTypeObject* type) {
-  static const PyTypeObject* const sample =
-      reinterpret_cast<PyTypeObject*>(py::object(py::module_::import("argparse").attr("Namespace")).release().ptr());
+  static const PyTypeObject* const sample = type_named("argparse", "Namespace");
   return type->tp_dealloc == sample->tp_dealloc && type->tp_traverse == sample->tp_traverse;
 }
 
@@ -46,7 +45,7 @@ Kind kind_by_name(std::string_view name) {
         "types.GenericAlias",
         "types.UnionType",
         "_abc._abc_data",
-        "functools._lru_cache_wrapper",
+        "pybind11_static_property",
         "_collections._tuplegetter",
         "collections._tuplegetter",
         "operator.itemgetter",
@@ -66,6 +65,7 @@ Kind kind_by_name(std::string_view name) {
       {Holder,
        {"method", "method-wrapper", "property", "staticmethod", "classmethod", "cell", "slice", "mappingproxy",
         "dict_keys", "dict_values", "dict_items", "functools.partial", "collections.deque"}},
+      {Memo, {"functools._lru_cache_wrapper"}},
       {ContextVar, {"_contextvars.ContextVar"}},
       {WeakRef, {"weakref.ReferenceType", "weakref.ProxyType", "weakref.CallableProxyType"}},
       {ThreadLocal, {"_thread._local"}},
@@ -88,12 +88,6 @@ Kind classify(PyTypeObject* native) {
   if (is_generator_type(native)) return Kind::Generator;
   if (PyObject_HasAttrString(as_object(native), "__entries")) return Kind::Token;  // an enum of pybind11's
   return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? Kind::Bytes : Kind::Opaque;
-}
-
-bool is_logger(PyTypeObject* type) {
-  static auto* const logger =
-      reinterpret_cast<PyTypeObject*>(py::object(py::module_::import("logging").attr("Logger")).release().ptr());
-  return PyType_IsSubtype(type, logger);
 }
 
 bool same_double(double a, double b) { return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b); }
@@ -119,9 +113,9 @@ Kind kind_of(PyObject* object) {
   if (kind == Kind::Class) {
     return reinterpret_cast<PyTypeObject*>(object)->tp_flags & Py_TPFLAGS_IMMUTABLETYPE ? Kind::Token : kind;
   }
-  // A member of an int or str enum is one of a kind. A logger reaches every other logger and its streams.
+  // A member of an int or str enum is one of a kind. So are a sentinel and a logger.
   if (kind == Kind::Value && native != type) return Kind::Token;
-  if (kind == Kind::Plain && (type == &PyBaseObject_Type || is_logger(type))) return Kind::Token;
+  if (kind == Kind::Plain && (type == &PyBaseObject_Type || is_logging_type(type))) return Kind::Token;
   return kind;
 }
 
@@ -129,8 +123,7 @@ bool has_attributes(PyObject* object, Kind kind) {
   if (kind == Kind::Plain) return true;
   if (kind == Kind::Class || kind == Kind::Module || kind == Kind::ThreadLocal) return false;
   PyTypeObject* type = Py_TYPE(object);
-  return (type->tp_flags & Py_TPFLAGS_HEAPTYPE) && is_written_in_python(type) &&
-         !(kind == Kind::Token && is_logger(type));
+  return (type->tp_flags & Py_TPFLAGS_HEAPTYPE) && is_written_in_python(type);
 }
 
 PyObject* dict_of(PyObject* object) {
@@ -189,6 +182,26 @@ bool append_bytes(PyObject* object, std::vector<int64_t>& key) {
   }
   PyBuffer_Release(&view);
   return readable;
+}
+
+MemoContents memo_of(PyObject* wrapper) {
+  // The wrapper lists the key and the result of each link, then its table, and its own attributes last.
+  const std::vector<PyObject*> held = held_by(wrapper);
+  const auto table = std::find_if(held.rbegin(), held.rend(),
+                                  [&](PyObject* o) { return PyDict_CheckExact(o) && o != dict_of(wrapper); });
+  if (table == held.rend()) return {};
+  MemoContents memo{*table, {}, {held.begin(), table.base() - 1}};
+  for (const auto& entry : py::reinterpret_borrow<py::dict>(*table)) {
+    const bool is_link = std::string_view(Py_TYPE(entry.second.ptr())->tp_name) == "functools._lru_list_elem";
+    (is_link ? memo.links : memo.results).push_back(entry.second.ptr());
+  }
+  return memo;
+}
+
+bool is_logging_type(PyTypeObject* type) {
+  static PyTypeObject* const logger = type_named("logging", "Logger");
+  static const PyTypeObject* const manager = type_named("logging", "Manager");
+  return type == manager || PyType_IsSubtype(type, logger);
 }
 
 bool is_defaultdict(PyObject* dict) {

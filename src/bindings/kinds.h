@@ -26,6 +26,7 @@ enum class Kind : uint8_t {
   Class,
   Module,  // a Python module, not torch's
   Holder,  // only references to other objects, which the garbage collector can list: a partial, a bound method
+  Memo,    // a function under functools.lru_cache
   ContextVar,
   WeakRef,
   ThreadLocal,
@@ -53,6 +54,16 @@ std::vector<PyObject*> held_by(PyObject* holder);
 
 // Copies a buffer's format, shape and bytes. False if it is too large to compare on every call, or holds objects.
 bool append_bytes(PyObject* object, std::vector<int64_t>& key);
+
+struct MemoContents {
+  PyObject* table = nullptr;
+  std::vector<PyObject*> links;  // in a bounded cache, the values of the table; they hold the results
+  std::vector<PyObject*> results;
+};
+MemoContents memo_of(PyObject* wrapper);
+
+// A logger, or the manager of all loggers.
+bool is_logging_type(PyTypeObject* type);
 
 bool is_defaultdict(PyObject* dict);
 

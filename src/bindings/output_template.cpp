@@ -62,6 +62,10 @@ class OutputTemplate::Reader {
     part.source = Part::Source::Output;
     part.index = recorder_.add_output(tensor).value_or(0);
     part.inference = tensor.is_inference();
+    for (PyObject* base : arguments_.tensors) {
+      if (storage_identity(base) == storage_identity(object)) part.items = {read(base, 0)};
+    }
+    for (PyObject* base : state_.tensors_on(storage_identity(object))) part.items = {read(base, 0)};
     part.requires_grad = tensor.requires_grad();
     if (part.requires_grad && c10::GradMode::is_enabled()) refuse("a tensor that requires grad");
   }
@@ -127,6 +131,11 @@ class OutputTemplate::Builder {
     if (part.inference != c10::InferenceMode::is_enabled()) mode.emplace(part.inference);
     const at::Tensor tensor = frame_.tensor(outputs_[part.index]);
     if (part.requires_grad) tensor.unsafeGetTensorImpl()->set_requires_grad(true);
+    // Autograd must learn of a write through a view of a tensor that it has saved.
+    const at::Tensor base = part.items.empty() ? at::Tensor() : tensor_of(build(part.items[0]).ptr());
+    if (base.defined() && !base.is_inference() && !part.inference) {
+      tensor.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+    }
     return wrap(tensor);
   }
 

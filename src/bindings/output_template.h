@@ -30,7 +30,7 @@ class OutputTemplate {
     bool inference = false;      // of an output
     bool requires_grad = false;  // of an output: a view of a weight does, even without grad
     Kind kind = Kind::Plain;
-    std::vector<Part> items;       // of a dict: key, value, key, value
+    std::vector<Part> items;       // of a dict: key, value, key, value; of an output: the tensor that it views
     std::vector<Part> attributes;  // name, value, name, value
     std::vector<Part> slots;
   };

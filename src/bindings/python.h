@@ -19,6 +19,11 @@ inline py::object owned(PyObject* object) {
 
 inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
 
+// The reference is kept for good.
+inline PyTypeObject* type_named(const char* module, const char* name) {
+  return reinterpret_cast<PyTypeObject*>(py::object(py::module_::import(module).attr(name)).release().ptr());
+}
+
 // Empty unless the object is a string.
 inline std::string_view text_of(PyObject* object) {
   Py_ssize_t size = 0;

@@ -40,7 +40,7 @@ class Scoped {
 
 std::optional<Refusal> obstacle() {
   if (const char* mode = blocking_mode()) return Refusal{mode, "", {}, true};
-  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault) return std::nullopt;
+  if (!is_compiling()) return std::nullopt;
   return Refusal{
       "torch.compile is running it", "Leave out torch.compile; for generate(), pass disable_compile=True.", {}, true};
 }
@@ -211,32 +211,36 @@ void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer
   };
   const auto twin = std::find_if(candidates_.begin(), candidates_.end(), agrees);
   if (before && twin != candidates_.end() && expected.contains(tracer.code())) {
-    candidates_.erase(twin);
     // The state is as it was, so it can be read again for only the code that ran this time.
     if (!tracer.code().contains(expected)) before.emplace(key.roots(), tracer.code());
-    return add(call, std::make_shared<Variant>(key, std::move(*before), result, recorder, *session_));
+    auto variant = std::make_shared<Variant>(key, std::move(*before), result, recorder, *session_);
+    candidates_.erase(twin);
+    return add(call, key, std::move(variant));
   }
 
-  Refusal cause{
-      "its arguments or modes keep changing", "Pad inputs to a few shapes, and pass changing numbers as tensors.", {}};
-  if (parts_at || diverged_) {
-    cause = {"its ops depend on a value that keeps changing",
-             "Keep the value in a tensor, and choose with torch.where.", parts_at ? *parts_at : *diverged_};
-  }
-  for (const std::shared_ptr<Variant>& variant : variants_) {
-    const auto path = variant->has_signature(key.signature()) ? variant->changed_state() : std::nullopt;
-    if (!path) continue;
-    cause = {*path + " keeps changing between calls", "Keep it in a tensor and update that in place.", {}};
-    break;
-  }
+  Refusal cause = cause_of_miss(key, parts_at ? parts_at : diverged_);
   if (candidates_.size() == kMostCandidates) candidates_.erase(candidates_.begin());
   candidates_.push_back({key.signature(), recorder.take(), std::move(tracer.code())});
   strike(call, std::move(cause), Backoff::kMiss);
 }
 
-void Region::add(const Invocation& call, std::shared_ptr<Variant> variant) {
+Refusal Region::cause_of_miss(const CallKey& key, std::optional<Site> value_read_at) const {
+  for (const std::shared_ptr<Variant>& variant : variants_) {
+    const auto path = variant->has_signature(key.signature()) ? variant->changed_state() : std::nullopt;
+    if (path) return {*path + " keeps changing between calls", "Keep it in a tensor and update that in place.", {}};
+  }
+  if (value_read_at) {
+    return {"its ops depend on a value that keeps changing", "Keep the value in a tensor, and choose with torch.where.",
+            *value_read_at};
+  }
+  return {
+      "its arguments or modes keep changing", "Pad inputs to a few shapes, and pass changing numbers as tensors.", {}};
+}
+
+void Region::add(const Invocation& call, const CallKey& key, std::shared_ptr<Variant> variant) {
+  Refusal cause = cause_of_miss(key, diverged_);
   // A plan that was never verified has had its chance: whatever it guards changed in between.
-  const auto wasted = [&](const auto& other) { return !other->is_trusted() && other->shares_signature(*variant); };
+  const auto wasted = [&](const auto& other) { return !other->is_trusted() && other->has_signature(key.signature()); };
   int cost = static_cast<int>(std::erase_if(variants_, wasted)) * Backoff::kMiss;
   std::erase_if(variants_, [](const auto& other) { return other->is_obsolete(); });
   variants_.insert(variants_.begin(), std::move(variant));
@@ -245,7 +249,7 @@ void Region::add(const Invocation& call, std::shared_ptr<Variant> variant) {
     variants_.pop_back();
   }
   refusal_.reset();
-  if (cost > 0) strike(call, {"its plans go out of use before they pay", "Pad inputs to a few shapes.", {}}, cost);
+  if (cost > 0) strike(call, std::move(cause), cost);
 }
 
 void Region::strike(const Invocation& call, Refusal cause, int cost) {
@@ -259,6 +263,14 @@ void Region::report(const Invocation& call, Refusal cause) {
   refusal_ = cause;
   if (session_->on_fallback.is_none()) return;
   session_->on_fallback(py::handle(call.target), cause.reason, cause.advice, respool::describe(cause.site));
+}
+
+int Region::traverse(visitproc visit, void* arg) const {
+  for (const std::shared_ptr<Variant>& variant : variants_) {
+    if (!variant) continue;  // a collection can start while one is being erased
+    for (const py::object& object : variant->state().held()) Py_VISIT(object.ptr());
+  }
+  return 0;
 }
 
 py::dict Region::describe() const {

@@ -22,6 +22,8 @@ class Region {
   py::object call(const Invocation& call);
 
   py::dict describe() const;
+  // Lists, for the garbage collector, the references that could lead back to the model.
+  int traverse(visitproc visit, void* arg) const;
   const std::shared_ptr<Session>& session() const { return session_; }
   bool is_root() const { return is_root_; }
 
@@ -39,7 +41,8 @@ class Region {
   py::object record(const Invocation& call, const CallKey& key);
   void consider(const Invocation& call, const CallKey& key, Tracer& tracer, std::optional<Snapshot> before,
                 const CodeSet& expected, PyObject* result);
-  void add(const Invocation& call, std::shared_ptr<Variant> variant);
+  Refusal cause_of_miss(const CallKey& key, std::optional<Site> value_read_at) const;
+  void add(const Invocation& call, const CallKey& key, std::shared_ptr<Variant> variant);
   py::object run_eagerly(const Invocation& call);
 
   // Counts a wasted attempt. The cause is reported if it is certain, or if the region now gives up.

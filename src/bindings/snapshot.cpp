@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bindings/builtin_rules.h"
 #include "bindings/dict_log.h"
 #include "tape/add_once.h"
 
@@ -12,10 +13,14 @@ bool Snapshot::matches(uint32_t index) {
   failed_ = index;
   reading_.objects.clear();
   if (Py_TYPE(node.object) != node.type) return false;
-  const uint64_t version = node.facet == Facet::Entries ? dict_log::version_of(node.object) : 0;
-  if (version != 0 && version == node.version) return true;
+  const uint64_t* version = node.facet == Facet::Entries ? dict_log::version_of(node.object) : nullptr;
+  if (version && *version == node.version) return true;
 
   read_facet(node.object, node.kind, node.facet, filters_[node.filter], extras_, reading_);
+  if (filters_[node.filter].mode == NameFilter::Mode::Oldest &&
+      reading_.objects.size() > node.objects_end - node.objects_begin) {
+    reading_.objects.resize(node.objects_end - node.objects_begin);
+  }
   if (reading_.objects.size() != node.objects_end - node.objects_begin ||
       !std::equal(reading_.words.begin(), reading_.words.end(), words_.data() + node.words_begin,
                   words_.data() + node.words_end)) {
@@ -25,7 +30,7 @@ bool Snapshot::matches(uint32_t index) {
     PyObject* now = reading_.objects[i];
     if (now != objects_[at] && !(by_value_[at] && same_value(objects_[at], now))) return false;
   }
-  node.version = version;
+  if (version) node.version = *version;
   return true;
 }
 
@@ -42,6 +47,37 @@ void Snapshot::watch_dicts() {
   suspects_.clear();
   must_check_all_ = false;
   log_position_ = dict_log::end();
+  place_probes();
+}
+
+// All nodes must match now.
+void Snapshot::place_probes() {
+  probes_.clear();
+  unprobed_.clear();
+  for (uint32_t index : unwatched_) {
+    const Node& node = nodes_[index];
+    // The globals of a script change all the time, in entries that do not count.
+    const uint64_t* version =
+        node.facet == Facet::Entries && node.filter == 0 ? dict_log::version_of(node.object) : nullptr;
+    if (version) {
+      probes_.add(node.object->ob_type);
+      probes_.add(*version);
+    } else if (!probe_facet(node.object, node.kind, node.facet, extras_, probes_)) {
+      unprobed_.emplace_back(probes_.size(), index);
+    }
+  }
+}
+
+bool Snapshot::check_unwatched() {
+  size_t done = 0;
+  const auto holds_up_to = [&](const std::pair<size_t, uint32_t>& next) {
+    return probes_.hold(std::exchange(done, next.first), next.first) && matches(next.second);
+  };
+  if (std::all_of(unprobed_.begin(), unprobed_.end(), holds_up_to) && probes_.hold(done, probes_.size())) return true;
+  // Some memory has changed, but perhaps to equal values.
+  if (!std::all_of(unwatched_.begin(), unwatched_.end(), [&](uint32_t node) { return matches(node); })) return false;
+  place_probes();
+  return true;
 }
 
 bool Snapshot::check_all() {
@@ -54,6 +90,10 @@ bool Snapshot::check_all() {
 
 bool Snapshot::holds() {
   constexpr size_t kMostSuspects = 64;
+  failed_ = -1;
+  for (const auto& [getter, answer] : answers_) {
+    if (!same_value(answer.ptr(), ask(getter).ptr())) return false;
+  }
   if (!must_check_all_ && log_position_ != dict_log::end()) {
     const bool complete = dict_log::read(log_position_, [&](PyObject* dict, bool freed) {
       const auto [begin, end] = watched_.equal_range(dict);
@@ -65,12 +105,9 @@ bool Snapshot::holds() {
   }
   if (must_check_all_) return check_all();
   // No watched dict was freed, so the suspects can be read before their parents are.
-  const auto all_match = [&](const std::vector<uint32_t>& nodes) {
-    return std::all_of(nodes.begin(), nodes.end(), [&](uint32_t node) { return matches(node); });
-  };
-  if (!all_match(suspects_)) return false;
+  if (!std::all_of(suspects_.begin(), suspects_.end(), [&](uint32_t node) { return matches(node); })) return false;
   suspects_.clear();
-  return all_match(unwatched_);
+  return check_unwatched();
 }
 
 std::string Snapshot::path_of(int32_t node, py::object* nearest_name) const {
@@ -87,9 +124,10 @@ std::string Snapshot::path_of(int32_t node, py::object* nearest_name) const {
 }
 
 Snapshot::Change Snapshot::change() const {
+  if (failed_ < 0) return {"a setting of torch", {}, ""};
   const Node& node = nodes_[failed_];
   Change change{"", {}, Py_TYPE(node.object)->tp_name};
-  if (node.facet != Facet::Entries && node.kind != Kind::Function) {
+  if (node.facet != Facet::Entries && (node.kind != Kind::Function || node.facet != Facet::Contents)) {
     change.path = path_of(static_cast<int32_t>(failed_), &change.name);
     return change;
   }
@@ -120,6 +158,11 @@ Snapshot::Change Snapshot::change() const {
 int64_t Snapshot::index_of(PyObject* object) const {
   const auto found = index_.find(object);
   return found == index_.end() ? -1 : int64_t{found->second};
+}
+
+bool Snapshot::knows_id_of(PyObject* object) const {
+  const auto address = reinterpret_cast<int64_t>(object);
+  return !ids_.empty() && (ids_.contains(address) || ids_.contains(address >> 4));
 }
 
 std::vector<PyObject*> Snapshot::tensors_on(const void* storage) const {

@@ -12,7 +12,7 @@ namespace respool {
 
 // The Python state that some code can see from some objects, as it was at one moment.
 //
-// It keeps nothing alive but immutable values. Nodes stand after the node that refers to them, so a check that goes
+// It keeps no module, tensor or container alive. Nodes stand after the node that refers to them, so a check that goes
 // in order only visits objects that are still there. If another object has taken the address of one, its own node
 // then compares it as it would have compared the old one.
 class Snapshot {
@@ -44,6 +44,12 @@ class Snapshot {
   std::vector<PyObject*> tensors_on(const void* storage) const;
   bool has_storage(const void* storage) const { return storages_.contains(storage); }
   bool has_generator(const void* generator) const { return generators_.contains(generator); }
+  // True if the state holds the id() or the hash() of an object.
+  bool knows_id_of(PyObject* object) const;
+  // True if it reaches a NumPy array or another buffer.
+  bool has_buffers() const { return has_buffers_; }
+  // The few objects other than values that it keeps alive, for the garbage collector.
+  const std::vector<py::object>& held() const { return held_; }
   TensorExtras extras() const { return extras_; }
 
  private:
@@ -69,10 +75,11 @@ class Snapshot {
     bool is_attribute;
   };
 
-  Snapshot() = default;
   bool matches(uint32_t index);
   bool check_all();
+  bool check_unwatched();
   void watch_dicts();
+  void place_probes();
   std::string path_of(int32_t node, py::object* nearest_name) const;
 
   std::vector<Node> nodes_;
@@ -81,9 +88,13 @@ class Snapshot {
   std::vector<bool> by_value_;  // for each of `objects_`
   std::vector<int64_t> words_;
   std::vector<NameFilter> filters_;
-  std::vector<py::object> kept_;
+  std::vector<py::object> values_;
+  std::vector<py::object> held_;
   TensorExtras extras_;
   std::optional<Refusal> objection_;
+  std::vector<std::pair<py::object, py::object>> answers_;  // of torch's getters
+  std::unordered_set<int64_t> ids_;
+  bool has_buffers_ = false;
 
   std::unordered_map<PyObject*, uint32_t> index_;
   std::unordered_multimap<const void*, PyObject*> storages_;
@@ -92,9 +103,11 @@ class Snapshot {
   std::unordered_multimap<PyObject*, uint32_t> watched_;  // dicts, and their nodes
   std::vector<uint32_t> unwatched_;                       // the nodes that every check visits
   std::vector<uint32_t> suspects_;                        // watched nodes whose dict has changed
+  Probes probes_;                                         // the short way through `unwatched_`
+  std::vector<std::pair<size_t, uint32_t>> unprobed_;     // the nodes that have none, each after so many probes
   uint64_t log_position_ = 0;
   bool must_check_all_ = false;
-  uint32_t failed_ = 0;
+  int64_t failed_ = 0;  // a node, or -1 for an answer
   Reading reading_;
 };
 

@@ -11,10 +11,12 @@ namespace {
 using Role = CodeInfo::Use::Role;
 
 constexpr size_t kMostNodes = 1 << 21;
-constexpr Py_ssize_t kLongestName = 64;
-constexpr uint16_t kAllEntries = 0;  // indices of filters
-constexpr uint16_t kModuleEntries = 1;
-constexpr uint16_t kClassEntries = 2;
+
+// Which entries of a dict are compared. From kGlobals on, there is a filter for each dict of globals.
+enum Filter : uint16_t { kAllEntries, kNamedEntries, kAllButCaches, kOldEntries, kLoggerLevels, kGlobals };
+
+// What a dict is to the object that it was reached from.
+enum class Use : uint8_t { Container, Attributes, Namespace };
 
 // Every nn.Module has these, and a forward hardly ever reads them.
 bool is_bookkeeping(std::string_view name) {
@@ -25,27 +27,68 @@ bool is_bookkeeping(std::string_view name) {
 // The entries of these are attributes of the module, and users know them as such.
 bool holds_attributes(std::string_view name) { return is_one_of(name, {"_modules", "_parameters", "_buffers"}); }
 
+py::set set_of(std::initializer_list<const char*> names) {
+  py::set set;
+  for (const char* name : names) set.add(name);
+  return set;
+}
+
+// The name of an import may be relative to any package around the code.
+void add_import(py::set& modules, const py::handle& name, const py::object& globals) {
+  const std::string written(text_of(name.ptr()));
+  modules.add(name);
+  modules.add(py::str(written.substr(0, written.find('.'))));
+  std::string package(text_of(PyDict_GetItemString(globals.ptr(), "__package__")));
+  for (; !package.empty(); package.resize(package.rfind('.') == std::string::npos ? 0 : package.rfind('.'))) {
+    modules.add(py::str(written.empty() ? package : std::string(package).append(".").append(written)));
+  }
+}
+
+// The keys of sys.modules that a piece of code may have looked up.
+void add_modules(py::set& modules, const CodeSet::Member& member) {
+  py::set names;
+  member.collect(Role::Import, names);
+  for (const py::handle name : names) add_import(modules, name, member.globals);
+  names.clear();
+  member.collect(Role::Attribute, names);
+  member.collect(Role::Global, names);
+  if (names.contains("modules") || names.contains("import_module")) member.collect(Role::Text, modules);
+  if (names.contains("warn")) modules.add("warnings");  // its filters decide what a warning does
+}
+
 }  // namespace
 
-// Walks outwards from the roots and from the globals that the code names. It follows every attribute of an instance,
-// since code can compute a name. Of a module or a class it follows the names that the code or the state spells out.
+// Walks outwards from the roots and from the globals that the code names. It follows every attribute of an instance.
+// Of a module or a class, which lead to most of the process, it follows only the names that the code used.
 class SnapshotBuilder {
  public:
-  SnapshotBuilder(Snapshot& snapshot, const CodeSet& code) : out_(snapshot), code_(code) {
-    for (const CodeSet::Member& member : code.members()) member.collect(Role::Attribute, code_names_);
-    names_ = code_names_.attr("copy")();
-  }
+  SnapshotBuilder(Snapshot& snapshot, const CodeSet& code)
+      : out_(snapshot), code_(code), names_(code.attribute_names()) {}
 
   void build(const std::vector<Snapshot::Root>& roots) {
-    do {
-      out_ = Snapshot();
-      out_.extras_ = {code_names_.contains("_version"), code_names_.contains("grad")};
-      const py::object names = owned(PyFrozenSet_New(names_.ptr()));
-      out_.filters_ = {{}, {names}, {names, true}};
-      for (const Snapshot::Root& root : roots) named_.push_back({root.object, {-1, py::str(root.name), true}, true});
-      add_globals();
-      drain();
-    } while (names_more_entries());
+    if (names_.contains("warn")) names_.add("filters");
+    out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
+                    names_.contains("_base") || names_.contains("is_leaf")};
+    out_.filters_ = {{},
+                     {names_},
+                     {set_of({"__slotnames__", "__warningregistry__", "__annotations__"}), NameFilter::Mode::Except},
+                     {{}, NameFilter::Mode::Oldest},
+                     {set_of({"level", "disabled", "parent", "manager", "_disable"})}};
+    for (const Snapshot::Root& root : roots) follow(root.object, {-1, py::str(root.name), true}, true);
+    add_globals();
+    // What the code names is visited first, so that an object counts as named if any way to it is.
+    while ((!named_.empty() || !unnamed_.empty()) && out_.nodes_.size() < kMostNodes) {
+      std::deque<Visit>& queue = named_.empty() ? unnamed_ : named_;
+      const Visit next = std::move(queue.front());
+      queue.pop_front();
+      visit(next);
+    }
+    if (out_.nodes_.size() >= kMostNodes) {
+      out_.objection_ = {"it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
+    }
+    for (const py::object& getter : code_.getters()) {
+      if (py::object value = ask(getter)) out_.answers_.emplace_back(getter, std::move(value));
+    }
     out_.watch_dicts();
   }
 
@@ -53,8 +96,8 @@ class SnapshotBuilder {
   struct Visit {
     PyObject* object;
     Snapshot::Origin origin;
-    bool named;                  // the code that ran spells out every attribute on the way to it
-    bool is_attributes = false;  // it is a dict whose keys are attribute names
+    bool named;  // the code that ran used every attribute on the way to it
+    Use use = Use::Container;
   };
 
   void add_globals() {
@@ -67,66 +110,29 @@ class SnapshotBuilder {
     for (const CodeSet::Member& member : code_.members()) {
       member.collect(Role::Global, names_in(member.globals.ptr()));
       member.collect(Role::Global, names_in(PyModule_GetDict(builtins.ptr())));
-      py::set imports;
-      py::set attributes;
-      member.collect(Role::Import, imports);
-      member.collect(Role::Attribute, attributes);
-      py::set& modules = names_in(PyImport_GetModuleDict());
-      for (const py::handle name : imports) add_import(modules, name, member.globals);
-      if (attributes.contains("modules")) member.collect(Role::Attribute, modules);  // sys.modules["name"]
+      add_modules(names_in(PyImport_GetModuleDict()), member);
     }
     for (const auto& [dict, names] : by_dict) {
-      out_.kept_.push_back(borrowed(dict));
+      out_.held_.push_back(borrowed(dict));
       out_.filters_.push_back({names});
-      add_entries({dict, {-1, {}, false}, true, true}, out_.filters_.size() - 1);
+      add_entries({dict, {-1, {}, false}, true, Use::Attributes}, out_.filters_.size() - 1);
     }
   }
 
-  // The name may be relative to any package around the code.
-  static void add_import(py::set& modules, const py::handle& name, const py::object& globals) {
-    const std::string written(text_of(name.ptr()));
-    modules.add(name);
-    modules.add(py::str(written.substr(0, written.find('.'))));
-    std::string package(text_of(PyDict_GetItemString(globals.ptr(), "__package__")));
-    for (; !package.empty(); package.resize(package.rfind('.') == std::string::npos ? 0 : package.rfind('.'))) {
-      modules.add(py::str(written.empty() ? package : std::string(package).append(".").append(written)));
-    }
+  void follow(PyObject* object, Snapshot::Origin origin, bool named, Use use = Use::Container) {
+    if (!object || is_value(object) || out_.index_.contains(object)) return;
+    (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use});
   }
 
-  // What the code names is visited first, so that an object counts as named if any way to it is.
-  void drain() {
-    while (!named_.empty() || !unnamed_.empty()) {
-      std::deque<Visit>& queue = named_.empty() ? unnamed_ : named_;
-      const Visit next = std::move(queue.front());
-      queue.pop_front();
-      if (out_.nodes_.size() < kMostNodes) {
-        visit(next);
-      } else if (!out_.objection_) {
-        out_.objection_ = {"it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
-      }
+  // Any large integer may be the id() of an argument.
+  void note_ids(PyObject* value) {
+    if (PyTuple_CheckExact(value)) {
+      for (const py::handle item : py::handle(value)) note_ids(item.ptr());
+    } else if (PyLong_CheckExact(value)) {
+      int overflow = 0;
+      const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+      if (number > (1 << 24)) out_.ids_.insert(number);
     }
-  }
-
-  // A string in the state may be what getattr is given, so it can widen what was followed.
-  bool names_more_entries() const {
-    const py::object& before = out_.filters_[kModuleEntries].names;
-    if (py::len(names_) == py::len(before)) return false;
-    const py::object added = names_ - before;
-    return std::any_of(out_.nodes_.begin(), out_.nodes_.end(), [&](const Snapshot::Node& node) {
-      if (node.filter != kModuleEntries && node.filter != kClassEntries) return false;
-      return std::any_of(added.begin(), added.end(),
-                         [&](py::handle n) { return PyDict_Contains(node.object, n.ptr()) == 1; });
-    });
-  }
-
-  void follow(PyObject* object, Snapshot::Origin origin, bool named, bool is_attributes = false) {
-    if (!object) return;
-    if (PyUnicode_CheckExact(object) && PyUnicode_GET_LENGTH(object) <= kLongestName &&
-        PyUnicode_IsIdentifier(object)) {
-      names_.add(py::handle(object));
-    }
-    if (is_value(object) || out_.index_.contains(object)) return;
-    (named ? named_ : unnamed_).push_back({object, std::move(origin), named, is_attributes});
   }
 
   // Adds a node, and returns its index. What it read stays in `reading_`.
@@ -141,7 +147,9 @@ class SnapshotBuilder {
     for (PyObject* object : reading_.objects) {
       out_.objects_.push_back(object);
       out_.by_value_.push_back(object && is_value(object));
-      if (out_.by_value_.back()) out_.kept_.push_back(borrowed(object));
+      if (!out_.by_value_.back()) continue;
+      out_.values_.push_back(borrowed(object));
+      note_ids(object);
     }
     return static_cast<int32_t>(out_.nodes_.size()) - 1;
   }
@@ -153,19 +161,19 @@ class SnapshotBuilder {
       PyObject* value = reading_.objects[i + 1];
       const bool is_plain_key = is_value(key);
       if (!is_plain_key) follow(key, {node, {}, false}, at.named);
-      if (!at.is_attributes || !PyUnicode_CheckExact(key)) {
+      if (at.use == Use::Container || !PyUnicode_CheckExact(key)) {
         follow(value, {node, is_plain_key ? borrowed(key) : py::ellipsis(), false}, at.named);
         continue;
       }
       const std::string_view name = text_of(key);
-      const bool spelled = filter > kClassEntries || has_name(code_names_, key) || PyUnicode_IsIdentifier(key) == 0;
-      if (!spelled && is_bookkeeping(name)) continue;
-      // The interpreter calls special methods by itself. Other special attributes count only if they are named.
-      const bool is_special = filter == kClassEntries && name.starts_with("__") && !has_name(names_, key);
-      if (is_special && kind_of(value) != Kind::Function && kind_of(value) != Kind::Holder) continue;
-      const bool is_part = is_module_type(Py_TYPE(value));
-      follow(value, {node, holds_attributes(name) ? py::object() : borrowed(key), true},
-             at.named && (spelled || is_special || is_part), holds_attributes(name) && PyDict_Check(value));
+      const bool used = filter >= kGlobals || has_name(names_, key);
+      // The interpreter calls special methods by itself.
+      const bool is_special = name.starts_with("__") && (PyFunction_Check(value) || kind_of(value) == Kind::Holder);
+      if (!used && (at.use == Use::Namespace ? !is_special : is_bookkeeping(name))) continue;
+      const bool is_flattened = holds_attributes(name) && PyDict_Check(value);
+      follow(value, {node, is_flattened ? py::object() : borrowed(key), true},
+             at.named && (used || is_special || is_module_type(Py_TYPE(value))),
+             is_flattened ? Use::Attributes : Use::Container);
     }
   }
 
@@ -178,20 +186,23 @@ class SnapshotBuilder {
 
   void add_attributes(const Visit& at, Kind kind) {
     const int32_t node = add_node(at, kind, Facet::Attributes);
-    follow(reading_.objects[0], {node, {}, false}, at.named, true);
+    PyObject* dict = reading_.objects[0];
     for_each_slot(at.object, [&](const char* name, PyObject* value) {
-      follow(value, {node, py::str(name), true}, at.named && code_names_.contains(name));
+      follow(value, {node, py::str(name), true}, at.named && names_.contains(name));
     });
+    // A logger leads to every other logger and its streams. Only whether it would emit matters.
+    if (dict && is_logging_type(Py_TYPE(at.object)))
+      return add_entries({dict, {node, {}, false}, false, Use::Attributes}, kLoggerLevels);
+    follow(dict, {node, {}, false}, at.named, Use::Attributes);
   }
 
   void add_function(const Visit& at) {
     const auto* function = reinterpret_cast<PyFunctionObject*>(at.object);
     const bool ran = code_.ran(function->func_code);
-    if (!ran && !function->func_dict) return;
-    const int32_t node = add_node(at, Kind::Function, Facet::Contents);
-    out_.kept_.push_back(borrowed(function->func_code));
-    follow(function->func_dict, {node, {}, false}, at.named || ran, true);
+    const int32_t node = add_node(at, Kind::Function, ran ? Facet::Contents : Facet::Attributes);
+    follow(function->func_dict, {node, {}, false}, at.named || ran, Use::Attributes);
     if (!ran) return;
+    out_.held_.push_back(borrowed(function->func_code));
     const py::object variables = borrowed(function->func_code).attr("co_freevars");
     for (size_t i = 2; i < reading_.objects.size(); ++i) {
       const py::object label = i < kFirstCell ? py::str("defaults") : py::object(variables[py::int_(i - kFirstCell)]);
@@ -201,8 +212,10 @@ class SnapshotBuilder {
 
   int32_t add_contents(const Visit& at, Kind kind) {
     const int32_t node = add_node(at, kind, Facet::Contents);
-    if (!reading_.readable)
+    if (!reading_.readable) {
       object_to(at, node, std::string("a ") + Py_TYPE(at.object)->tp_name + " whose state respool cannot read");
+    }
+    out_.has_buffers_ |= kind == Kind::Bytes;
     const bool has_positions = kind == Kind::List || kind == Kind::Tuple;
     const bool calls_from_c = kind == Kind::Holder || kind == Kind::Dict;
     for (size_t i = 0; i < reading_.objects.size(); ++i) {
@@ -210,7 +223,8 @@ class SnapshotBuilder {
       // The tracer does not see what a partial calls.
       if (calls_from_c && objection_to(item))
         object_to(at, node, "which calls a C function that respool cannot see into");
-      follow(item, {node, has_positions ? py::int_(i) : py::object(), false}, at.named, kind == Kind::Tensor);
+      follow(item, {node, has_positions ? py::int_(i) : py::object(), false}, at.named,
+             kind == Kind::Tensor ? Use::Attributes : Use::Container);
     }
     return node;
   }
@@ -223,17 +237,52 @@ class SnapshotBuilder {
                        name ? code_.find(name.ptr()) : Site{}};
   }
 
+  // The tracer judges the calls of C functions that Python makes. That leaves those that are handed to `map` or
+  // `partial`, and the object of a bound one, such as a list's `append`.
+  void add_builtin(const Visit& at) {
+    PyObject* self = reinterpret_cast<PyCFunctionObject*>(at.object)->m_self;
+    const Kind kind = self ? kind_of(self) : Kind::Token;
+    const int32_t node = kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque
+                             ? add_node(at, Kind::Builtin, Facet::Contents)
+                             : add_contents(at, Kind::Builtin);
+    if (reaches_the_world(at.object)) object_to(at, node, "which reads or changes what respool cannot see");
+  }
+
+  void add_namespace(const Visit& at, Kind kind) {
+    const int32_t node = add_contents(at, kind);
+    PyObject* dict =
+        kind == Kind::Class ? reinterpret_cast<PyTypeObject*>(at.object)->tp_dict : PyModule_GetDict(at.object);
+    // Torch and the standard library rebind their own globals as they please.
+    const std::string file(kind == Kind::Module ? text_of(PyDict_GetItemString(dict, "__file__")) : "");
+    const bool is_stable = kind == Kind::Class || (!file.empty() && !is_library(file));
+    add_entries({dict, {node, {}, false}, at.named, Use::Namespace}, is_stable ? kAllButCaches : kNamedEntries);
+  }
+
+  // An lru_cache may grow, but what it held must still be there.
+  void add_memo(const Visit& at) {
+    out_.held_.push_back(borrowed(at.object));
+    const MemoContents memo = memo_of(at.object);
+    if (!memo.table) return;
+    const int32_t node = add_node({memo.table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
+    for (PyObject* link : memo.links) out_.held_.push_back(borrowed(link));
+    for (PyObject* result : memo.results) follow(result, {node, py::ellipsis(), false}, false);
+  }
+
   void visit(const Visit& at) {
     PyObject* object = at.object;
     if (!out_.index_.emplace(object, out_.index_.size()).second) return;
     const Kind kind = kind_of(object);
-    if (kind != Kind::Tensor && has_attributes(object, kind)) add_attributes(at, kind);
+    const bool is_instance = has_attributes(object, kind);
+    if (is_instance && kind != Kind::Tensor) add_attributes(at, kind);
     switch (kind) {
       case Kind::Value:
       case Kind::Plain:
         break;
       case Kind::Token:
-        out_.kept_.push_back(borrowed(object));
+        out_.held_.push_back(borrowed(object));
+        break;
+      case Kind::Memo:
+        add_memo(at);
         break;
       case Kind::Dict:
         add_dict(at);
@@ -254,35 +303,14 @@ class SnapshotBuilder {
     if (kind == Kind::Tensor) out_.storages_.emplace(storage_identity(object), object);
     if (kind == Kind::Generator) out_.generators_.insert(generator_identity(object));
     PyTypeObject* type = Py_TYPE(object);
-    if (!(type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) && kind != Kind::Opaque && has_methods_that_matter(object, kind)) {
+    if (is_instance || (kind != Kind::Token && kind != Kind::Opaque && native_base(type) != type)) {
       follow(as_object(type), {-1, py::str(type->tp_name), true}, at.named);
     }
   }
 
-  static bool has_methods_that_matter(PyObject* object, Kind kind) {
-    return kind != Kind::Token || has_attributes(object, kind);
-  }
-
-  // The tracer judges calls of C functions. What is left is the object of a bound one, such as a list's `append`.
-  void add_builtin(const Visit& at) {
-    PyObject* self = reinterpret_cast<PyCFunctionObject*>(at.object)->m_self;
-    const Kind kind = self ? kind_of(self) : Kind::Token;
-    if (kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque)
-      return out_.kept_.push_back(borrowed(at.object));
-    add_contents(at, Kind::Builtin);
-  }
-
-  void add_namespace(const Visit& at, Kind kind) {
-    const int32_t node = add_contents(at, kind);
-    PyObject* dict =
-        kind == Kind::Class ? reinterpret_cast<PyTypeObject*>(at.object)->tp_dict : PyModule_GetDict(at.object);
-    add_entries({dict, {node, {}, false}, at.named, true}, kind == Kind::Class ? kClassEntries : kModuleEntries);
-  }
-
   Snapshot& out_;
   const CodeSet& code_;
-  py::set code_names_;
-  py::set names_;  // those, and the strings in the state
+  py::set names_;
   std::deque<Visit> named_;
   std::deque<Visit> unnamed_;
   Reading reading_;

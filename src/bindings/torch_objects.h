@@ -4,6 +4,7 @@
 #include <exception>
 #include <vector>
 
+#include "bindings/probes.h"
 #include "bindings/python.h"
 
 namespace at {
@@ -30,12 +31,19 @@ const void* generator_identity(PyObject* generator);
 struct TensorExtras {
   bool version = false;
   bool grad = false;
+  bool view = false;
+
+  bool any() const { return version || grad || view; }
 };
 
 // Appends all that Python can learn about a tensor, apart from its values and where they are.
 void append_layout(PyObject* tensor, std::vector<int64_t>& key);
 void append_location(PyObject* tensor, std::vector<int64_t>& key);
 void append_extras(PyObject* tensor, TensorExtras extras, std::vector<int64_t>& key);
+
+// Probes all that `append_layout` and `append_location` read. False, with nothing added, if that is not in plain
+// memory.
+bool probe_tensor(PyObject* tensor, Probes& probes);
 
 // The TorchFunctionModes that are active, such as a default device.
 std::vector<PyObject*> function_modes();

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "bindings/builtin_rules.h"
-#include "bindings/traps.h"
+#include "bindings/torch_objects.h"
 
 namespace respool {
 namespace {
@@ -23,26 +23,52 @@ Tracer::Tracer(std::span<const Input> inputs) : recorder_(inputs, [this] { retur
 
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
-  if (frames_.empty()) return {};
+  if (frames_.empty() || recorder_.refusal()) return {};  // after a refusal, frames are not kept track of
   const auto is_model = [&](const auto& entry) { return code_.members()[entry.second].info->is_model; };
   const auto in_model = std::find_if(frames_.rbegin(), frames_.rend(), is_model);
   const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;
   return {scope_, code_.members()[member].info->file, PyFrame_GetLineNumber(frame)};
 }
 
+bool is_compiling() {
+  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+}
+
+void Tracer::on_call(PyFrameObject* frame) {
+  if (is_compiling()) recorder_.refuse({"it calls code under torch.compile", "Leave out torch.compile.", locate()});
+  frames_.emplace_back(frame, code_.add(frame));
+}
+
+void Tracer::on_builtin(PyObject* builtin) {
+  if (std::optional<Refusal> refusal = objection_to(builtin)) {
+    refusal->site = locate();
+    recorder_.refuse(std::move(*refusal));
+  } else if (is_getter(builtin)) {
+    code_.add_getter(builtin);
+  }
+}
+
+void Tracer::on_raw_access(std::string_view method, PyObject* tensor) {
+  if (recorder_.inside_op()) return;
+  if (method == "tolist") return recorder_.note_read(tensor_of(tensor));
+  recorder_.refuse({"it reaches a tensor's memory through ." + std::string(method) + "()",
+                    "Move that code into a small module of its own: the modules around it then replay.", locate()});
+}
+
+void Tracer::on_attribute(PyObject* name) {
+  if (PyUnicode_CheckExact(name) && !recorder_.inside_op()) code_.add_computed_name(name);
+}
+
 int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argument) {
   Tracer* tracer = tracing;
-  if (!tracer || tracer->recorder_.inside_op()) return 0;
+  if (!tracer || tracer->recorder_.inside_op() || tracer->recorder_.refusal()) return 0;
   try {
     if (event == PyTrace_CALL) {
-      tracer->frames_.emplace_back(frame, tracer->code_.add(frame));
+      tracer->on_call(frame);
     } else if (event == PyTrace_RETURN && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
       tracer->frames_.pop_back();
-    } else if (event == PyTrace_C_CALL && !tracer->recorder_.refusal()) {
-      if (std::optional<Refusal> refusal = objection_to(argument)) {
-        refusal->site = tracer->locate();
-        tracer->recorder_.refuse(std::move(*refusal));
-      }
+    } else if (event == PyTrace_C_CALL) {
+      tracer->on_builtin(argument);
     }
   } catch (const std::exception& error) {
     tracer->recorder_.refuse({std::string("tracing failed: ") + error.what(), "", {}});
@@ -52,14 +78,15 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
 
 int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   Tracer* tracer = tracing;
-  if (event == PyTrace_LINE && tracer && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
+  if (event == PyTrace_LINE && tracer && !tracer->recorder_.refusal() && !tracer->frames_.empty() &&
+      tracer->frames_.back().first == frame) {
     tracer->code_.add_line(tracer->frames_.back().second, PyFrame_GetLineNumber(frame));
   }
   return 0;
 }
 
 py::object Tracer::run(const std::function<py::object()>& call) {
-  const Traps traps(recorder_, [this] { return locate(); });
+  const Traps traps(*this);
   PyThreadState* thread = PyThreadState_Get();
   // Inside a debugger's or a profiler's own callback, Python reports nothing.
   if (thread->tracing) recorder_.refuse({"it is called from a debugger's prompt", "", {}, true});

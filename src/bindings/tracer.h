@@ -1,13 +1,14 @@
 #pragma once
 
 #include "bindings/code_set.h"
+#include "bindings/traps.h"
 #include "engine/recorder.h"
 
 namespace respool {
 
 // Watches one call from both sides: the recorder gets its ops, and Python's tracing hooks the lines that it runs
 // and the C functions that this calls. Neither changes what the call does.
-class Tracer {
+class Tracer final : Traps::Listener {
  public:
   explicit Tracer(std::span<const Input> inputs);
 
@@ -22,6 +23,10 @@ class Tracer {
  private:
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
+  void on_call(PyFrameObject* frame);
+  void on_builtin(PyObject* builtin);
+  void on_raw_access(std::string_view method, PyObject* tensor) override;
+  void on_attribute(PyObject* name) override;
   Site locate() const;
 
   CodeSet code_;
@@ -29,5 +34,8 @@ class Tracer {
   int32_t scope_ = -1;
   Recorder recorder_;
 };
+
+// True while torch.compile evaluates Python's frames in its place.
+bool is_compiling();
 
 }  // namespace respool

@@ -2,69 +2,80 @@
 
 #include <array>
 
-#include "bindings/torch_objects.h"
-
 namespace respool {
 namespace {
 
-constexpr std::array<const char*, 6> kMethods = {"tolist",         "numpy",           "data_ptr",
-                                                 "const_data_ptr", "untyped_storage", "storage_offset"};
+constexpr size_t kTensorMethods = 6;  // the first of these; the others are built-in functions
+constexpr std::array kTrapped = {"tolist",         "numpy",   "data_ptr", "const_data_ptr", "untyped_storage",
+                                 "storage_offset", "getattr", "hasattr",  "setattr",        "delattr"};
 
-// The C function behind a method is swapped, not the class's attribute: the guards would take that for a change.
+// The C function behind a name is swapped, not the attribute: the guards would take that for a change.
 struct Patch {
   PyMethodDef* definition = nullptr;
   PyCFunction original = nullptr;
 };
 
-std::array<Patch, kMethods.size()> patches;
-int threads_recording = 0;
-thread_local Traps* armed = nullptr;
+std::array<Patch, kTrapped.size()> patches;
+int threads_trapping = 0;
+thread_local Traps::Listener* armed = nullptr;
+
+template <typename... Arguments>
+PyObject* call_original(size_t index, Arguments... arguments) {
+  return reinterpret_cast<PyObject* (*)(Arguments...)>(reinterpret_cast<void*>(patches[index].original))(arguments...);
+}
 
 template <size_t kIndex, typename... Arguments>
-PyObject* trapped(PyObject* self, Arguments... arguments) {
-  if (armed) armed->spring(kMethods[kIndex], tensor_of(self));
-  using Method = PyObject* (*)(PyObject*, Arguments...);
-  return reinterpret_cast<Method>(reinterpret_cast<void*>(patches[kIndex].original))(self, arguments...);
+PyObject* trapped_method(PyObject* self, Arguments... arguments) {
+  if (armed) armed->on_raw_access(kTrapped[kIndex], self);
+  return call_original(kIndex, self, arguments...);
 }
 
 template <size_t kIndex>
-void install(const py::handle& tensor_class) {
-  const py::object method = py::getattr(tensor_class, kMethods[kIndex], py::none());
-  if (Py_TYPE(method.ptr()) != &PyMethodDescr_Type) return;
-  PyMethodDef* definition = reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method;
-  patches[kIndex] = {definition, definition->ml_meth};
-  definition->ml_meth =
-      definition->ml_flags & METH_KEYWORDS
-          ? reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(trapped<kIndex, PyObject*, PyObject*>))
-          : trapped<kIndex, PyObject*>;
+PyObject* trapped_builtin(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
+  if (armed && count >= 2) armed->on_attribute(arguments[1]);
+  return call_original(kIndex, module, arguments, count);
+}
+
+// Null if this version has no such function, or something has replaced it by Python code, which is traced.
+PyMethodDef* definition_of(size_t index) {
+  static const py::handle tensor_class = py::object(py::module_::import("torch._C").attr("TensorBase")).release();
+  static const py::handle builtins = py::module_::import("builtins").release();
+  const py::object found = py::getattr(index < kTensorMethods ? tensor_class : builtins, kTrapped[index], py::none());
+  if (Py_TYPE(found.ptr()) == &PyMethodDescr_Type) return reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method;
+  const bool is_builtin = PyCFunction_Check(found.ptr()) && PyCFunction_GET_FLAGS(found.ptr()) == METH_FASTCALL;
+  return is_builtin ? reinterpret_cast<PyCFunctionObject*>(found.ptr())->m_ml : nullptr;
+}
+
+template <size_t kIndex>
+void install() {
+  PyMethodDef* definition = definition_of(kIndex);
+  if (!definition) return;
+  void* trap = reinterpret_cast<void*>(trapped_builtin<kIndex>);
+  if (kIndex < kTensorMethods) {
+    trap = definition->ml_flags & METH_KEYWORDS ? reinterpret_cast<void*>(trapped_method<kIndex, PyObject*, PyObject*>)
+                                                : reinterpret_cast<void*>(trapped_method<kIndex, PyObject*>);
+  }
+  patches[kIndex] = {definition, std::exchange(definition->ml_meth, reinterpret_cast<PyCFunction>(trap))};
 }
 
 template <size_t... kIndices>
 void install_all(std::index_sequence<kIndices...>) {
-  static const py::handle tensor_class = py::object(py::module_::import("torch._C").attr("TensorBase")).release();
-  (install<kIndices>(tensor_class), ...);
+  (install<kIndices>(), ...);
 }
 
 }  // namespace
 
-Traps::Traps(Recorder& recorder, std::function<Site()> locate) : recorder_(recorder), locate_(std::move(locate)) {
-  if (threads_recording++ == 0) install_all(std::make_index_sequence<kMethods.size()>());
-  armed = this;
+Traps::Traps(Listener& listener) {
+  if (threads_trapping++ == 0) install_all(std::make_index_sequence<kTrapped.size()>());
+  armed = &listener;
 }
 
 Traps::~Traps() {
   armed = nullptr;
-  if (--threads_recording > 0) return;
+  if (--threads_trapping > 0) return;
   for (const Patch& patch : patches) {
     if (patch.definition) patch.definition->ml_meth = patch.original;
   }
-}
-
-void Traps::spring(std::string_view method, const at::Tensor& tensor) {
-  if (recorder_.inside_op()) return;
-  if (method == "tolist") return recorder_.note_read(tensor);
-  recorder_.refuse({"it reaches a tensor's memory through ." + std::string(method) + "()",
-                    "Move that code into a small module of its own: the modules around it then replay.", locate_()});
 }
 
 }  // namespace respool

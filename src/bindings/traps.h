@@ -1,23 +1,26 @@
 #pragma once
 
-#include "engine/recorder.h"
+#include "bindings/python.h"
 
 namespace respool {
 
-// While it lives, tells this thread's recorder of the tensor methods that reach memory behind the dispatcher's back:
-// `tolist` is a host read, and a raw pointer is a refusal. It also catches calls that come from C, as Triton's do.
+// While it lives, reports this thread's calls of a few C functions together with their arguments, which Python's
+// hooks do not give. It also catches calls that come from C, as Triton's do.
 class Traps {
  public:
-  Traps(Recorder& recorder, std::function<Site()> locate);
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    // A tensor method that reaches memory behind the dispatcher's back, such as `tolist` or `data_ptr`.
+    virtual void on_raw_access(std::string_view method, PyObject* tensor) = 0;
+    // getattr and its kin, whose name may have been computed.
+    virtual void on_attribute(PyObject* name) = 0;
+  };
+
+  explicit Traps(Listener& listener);
   Traps(const Traps&) = delete;
   Traps& operator=(const Traps&) = delete;
   ~Traps();
-
-  void spring(std::string_view method, const at::Tensor& tensor);
-
- private:
-  Recorder& recorder_;
-  std::function<Site()> locate_;
 };
 
 }  // namespace respool

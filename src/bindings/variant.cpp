@@ -45,6 +45,10 @@ Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder&
   relation_ = relation_to_state(key);
   for (BufferId buffer : program.changed_buffers()) {
     if (buffer < std::ssize(key.inputs())) continue;
+    // A storage stops being resizable when NumPy gets a view of it.
+    if (state_.has_buffers() && !program.sources()[buffer].state._unsafe_get_target()->resizable()) {
+      throw Refusal{"it writes to a tensor whose memory it can also read as a NumPy array", "", {}};
+    }
     for (PyObject* tensor : state_.tensors_on(program.sources()[buffer].state._unsafe_get_target())) {
       written_state_.push_back(tensor);
     }
@@ -69,7 +73,9 @@ void Variant::check_sources(const Recording& recording) const {
 // An argument may be part of the state. The recording cannot tell by which way the code then reached it.
 std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
   std::vector<int64_t> relation;
-  for (PyObject* object : key.arguments().objects) relation.push_back(state_.index_of(object));
+  for (PyObject* object : key.arguments().objects) {
+    relation.push_back(state_.knows_id_of(object) ? reinterpret_cast<int64_t>(object) : state_.index_of(object));
+  }
   for (const Input& input : key.inputs()) {
     relation.push_back(
         state_.has_storage(input.storage.unsafeGetStorageImpl()) ? reinterpret_cast<int64_t>(input.address()) : 0);

@@ -17,8 +17,6 @@ class Variant {
 
   bool has_signature(const Signature& signature) const { return signature_ == signature; }
 
-  bool shares_signature(const Variant& other) const { return signature_ == other.signature_; }
-
   // For a call with its signature: whether the other guards hold.
   bool accepts(const CallKey& key);
 
@@ -44,6 +42,7 @@ class Variant {
   bool is_trusted() const { return trusted_; }
   int64_t replays() const { return replays_; }
   int64_t op_count() const { return op_count_; }
+  const Snapshot& state() const { return state_; }
   py::dict describe() const;
 
  private:

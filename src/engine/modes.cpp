@@ -7,6 +7,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/forward_grad.h>
 
 #include <cfenv>
 
@@ -71,6 +72,7 @@ const char* blocking_mode() {
   using c10::DispatchKey;
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   if (c10::impl::TorchDispatchModeTLS::any_modes_set()) return "a TorchDispatchMode is active";
+  if (torch::autograd::ForwardADLevel::try_get_by_idx(0)) return "forward-mode differentiation is on";
   if (keys.included_.has(DispatchKey::Tracer)) return "torch.jit.trace is running";
   constexpr c10::DispatchKeySet transforms({DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::Functionalize,
                                             DispatchKey::VmapMode, DispatchKey::Fake, DispatchKey::PreDispatch});

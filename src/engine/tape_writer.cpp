@@ -41,6 +41,7 @@ void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue
 int TapeWriter::add_argument(Pending& pending, const at::Tensor& tensor, bool written) {
   if (!tensor.defined()) return -1;
   if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
+    if (!caller_has_grad_) throw Unrecordable{"it switches gradients on", "Move that part into a module of its own."};
     throw Unrecordable{"gradients are on", "Call it under torch.no_grad() or torch.inference_mode().", true};
   }
   // Kernels ask whether two arguments are the same tensor, and take other paths if so.

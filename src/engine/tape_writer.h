@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/GradMode.h>
+
 #include "engine/aten_call.h"
 #include "engine/buffer_table.h"
 
@@ -34,6 +36,7 @@ class TapeWriter {
 
   Recording recording_;
   BufferTable buffers_;
+  bool caller_has_grad_ = c10::GradMode::is_enabled();
 };
 
 }  // namespace respool

@@ -42,7 +42,7 @@ class Backoff {
 
  private:
   static constexpr int64_t kFirstRest = 32;
-  static constexpr int64_t kLongestRest = 2048;
+  static constexpr int64_t kLongestRest = 32768;
 
   int strikes_ = 0;
   int64_t rest_left_ = 0;
