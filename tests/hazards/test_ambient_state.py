@@ -298,11 +298,14 @@ def test_r15_a_weight_that_changes_between_autocast_blocks(device):
 
 
 def test_r15_a_weight_that_changes_inside_an_autocast_block(device):
-    twins = Twins(layers().to(device))
-    with torch.autocast(device, torch.bfloat16):
-        for _ in range(8):
-            twins(torch.randn(4, 16, device=device))
-            twins.edit(lambda model: model[-2].weight.mul_(2))
+    """respool casts the weight as it is now, where eager's cache would keep a stale cast."""
+    twins, x = Twins(layers().to(device)), torch.randn(4, 16, device=device)
+    results = []
+    for model, cache in ((twins.fast, True), (twins.plain, False)):
+        with torch.autocast(device, torch.bfloat16, cache_enabled=cache):
+            results.append([(model(x), model[-2].weight.mul_(2))[0] for _ in range(8)])
+    assert_same(*results)
+    assert twins.replayed == 8 - WARM_UP
 
 
 def test_r15_gradients_are_switched_on_and_off(device):

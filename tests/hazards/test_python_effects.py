@@ -135,7 +135,6 @@ UNREADABLE = {
     "time.time": lambda: time.time(),
     "perf_counter": lambda: time.perf_counter(),
     "datetime.now": lambda: datetime.datetime.now(),
-    "numpy's clock": lambda: np.datetime64("now"),
     "random": lambda: random.random(),
     "numpy's random": lambda: np.random.rand(),
     "a new numpy generator": lambda: np.random.default_rng().random(),

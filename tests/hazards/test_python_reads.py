@@ -275,11 +275,10 @@ def a_single_dispatch_registry(patch):
 
 
 @guarded
-def a_registered_key(patch):
-    cell = ctypes.c_double(2.0)
-    address = ctypes.addressof(cell)
-    read = respool.register_key(lambda: ctypes.c_double.from_address(address).value)
-    return read, lambda: setattr(cell, "value", 3.0)
+def a_registered_key_for_state_inside_c(patch):
+    interface, config = abc.ABCMeta("Interface", (), {}), new_class()()
+    read = respool.register_key(lambda: 2.0 + isinstance(config, interface))
+    return read, lambda: interface.register(type(config))
 
 
 @elusive
@@ -352,12 +351,6 @@ def the_level_of_a_logger(patch):
 def a_lock_that_is_taken(patch):
     lock = threading.Lock()
     return lambda: 2.0 + lock.locked(), lock.acquire
-
-
-@elusive
-def a_virtual_subclass(patch):
-    interface, config = abc.ABCMeta("Interface", (), {}), new_class()()
-    return lambda: 2.0 + isinstance(config, interface), lambda: interface.register(type(config))
 
 
 @elusive
