@@ -86,6 +86,17 @@ def test_r6_a_new_callback_at_the_address_of_an_old_one():
     twins(torch.randn(4), lambda y, scale=3: y / scale)
 
 
+def test_r6_a_new_number_at_the_address_of_an_old_one():
+    scales = [None]
+    twins = Twins(lambda x: x * scales[0] + 1)
+    x = torch.randn(4)
+    for text in ["2"] * 8 + ["3"] * 8:
+        scales[0] = None
+        scales[0] = float(text)
+        twins(x)
+    assert twins.replayed == 2 * (8 - WARM_UP)
+
+
 def test_r6_a_store_that_the_interpreter_has_specialised():
     class Config:
         scale = 1.0

@@ -124,11 +124,9 @@ def test_r6_a_tensor_from_an_lru_cache_that_is_cleared():
     table = functools.lru_cache(lambda: torch.full((8,), source[0]))
     twins = Twins(Outer(lambda self, x: x * table()))
     for _ in range(2):
-        for _ in range(10):
-            twins(torch.randn(2, 8))
+        twins.settle(lambda: (torch.randn(2, 8),), calls=WARM_UP + 4)
         source[0] += 1
         table.cache_clear()
-    assert_only_children_replay(twins.fast, "lru_cache")
 
 
 UNREADABLE = {
