@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from twins import Twins, assert_same, summary
 
@@ -156,7 +157,18 @@ def run(model, script, dtype, device):
             sharing = [storages.index(storage) for storage in storages]
             state = model.memory.clone(), [table.clone() for table in model.tables.values()], model.calls
             history.append(dict(outputs=outputs, arguments=arguments, sharing=sharing, state=state))
-    return [*history, torch.rand(4, device=device)]
+    return [*map(with_one_nan, history), torch.rand(4, device=device)]
+
+
+def with_one_nan(record):
+    """Which NaN an op gives is not promised, only that it gives one."""
+
+    def settle(tensor):
+        return tensor.stride(), torch.where(
+            tensor != tensor, torch.nan, tensor
+        ) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(torch.Tensor, settle, record)
 
 
 def test_generated_modules_equal_their_twins(device):

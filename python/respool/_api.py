@@ -1,5 +1,6 @@
 """accelerate, explain, restore and register_key."""
 
+import inspect
 import os
 import reprlib
 import warnings
@@ -60,6 +61,7 @@ def accelerate(
 
 def explain(target: object) -> Explanation:
     """What replays, what does not and why, and what it gained. Print it, or call `to_dict()`."""
+    target = target.__func__ if inspect.ismethod(target) else target
     parts = _parts("explain", target)
     problem = next((_entries.unavailable[part] for part in parts if part in _entries.unavailable), None)
     regions = [(path, entry.is_root, entry.describe()) for path, entry in _entries.named_entries(target)]
@@ -82,6 +84,12 @@ def register_key(key: _Key) -> _Key:
     """Adds the value of `key()` to the guards of every plan, for state that respool cannot see. Returns `key`."""
     if not callable(key):
         raise TypeError(f"respool.register_key takes a function without arguments, not {_name(key)}")
+    try:
+        inspect.signature(key).bind()
+    except TypeError as error:
+        raise TypeError(f"respool.register_key takes a function without arguments, not {_name(key)}: {error}") from None
+    except ValueError:
+        pass  # a built-in function that does not tell its signature
     if key not in _keys:
         _keys.append(key)
     return key

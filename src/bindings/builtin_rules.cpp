@@ -45,6 +45,7 @@ bool is_harmless_in_torch(std::string_view name) {
                           "__int__",
                           "__index__",
                           "set_eval_frame",
+                          "unwrap_if_dead",
                           "set_skip_guard_eval_unsafe"});
 }
 
@@ -68,6 +69,9 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   const bool on_class = PyType_Check(self);
   const std::string_view type = native_base(on_class ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name;
   if (is_one_of(type, {"torch._C._VariableFunctionsClass", "torch._C.TensorBase"})) return !bypasses_dispatcher(name);
+  // An autograd.Function runs its Python forward; torch's scopes change modes that are compared after the call.
+  if (type == "torch._C._FunctionBase") return name == "apply";
+  if (type.starts_with("torch._C.DisableTorchFunction")) return true;
   if (type.starts_with("_thread.")) return !is_one_of(name, {"locked", "_is_owned"});
   if (type == "numpy.ndarray") return !is_one_of(name, {"tofile", "dump"});
   if (type.find('.') == std::string_view::npos) return true;  // one of Python's own

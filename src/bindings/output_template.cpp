@@ -8,6 +8,16 @@
 
 namespace respool {
 
+int OutputTemplate::Part::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(constant.ptr());
+  for (const std::vector<Part>* parts : {&items, &attributes, &slots}) {
+    for (const Part& part : *parts) {
+      if (const int status = part.traverse(visit, arg)) return status;
+    }
+  }
+  return 0;
+}
+
 class OutputTemplate::Reader {
  public:
   Reader(const Flattened& arguments, const Snapshot& state, Recorder& recorder)

@@ -16,6 +16,9 @@ class OutputTemplate {
   // Keeps alive the objects of the state that the result holds. The state must hold now.
   std::vector<py::object> hold_state() const;
 
+  // Lists the objects that it keeps alive, for the garbage collector.
+  int traverse(visitproc visit, void* arg) const { return root_.traverse(visit, arg); }
+
   // What `hold_state` returned must still be there.
   py::object build(const Flattened& arguments, Frame& frame, const std::vector<View>& outputs) const;
 
@@ -33,6 +36,8 @@ class OutputTemplate {
     std::vector<Part> items;       // of a dict: key, value, key, value; of an output: the tensor that it views
     std::vector<Part> attributes;  // name, value, name, value
     std::vector<Part> slots;
+
+    int traverse(visitproc visit, void* arg) const;
   };
   class Reader;
   class Builder;

@@ -267,8 +267,8 @@ void Region::report(const Invocation& call, Refusal cause) {
 
 int Region::traverse(visitproc visit, void* arg) const {
   for (const std::shared_ptr<Variant>& variant : variants_) {
-    if (!variant) continue;  // a collection can start while one is being erased
-    for (const py::object& object : variant->state().held()) Py_VISIT(object.ptr());
+    // A collection can start while one is being erased.
+    if (const int status = variant ? variant->traverse(visit, arg) : 0) return status;
   }
   return 0;
 }

@@ -28,7 +28,10 @@ bool Snapshot::matches(uint32_t index) {
   }
   for (size_t i = 0, at = node.objects_begin; at < node.objects_end; ++i, ++at) {
     PyObject* now = reading_.objects[i];
-    if (now != objects_[at] && !(by_value_[at] && same_value(objects_[at], now))) return false;
+    if (now == objects_[at]) continue;
+    if (!values_[at] || !same_value(objects_[at], now)) return false;
+    // Probes go by address, so the equal value that is there now must be the one that is kept alive.
+    values_[at] = borrowed(objects_[at] = now);
   }
   if (version) node.version = *version;
   return true;
@@ -136,7 +139,7 @@ Snapshot::Change Snapshot::change() const {
   const size_t before = node.objects_end - node.objects_begin;
   const auto agrees = [&](size_t at) {
     PyObject* old = objects_[node.objects_begin + at];
-    return old == reading_.objects[at] || (by_value_[node.objects_begin + at] && same_value(old, reading_.objects[at]));
+    return old == reading_.objects[at] || (values_[node.objects_begin + at] && same_value(old, reading_.objects[at]));
   };
   while (i < before && i < reading_.objects.size() && agrees(i)) ++i;
   if (node.kind == Kind::Function) {

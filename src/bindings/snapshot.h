@@ -85,10 +85,9 @@ class Snapshot {
   std::vector<Node> nodes_;
   std::vector<Origin> origins_;
   std::vector<PyObject*> objects_;
-  std::vector<bool> by_value_;  // for each of `objects_`
+  std::vector<py::object> values_;  // for each of `objects_`: the same, owned, if it is compared by value
   std::vector<int64_t> words_;
   std::vector<NameFilter> filters_;
-  std::vector<py::object> values_;
   std::vector<py::object> held_;
   TensorExtras extras_;
   std::optional<Refusal> objection_;

@@ -68,7 +68,7 @@ class SnapshotBuilder {
   void build(const std::vector<Snapshot::Root>& roots) {
     if (names_.contains("warn")) names_.add("filters");
     out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
-                    names_.contains("_base") || names_.contains("is_leaf")};
+                    names_.contains("_base") || names_.contains("is_leaf") || names_.contains("grad_fn")};
     out_.filters_ = {{},
                      {names_},
                      {set_of({"__slotnames__", "__warningregistry__", "__annotations__"}), NameFilter::Mode::Except},
@@ -146,10 +146,8 @@ class SnapshotBuilder {
     out_.words_.insert(out_.words_.end(), reading_.words.begin(), reading_.words.end());
     for (PyObject* object : reading_.objects) {
       out_.objects_.push_back(object);
-      out_.by_value_.push_back(object && is_value(object));
-      if (!out_.by_value_.back()) continue;
-      out_.values_.push_back(borrowed(object));
-      note_ids(object);
+      out_.values_.push_back(object && is_value(object) ? borrowed(object) : py::object());
+      if (out_.values_.back()) note_ids(object);
     }
     return static_cast<int32_t>(out_.nodes_.size()) - 1;
   }

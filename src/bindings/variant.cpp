@@ -191,6 +191,11 @@ bool Variant::pays(double microseconds) {
   return replays_ < kReplaysOnTrial || replay_time_ <= eager_time_ * kTolerance;
 }
 
+int Variant::traverse(visitproc visit, void* arg) const {
+  for (const py::object& object : state_.held()) Py_VISIT(object.ptr());
+  return template_.traverse(visit, arg);
+}
+
 py::dict Variant::describe() const {
   const Program& program = replayer_->program();
   const Plan& plan = program.plan();

@@ -42,7 +42,7 @@ class Variant {
   bool is_trusted() const { return trusted_; }
   int64_t replays() const { return replays_; }
   int64_t op_count() const { return op_count_; }
-  const Snapshot& state() const { return state_; }
+  int traverse(visitproc visit, void* arg) const;
   py::dict describe() const;
 
  private:

@@ -85,17 +85,20 @@ Traits traits_of(const Op& op) {
   const bool masked = indexes_by_mask(op);
   const bool returns_nothing = handle.schema().returns().empty() && op.written.empty();
   const bool divides_integers =
-      is_one_of(name, {"div", "div_", "floor_divide", "remainder", "fmod"}) &&
+      starts_with_one_of(name, {"div", "floor_divide", "remainder", "fmod"}) &&
       std::none_of(op.args.begin(), op.args.end(), [](const View& v) { return is_float(v.dtype); });
-  const bool solves = name.find("linalg_") != std::string_view::npos && name != "linalg_vector_norm";
+  const bool solves =
+      starts_with_one_of(name, {"linalg_", "_linalg_", "cholesky", "_cholesky", "lu_", "triangular_solve"}) &&
+      name != "linalg_vector_norm";
 
   Traits traits;
   traits.random = draws_numbers(call);
   traits.host_read = (!call.values.empty() && op.results.empty()) ||
                      (handle.hasTag(at::Tag::dynamic_output_shape) && (name != "index" || masked)) ||
                      name == "_pack_padded_sequence";
-  traits.may_raise = returns_nothing || divides_integers || solves || takes("index") || takes("indices") ||
-                     takes("target") || name == "multinomial";
+  traits.may_raise = traits.random || returns_nothing || divides_integers || solves || takes("index") ||
+                     takes("indices") || takes("target") ||
+                     is_one_of(name, {"histc", "histogram", "_histogramdd_bin_edges"});
   traits.syncs = masked || solves || handle.hasTag(at::Tag::cudagraph_unsafe) ||
                  has_flag(argument(handle, call.arguments, "accumulate"), true) ||
                  is_one_of(name, {"_cudnn_rnn", "_grouped_mm", "histc", "isin", "_print"});

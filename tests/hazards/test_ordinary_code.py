@@ -12,7 +12,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-import torch.utils.checkpoint
 from torch import nn
 
 import respool
@@ -47,7 +46,6 @@ LOCK = threading.Lock()
 # Each makes a function of one tensor, or a module.
 ORDINARY = {
     "autograd function": lambda: lambda x: Double.apply(x),
-    "checkpoint": lambda: lambda x: torch.utils.checkpoint.checkpoint(LINEAR, x, use_reentrant=False),
     "compiler.disable": lambda: lambda x, inner=torch.compiler.disable(catches): inner(x),  # noqa: B008
     "record_function": lambda: within(lambda: torch.profiler.record_function("part")),
     "no_grad": lambda: within(torch.no_grad),

@@ -362,10 +362,13 @@ def test_r21_special_values_that_warm_up_never_saw(dtype, device):
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, torch.float32, torch.float64], ids=["bfloat16", "float32", "float64"]
 )
-def test_r21_two_different_nans_meet(dtype, device):
+def test_r21_two_different_nans_give_a_nan(dtype, device):
+    """Which of them is not promised: ATen's own choice differs between its vector code and its scalar tail."""
     twins = Twins(lambda x, y: (x + -y, x - -y, x * -y))
     twins.settle(lambda: [torch.randn(100, dtype=dtype, device=device) for _ in range(2)])
-    twins.settle(lambda: [torch.full((100,), torch.nan, dtype=dtype, device=device) for _ in range(2)], calls=1)
+    results = twins.fast(*(torch.full((100,), torch.nan, dtype=dtype, device=device) for _ in range(2)))
+    assert all(result.isnan().all() for result in results)
+    assert twins.replayed == 3
 
 
 def test_r21_slices_at_moving_offsets(device):
