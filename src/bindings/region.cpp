@@ -126,6 +126,7 @@ py::object Region::try_variants(const Invocation& call, const CallKey& key, bool
       if (py::object result = verify(call, key, variant)) return result;
       continue;
     }
+    if (variant->payoff().wants_eager_time()) return reconsider(call, variant);
     Outcome outcome;
     py::object result = variant->replay(call, key, outcome);
     if (outcome.kind == Outcome::Kind::Failed) {
@@ -146,13 +147,19 @@ py::object Region::try_variants(const Invocation& call, const CallKey& key, bool
     backoff().replayed();
     const auto place = std::find(variants_.begin(), variants_.end(), variant);
     if (place != variants_.end()) std::rotate(variants_.begin(), place, place + 1);
-    if (!variant->pays(call.clock.microseconds())) {
-      std::erase(variants_, variant);
-      strike(call, {"replaying it was no faster than eager", "", {}, true}, Backoff::kLimit);
-    }
     return result;
   }
   return {};
+}
+
+py::object Region::reconsider(const Invocation& call, const std::shared_ptr<Variant>& variant) {
+  const Scoped aside(thread.standing_aside, true);
+  py::object result = variant->time_eager(call);
+  if (variant->payoff().has_failed()) {
+    std::erase(variants_, variant);
+    strike(call, {"replaying it was no faster than eager", "", {}, true}, Backoff::kLimit);
+  }
+  return result;
 }
 
 py::object Region::verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant) {
@@ -245,7 +252,7 @@ void Region::add(const Invocation& call, const CallKey& key, std::shared_ptr<Var
   std::erase_if(variants_, [](const auto& other) { return other->is_obsolete(); });
   variants_.insert(variants_.begin(), std::move(variant));
   if (variants_.size() > kMostVariants) {
-    if (variants_.back()->replays() < kReplaysThatRepay) cost = Backoff::kLimit;
+    if (variants_.back()->payoff().replays() < kReplaysThatRepay) cost = Backoff::kLimit;
     variants_.pop_back();
   }
   refusal_.reset();

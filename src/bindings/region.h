@@ -38,6 +38,7 @@ class Region {
   py::object dispatch(const Invocation& call);
   py::object try_variants(const Invocation& call, const CallKey& key, bool may_verify);
   py::object verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant);
+  py::object reconsider(const Invocation& call, const std::shared_ptr<Variant>& variant);
   py::object record(const Invocation& call, const CallKey& key);
   void consider(const Invocation& call, const CallKey& key, Tracer& tracer, std::optional<Snapshot> before,
                 const CodeSet& expected, PyObject* result);

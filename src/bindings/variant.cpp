@@ -13,10 +13,6 @@
 namespace respool {
 namespace {
 
-// A plan is dropped if this many replays have all been this much slower than the one eager call that was timed.
-constexpr int64_t kReplaysOnTrial = 32;
-constexpr double kTolerance = 1.03;
-
 void bump_version(PyObject* tensor) {
   c10::TensorImpl* impl = tensor_of(tensor).unsafeGetTensorImpl();
   if (!impl->is_inference()) impl->bump_version();
@@ -118,14 +114,35 @@ py::object Variant::replay(const Invocation& call, const CallKey& key, Outcome& 
   const std::vector<py::object> returned = template_.hold_state();
   bump_versions(key);
   Frame frame = replayer_->program().frame(key.inputs());
-  guard_times_[replays_ % guard_times_.size()] = static_cast<float>(call.clock.microseconds());
+  guard_times_[payoff_.replays() % guard_times_.size()] = static_cast<float>(call.clock.microseconds());
   {
     const py::gil_scoped_release unlocked;
     outcome = replayer_->run(frame);
   }
   if (!outcome.done()) return {};
-  ++replays_;
-  return template_.build(key.arguments(), frame, replayer_->program().outputs());
+  py::object result = template_.build(key.arguments(), frame, replayer_->program().outputs());
+  payoff_.replayed(std::max(call.clock.microseconds(), replayer_->device_time()));
+  return result;
+}
+
+py::object Variant::run_timed(const Invocation& call, double& microseconds) const {
+  const auto wait = [&devices = replayer_->program().accelerators()] {
+    const py::gil_scoped_release unlocked;
+    std::for_each(devices.begin(), devices.end(), synchronize);
+  };
+  wait();
+  const Stopwatch watch;
+  py::object result = call.run_python();
+  wait();
+  microseconds = watch.microseconds();
+  return result;
+}
+
+py::object Variant::time_eager(const Invocation& call) {
+  double time = 0;
+  py::object result = run_timed(call, time);
+  payoff_.ran_eager(time);
+  return result;
 }
 
 bool Variant::same_result(PyObject* ours, PyObject* theirs) const {
@@ -143,10 +160,6 @@ bool Variant::same_result(PyObject* ours, PyObject* theirs) const {
 
 Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, const Session& session) {
   const Program& program = replayer_->program();
-  const auto wait = [&] {
-    const py::gil_scoped_release unlocked;
-    std::for_each(program.accelerators().begin(), program.accelerators().end(), synchronize);
-  };
   const std::vector<py::object> returned = template_.hold_state();
   std::optional<Rehearsal> rehearsal;
   Outcome outcome;
@@ -162,11 +175,9 @@ Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, con
     return {call.run_python(), Refusal{"its plan failed: " + outcome.error, "", outcome.site}};
   }
 
-  wait();
-  const Stopwatch watch;
-  Verdict verdict{call.run_python(), std::nullopt};
-  wait();
-  eager_time_ = watch.microseconds();
+  double time = 0;
+  Verdict verdict{run_timed(call, time), std::nullopt};
+  payoff_.verified(time);
   verdict.failure = key.change(session);
   if (!verdict.failure && !state_.holds()) verdict.failure = {"it changes " + state_.change().path, "", {}};
   if (verdict.failure) return verdict;
@@ -183,12 +194,6 @@ Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, con
     verdict.failure = {"checking its plan failed: " + summary_of(error), "", {}};
   }
   return verdict;
-}
-
-bool Variant::pays(double microseconds) {
-  const double time = std::max(microseconds, replayer_->device_time());
-  replay_time_ = replay_time_ == 0 ? time : std::min(replay_time_, time);
-  return replays_ < kReplaysOnTrial || replay_time_ <= eager_time_ * kTolerance;
 }
 
 int Variant::traverse(visitproc visit, void* arg) const {
@@ -213,7 +218,7 @@ py::dict Variant::describe() const {
     kernels.append(py::make_tuple(ops, count));
   }
   std::vector guard_times(guard_times_.begin(),
-                          guard_times_.begin() + std::clamp<int64_t>(replays_, 1, guard_times_.size()));
+                          guard_times_.begin() + std::clamp<int64_t>(payoff_.replays(), 1, guard_times_.size()));
   std::sort(guard_times.begin(), guard_times.end());
   py::dict description;
   description["guard_us"] = guard_times[guard_times.size() / 2];
@@ -224,9 +229,9 @@ py::dict Variant::describe() const {
   description["ops"] = op_count_;
   description["steps"] = plan.steps.size();
   description["kernels"] = kernels;
-  description["replays"] = replays_;
-  description["eager_us"] = eager_time_;
-  description["replay_us"] = replay_time_;
+  description["replays"] = payoff_.replays();
+  description["eager_us"] = payoff_.eager_time();
+  description["replay_us"] = payoff_.replay_time();
   description["scratch_bytes"] = peak_scratch(plan);
   description["state_bytes"] = state_bytes(plan.tape);
   return description;

@@ -6,6 +6,7 @@
 #include "bindings/invocation.h"
 #include "bindings/output_template.h"
 #include "engine/replayer.h"
+#include "plan/payoff.h"
 
 namespace respool {
 
@@ -36,11 +37,11 @@ class Variant {
   // Rehearses the plan, lets Python take the call, and trusts the plan if the two agree bit for bit.
   Verdict verify(const Invocation& call, const CallKey& key, const Session& session);
 
-  // Takes the time of a whole replayed call. Returns false once it is clear that eager is faster.
-  bool pays(double microseconds);
+  // Lets Python take the call, for the sake of its time.
+  py::object time_eager(const Invocation& call);
 
   bool is_trusted() const { return trusted_; }
-  int64_t replays() const { return replays_; }
+  const Payoff& payoff() const { return payoff_; }
   int64_t op_count() const { return op_count_; }
   int traverse(visitproc visit, void* arg) const;
   py::dict describe() const;
@@ -48,6 +49,7 @@ class Variant {
  private:
   std::vector<int64_t> relation_to_state(const CallKey& key) const;
   void check_sources(const Recording& recording) const;
+  py::object run_timed(const Invocation& call, double& microseconds) const;
   void bump_versions(const CallKey& key) const;
   bool same_result(PyObject* ours, PyObject* theirs) const;
 
@@ -60,9 +62,7 @@ class Variant {
   std::vector<PyObject*> written_state_;  // tensors
 
   bool trusted_ = false;
-  int64_t replays_ = 0;
-  double eager_time_ = 0;  // microseconds
-  double replay_time_ = 0;
+  Payoff payoff_;
   std::array<float, 31> guard_times_{};  // of the last replays, up to the start of their first op
 };
 

@@ -41,13 +41,19 @@ Rehearsal::Rehearsal(const Program& program, std::span<const Input> inputs, c10:
   }
 }
 
+void Rehearsal::move_outputs_to_host() {
+  for (const View& view : program_.outputs()) {
+    // A view of an input or of state has been restored since. `left_current_state` covers those.
+    if (frame_.tape().buffers[view.buffer].escapes) outputs_.emplace_back(&view, frame_.tensor(view).cpu());
+  }
+  frame_ = program_.frame(frame_.inputs());
+}
+
 bool Rehearsal::is_repeated_by(c10::function_ref<Outcome(Frame&)> run) {
   return undone(before_, [&] {
     Frame other = program_.frame(frame_.inputs());
-    const std::vector<View>& outputs = program_.outputs();
-    return run(other).done() && left_current_state() && std::all_of(outputs.begin(), outputs.end(), [&](const View& v) {
-             return same_bits(frame_.tensor(v), other.tensor(v));
-           });
+    const auto agrees = [&](const auto& kept) { return same_bits(kept.second, other.tensor(*kept.first).cpu()); };
+    return run(other).done() && left_current_state() && std::all_of(outputs_.begin(), outputs_.end(), agrees);
   });
 }
 

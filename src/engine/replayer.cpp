@@ -19,8 +19,9 @@ constexpr size_t kFewestSteps = 4;
 constexpr double kWorthwhile = 0.98;
 constexpr int kMostUncapturable = 4;
 constexpr int64_t kRunsThatRepayCapture = 32;
-// Above this much scratch, the allocator's cache of eager's activations is dropped before a pool takes their place.
-constexpr int64_t kLargeScratch = 8 << 20;
+// Before a pool takes the place of eager's activations, the allocator's cache of those is dropped. That is slow, so
+// it is left out for the small plans of which a model can have hundreds.
+constexpr int64_t kLargeScratch = 1 << 20;
 
 }  // namespace
 
@@ -73,6 +74,7 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
     if (!reference.outcome().done()) return reference.outcome();
     best = reference.time(by_steps);
     if (plan.steps.size() >= kFewestSteps && best < kLongStep * static_cast<double>(plan.steps.size())) {
+      reference.move_outputs_to_host();
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
       const bool branches =
           std::any_of(plan.parallel.begin(), plan.parallel.end(), [](const Slot& s) { return s.lane > 0; });
@@ -125,7 +127,9 @@ void Replayer::recapture(std::span<const Input> inputs) {
   misses_ = graph_runs_ = 0;
   try {
     Rehearsal reference(program_, inputs, [&](Frame& frame) { return program_.run(frame); });
-    if (reference.outcome().done()) graph_ = checked_graph(parallel_, inputs, reference);
+    if (!reference.outcome().done()) return;
+    reference.move_outputs_to_host();
+    graph_ = checked_graph(parallel_, inputs, reference);
   } catch (const std::exception&) {
     patience_ *= 4;  // the old graph stays, and the steps serve the inputs that it does not accept
   }

@@ -11,8 +11,8 @@ constexpr double kLaunch = 2.5;
 constexpr double kCrossing = 1.0;
 constexpr double kBytesPerMicrosecond = 2e6;
 
-// Lanes do not share freed memory, and a step that writes more than this fills the device on its own.
-constexpr int64_t kLargestOnSideLane = 4 << 20;
+// Lanes do not share freed memory, and for anything larger torch's allocator would reserve 20 MB on each of them.
+constexpr int64_t kLargestOnSideLane = 1 << 20;
 
 int64_t bytes_of(const Tape& tape, const std::vector<BufferId>& buffers) {
   int64_t bytes = 0;

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "plan/backoff.h"
+#include "plan/payoff.h"
 #include "tapes.h"
 
 namespace respool::testing {
@@ -173,6 +174,18 @@ TEST(Backoff, RestsLongerEachTimeUntilReplaysPayItBack) {
   EXPECT_FALSE(backoff.strike(Backoff::kRefusal));
   EXPECT_TRUE(backoff.strike(Backoff::kRefusal));
   EXPECT_EQ(rest_length(backoff), 32);
+}
+
+TEST(Payoff, DropsAPlanOnlyAfterMoreEagerCallsConfirmThatItIsSlower) {
+  for (const double eager_time : {50.0, 200.0}) {
+    Payoff payoff;
+    payoff.verified(50);
+    while (!payoff.wants_eager_time()) payoff.replayed(100);
+    EXPECT_EQ(payoff.replays(), 32);
+    EXPECT_FALSE(payoff.has_failed());
+    while (payoff.wants_eager_time()) payoff.ran_eager(eager_time);
+    EXPECT_EQ(payoff.has_failed(), eager_time < 100);
+  }
 }
 
 }  // namespace
