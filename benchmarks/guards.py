@@ -21,6 +21,7 @@ from torch import nn
 import respool
 from benchmarks import zoo
 from benchmarks.host_bound import Block, positive
+from respool._entries import named_entries
 from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_call
 
 ROTATING_INPUTS = 4
@@ -110,7 +111,7 @@ def measure_fallback(device: torch.device, calls: int) -> bool:
 
     same = snapshot(fast(**inputs)) == snapshot(eager(**inputs))
     same &= [module.calls for module in fast.modules()] == [module.calls for module in eager.modules()]
-    replays = sum(module._compiled_call_impl.describe()["replayed_calls"] for module in fast.modules())
+    replays = sum(entry.describe()["replayed_calls"] for _, entry in named_entries(fast))
     size = f"{len(list(fast.modules()))} modules"
     print(f"{'never replay':<16}{size}; bits and counts {'equal' if same else 'differ'}; {replays} replays")
     for average in (statistics.median, statistics.mean):

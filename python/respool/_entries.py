@@ -61,6 +61,15 @@ def entry_of(module: nn.Module) -> Any:
     return entry if type(entry).__module__ == "respool._engine" else None
 
 
+def _walk(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module with its path and its entry, or None. A root holds the entries of submodules that gave up."""
+    sleepers: dict[int, Any] = {}
+    for path, module in model.named_modules(prefix=prefix):
+        if (entry := entry_of(module)) is not None:
+            sleepers |= {id(sleeper.module): sleeper for sleeper in entry.sleepers}
+        yield path, module, entry or sleepers.get(id(module))
+
+
 def install(model: nn.Module, session: Any) -> None:
     remove(model)
     _add_entry(model, session, is_root=True)
@@ -69,8 +78,8 @@ def install(model: nn.Module, session: Any) -> None:
 
 def adopt(model: nn.Module, session: Any) -> None:
     """Gives an entry to each submodule without one. The engine calls this before it lets submodules take over."""
-    for module in model.modules():
-        if entry_of(module) is None:
+    for _, module, entry in _walk(model):
+        if entry is None:
             _add_entry(module, session, is_root=False)
 
 
@@ -105,6 +114,4 @@ def named_entries(target: object) -> Iterator[tuple[str, Any]]:
     if isinstance(target, AcceleratedFunction) and target.entry is not None:
         yield "", target.entry
     for name, model in (models_in(target) or {}).items():
-        for path, module in model.named_modules(prefix=name):
-            if (entry := entry_of(module)) is not None:
-                yield path, entry
+        yield from ((path, entry) for path, _, entry in _walk(model, name) if entry is not None)

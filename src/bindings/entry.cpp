@@ -118,6 +118,14 @@ PyObject* get_module(PyObject* self, void*) {
   return Py_NewRef(entry_of(self).module ? referent_of(entry_of(self).module) : Py_None);
 }
 
+PyObject* get_sleepers(PyObject* self, void*) {
+  return from_python([&] {
+    py::list entries;
+    for (const py::object& entry : entry_of(self).region->sleepers()) entries.append(entry);
+    return entries;
+  });
+}
+
 PyObject* get_is_root(PyObject* self, void*) { return PyBool_FromLong(entry_of(self).region->is_root()); }
 
 }  // namespace
@@ -127,6 +135,7 @@ void add_entry_type(py::module_& module) {
       {"describe", describe, METH_NOARGS, nullptr}, {"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
   static PyGetSetDef properties[] = {{"inner", get_inner, nullptr, nullptr, nullptr},
                                      {"module", get_module, nullptr, nullptr, nullptr},
+                                     {"sleepers", get_sleepers, nullptr, nullptr, nullptr},
                                      {"is_root", get_is_root, nullptr, nullptr, nullptr},
                                      {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},

@@ -19,6 +19,7 @@ constexpr int64_t kReplaysThatRepay = 16;  // making a plan
 struct ThreadState {
   bool standing_aside = false;  // an enclosing region wants to see plain Python
   Tracer* tracer = nullptr;
+  Region* resting_root = nullptr;
   int depth = 0;
   int64_t replayed_ops = 0;
 };
@@ -88,7 +89,11 @@ py::object Region::call(const Invocation& call) {
 py::object Region::dispatch(const Invocation& call) {
   last_replayed_ = false;
   const bool resting = backoff().tick();
-  if (resting && variants_.empty()) return run_eagerly(call);
+  if (resting && variants_.empty()) {
+    if (backoff().resting_long()) fall_asleep(call);
+    return run_eagerly(call);
+  }
+  if (!resting && !sleepers_.empty()) wake_sleepers();
   if (std::optional<Refusal> cause = obstacle()) {
     report(call, std::move(*cause));
     return run_eagerly(call);
@@ -113,7 +118,25 @@ py::object Region::dispatch(const Invocation& call) {
 py::object Region::run_eagerly(const Invocation& call) {
   if (refusal_ && !session_->on_fallback.is_none()) report(call, *refusal_);
   const Scoped aside(thread.standing_aside, refusal_ && refusal_->inherited);
+  const Scoped root(thread.resting_root, is_root_ && backoff().resting() ? this : thread.resting_root);
   return call.run_python();
+}
+
+void Region::fall_asleep(const Invocation& call) {
+  Region* root = thread.resting_root;
+  if (is_root_ || !root || root->session_ != session_) return;
+  const py::object entry = borrowed(PyDict_GetItem(dict_of(call.target), entry_attribute()));
+  if (!entry || !py::getattr(entry, "inner", py::bool_(true)).is_none()) return;
+  root->sleepers_.push_back(entry);
+  PyDict_DelItem(dict_of(call.target), entry_attribute());
+  backoff().end_rest();
+}
+
+void Region::wake_sleepers() {
+  for (const py::object& entry : std::exchange(sleepers_, {})) {
+    const py::object module = entry.attr("module");
+    if (!module.is_none()) PyDict_SetDefault(dict_of(module.ptr()), entry_attribute(), entry.ptr());
+  }
 }
 
 py::object Region::try_variants(const Invocation& call, const CallKey& key, bool may_verify) {
@@ -273,6 +296,7 @@ void Region::report(const Invocation& call, Refusal cause) {
 }
 
 int Region::traverse(visitproc visit, void* arg) const {
+  for (const py::object& entry : sleepers_) Py_VISIT(entry.ptr());
   for (const std::shared_ptr<Variant>& variant : variants_) {
     // A collection can start while one is being erased.
     if (const int status = variant ? variant->traverse(visit, arg) : 0) return status;

@@ -25,6 +25,8 @@ class Region {
   // Lists, for the garbage collector, the references that could lead back to the model.
   int traverse(visitproc visit, void* arg) const;
   const std::shared_ptr<Session>& session() const { return session_; }
+  // The entries of submodules that are taken off them until this root's rest ends, so that their calls cost nothing.
+  const std::vector<py::object>& sleepers() const { return sleepers_; }
   bool is_root() const { return is_root_; }
 
  private:
@@ -45,6 +47,8 @@ class Region {
   Refusal cause_of_miss(const CallKey& key, std::optional<Site> value_read_at) const;
   void add(const Invocation& call, const CallKey& key, std::shared_ptr<Variant> variant);
   py::object run_eagerly(const Invocation& call);
+  void fall_asleep(const Invocation& call);
+  void wake_sleepers();
 
   // Counts a wasted attempt. The cause is reported if it is certain, or if the region now gives up.
   void strike(const Invocation& call, Refusal cause, int cost);
@@ -59,6 +63,7 @@ class Region {
   std::array<Backoff, 2> backoffs_;                 // without grad, and with
   std::optional<Refusal> refusal_;                  // why the last call ran eager
   std::optional<Site> diverged_;                    // where a host read last gave a new value
+  std::vector<py::object> sleepers_;
   Site entry_;
   bool observing_ = false;  // some thread is recording or verifying it
   bool last_replayed_ = false;

@@ -39,6 +39,8 @@ class Backoff {
   }
 
   bool resting() const { return rest_left_ > 0; }
+  bool resting_long() const { return rest_left_ > kFirstRest; }
+  void end_rest() { rest_left_ = 0; }
 
  private:
   static constexpr int64_t kFirstRest = 32;

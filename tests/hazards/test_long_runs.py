@@ -293,3 +293,32 @@ def test_r20_restore_gives_the_memory_of_graphs_back():
     after = device_bytes("cuda")
     assert after[0] <= before[0]
     assert after[1] <= before[1] + (2 << 20)
+
+
+def test_r16_a_submodule_that_long_ago_gave_up_is_explained_and_tries_again():
+    class Counting(nn.Linear):
+        counts, calls = True, 0
+
+        def forward(self, x):
+            if self.counts:
+                self.calls += 1
+            return super().forward(x).relu()
+
+    class Outer(nn.Sequential):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    twins = Twins(Outer(Counting(4, 4)))
+    modes = lambda: {region["module"]: region["mode"] for region in summary(twins.fast)["regions"]}  # noqa: E731
+    for _ in range(100):
+        twins(torch.randn(4))
+    assert vars(twins.fast[0]).keys() == vars(twins.plain[0]).keys()
+    assert modes() == {"": "eager", "0": "eager"}
+    twins.edit(lambda model: setattr(model[0], "counts", False))
+    for _ in range(90):
+        twins(torch.randn(4))
+    assert modes() == {"": "eager", "0": "steps"}
+    assert twins.fast[0].calls == 100
