@@ -46,6 +46,8 @@ bool is_harmless_in_torch(std::string_view name) {
                           "__index__",
                           "set_eval_frame",
                           "unwrap_if_dead",
+                          "_peek_should_skip_torch_function",
+                          "_skip_one_hop_torch_function",
                           "set_skip_guard_eval_unsafe"});
 }
 
@@ -111,6 +113,10 @@ bool reaches_the_world(PyObject* builtin) {
 bool is_getter(PyObject* builtin) {
   if (!PyCFunction_Check(builtin)) return false;
   const auto [name, owner, self] = identify(builtin);
+  // The modes of every call's key answer these already.
+  if (is_one_of(name, {"_get_tracing_state", "is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled",
+                       "get_autocast_dtype", "get_default_dtype"}))
+    return false;
   return !self && is_one_of(owner, {"torch", "torch._C"}) && starts_with_one_of(name, {"is_", "_is_", "get_", "_get_"});
 }
 

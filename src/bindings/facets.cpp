@@ -96,6 +96,10 @@ void probe_dict_pointer(PyObject* object, Probes& probes) {
   if (PyObject** dict = _PyObject_GetDictPtr(object)) probes.add(*dict);
 }
 
+void probe_fields(PyObject* object, Probes& probes) {
+  probes.add(object + 1, native_base(Py_TYPE(object))->tp_basicsize - sizeof(PyObject));
+}
+
 void probe_items(PyObject* sequence, Probes& probes) {
   probes.add(reinterpret_cast<PyVarObject*>(sequence)->ob_size);
   if (PySequence_Fast_GET_SIZE(sequence) == 0) return;
@@ -142,6 +146,12 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
     case Kind::Module:
       probe_dict_pointer(object, probes);
       return true;
+    case Kind::WeakRef:
+      probes.add(reinterpret_cast<PyWeakReference*>(object)->wr_object);
+      return true;
+    case Kind::Holder:  // all but a deque have their references in their own fields
+      probe_fields(object, probes);
+      return std::string_view(native_base(Py_TYPE(object))->tp_name) != "collections.deque";
     default:
       return kind == Kind::Opaque;
   }
@@ -152,7 +162,8 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
 bool probe_facet(PyObject* object, Kind kind, Facet facet, TensorExtras extras, Probes& probes) {
   probes.add(object->ob_type);
   if (facet == Facet::Contents) return probe_contents(object, kind, extras, probes);
-  if (facet != Facet::Attributes) return false;
+  if (facet == Facet::Order) probe_fields(object, probes);  // one of them counts the changes of its order
+  if (facet != Facet::Attributes) return facet == Facet::Order;
   probe_dict_pointer(object, probes);
   for_each_slot(object, [&](const char*, PyObject* const& slot) { probes.add(slot); });
   return true;

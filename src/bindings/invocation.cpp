@@ -10,10 +10,9 @@ CallKey::CallKey(const Invocation& call, const Session& session) : call_(call) {
   constexpr size_t kUsualWords = 128;
   // The user's code runs first, so that it cannot change what has been read.
   for (const py::handle key : session.keys) kept_.push_back(key());
-  modes_.reserve(kUsualWords);
-  append_modes(modes_);
   arguments_.signature.words.reserve(kUsualWords);
-  arguments_.signature.words = modes_;
+  append_modes(arguments_.signature.words);
+  mode_words_ = std::ssize(arguments_.signature.words);
 
   const std::vector<PyObject*> function_modes = respool::function_modes();
   arguments_.signature.words.insert(arguments_.signature.words.end(),
@@ -24,6 +23,7 @@ CallKey::CallKey(const Invocation& call, const Session& session) : call_(call) {
   own_objects_ = arguments_.objects.size();
   for (const py::object& value : kept_) arguments_.add(value.ptr());
   arguments_.finish();
+  kept_.reserve(kept_.size() + arguments_.objects.size());
   for (PyObject* object : arguments_.objects) kept_.push_back(borrowed(object));
 }
 
@@ -35,7 +35,7 @@ std::vector<Snapshot::Root> CallKey::roots() const {
 
 std::optional<Refusal> CallKey::change(const Session& session) const {
   const CallKey now(call_, session);
-  if (now.modes_ != modes_)
+  if (!std::equal(signature().words.begin(), signature().words.begin() + mode_words_, now.signature().words.begin()))
     return Refusal{"it leaves one of torch's modes changed", "Set the mode outside the model.", {}};
   const auto same_input = [](const Input& a, const Input& b) {
     return a.storage.is_alias_of(b.storage) && a.base == b.base;

@@ -33,9 +33,9 @@ class CallKey {
  private:
   const Invocation& call_;
   Flattened arguments_;
-  std::vector<int64_t> modes_;
-  size_t own_objects_ = 0;        // those before the values of the keys, which are new each time
-  std::vector<py::object> kept_;  // the call may drop what its arguments hold
+  std::ptrdiff_t mode_words_ = 0;  // the signature starts with them
+  size_t own_objects_ = 0;         // those before the values of the keys, which are new each time
+  std::vector<py::object> kept_;   // the call may drop what its arguments hold
 };
 
 }  // namespace respool

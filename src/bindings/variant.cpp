@@ -69,6 +69,7 @@ void Variant::check_sources(const Recording& recording) const {
 // An argument may be part of the state. The recording cannot tell by which way the code then reached it.
 std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
   std::vector<int64_t> relation;
+  relation.reserve(relation_.size());
   for (PyObject* object : key.arguments().objects) {
     relation.push_back(state_.knows_id_of(object) ? reinterpret_cast<int64_t>(object) : state_.index_of(object));
   }

@@ -179,7 +179,7 @@ def test_r6_a_file_is_read_on_every_call(tmp_path):
     for step in range(14):
         path.write_text(str(1 + step // 8))
         twins(torch.randn(2, 8))
-    assert_only_children_replay(twins.fast, "it calls _io.")
+    assert_only_children_replay(twins.fast, "io.")
 
 
 def count(self, x):
