@@ -3,9 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from twins import Twins, assert_same, summary
 
 import respool
+from twins import Twins, assert_same, summary
 
 pytestmark = pytest.mark.gpu
 

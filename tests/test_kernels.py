@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
-from twins import WARM_UP, Twins, fused_ops, raw_bytes, summary
+from torch.nn import functional as F
 
 import respool
+from twins import WARM_UP, Twins, fused_ops, raw_bytes, summary
 
 # By the name that `explain` gives the op.
 EVERYWHERE = {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "bindings/arguments.h"
 #include "bindings/session.h"
