@@ -8,6 +8,7 @@ namespace {
 
 constexpr size_t kMostPieces = 6;           // that one op may be cut into
 constexpr int64_t kLatencyBound = 1 << 19;  // elements, below which a launch costs more than repeated arithmetic
+constexpr int kMostReadersCut = 4;
 constexpr size_t kMostRepeatedNodes = 24;
 
 // What becomes of the value that a lowered op writes.
@@ -37,6 +38,10 @@ std::vector<Fate> fates_of(const Tape& tape, const Lowerings& lowerings) {
   return by_op;
 }
 
+bool is_broadcast(const Kernel& kernel, const Access& load) {
+  return bytes_touched(kernel.sizes, load) < kernel.numel() * size_of(load.dtype);
+}
+
 bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& consumer, const Access& load) {
   if (producer.nodes.size() + consumer.nodes.size() > kMostNodes) return false;
   const std::vector<Access> loads = producer.loads();
@@ -47,8 +52,7 @@ bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& cons
                      std::none_of(producer.nodes.begin(), producer.nodes.end(), [](const Node& node) {
                        return node.code == Opcode::Div || node.code == Opcode::Sqrt || node.code >= Opcode::Rsqrt;
                      });
-  const bool broadcast = bytes_touched(consumer.sizes, load) < consumer.numel() * size_of(load.dtype);
-  if (broadcast && consumer.numel() > kLatencyBound && !(cheap && loads.size() <= 2)) return false;
+  if (is_broadcast(consumer, load) && consumer.numel() > kLatencyBound && !(cheap && loads.size() <= 2)) return false;
   if (fate.in_memory) return cheap && loaded < stored;
   return fate.readers == 1 || (cheap && loaded * 4 <= stored * 5);
 }
@@ -161,7 +165,11 @@ class Inliner {
       for (int part : parts) {
         if (auto result = inlined(kernel, node, kernel_at(part))) return absorb(std::move(*result), op);
       }
-      if (parts.size() < 2) continue;
+      // Cutting adds launches. That is no price to pay for a small table, or for one that many kernels read.
+      if (parts.size() < 2 || is_broadcast(kernel, kernel.nodes[node].access) ||
+          fates_[steps_[parts[0]].op].readers > kMostReadersCut) {
+        continue;
+      }
       std::vector<Kernel> pieces = cut(kernel, node, parts, 3);
       if (pieces.size() < 2 || pieces_ + pieces.size() - 1 > kMostPieces) continue;
       pieces_ += pieces.size() - 1;

@@ -81,6 +81,15 @@ TEST(Fuse, MakesOneKernelOfInterleavedWrites) {
   EXPECT_EQ(checked(maker).size(), 1);
 }
 
+TEST(Fuse, DoesNotCutAKernelAlongATableThatItBroadcasts) {
+  TapeMaker maker;
+  const View table = maker.concatenate({maker.input({3}), maker.input({5})}, 0);
+  maker.output(maker.negate(maker.binary(Mul, maker.input({6, 8}), table)));
+  const std::vector<Step> steps = checked(maker);
+  EXPECT_EQ(steps.size(), 2);
+  EXPECT_EQ(count_kernels(steps), 1);
+}
+
 TEST(Fuse, KeepsAReadBeforeAWriteToOtherElementsOfItsBuffer) {
   TapeMaker maker;
   const View x = maker.input({6, 6});
