@@ -1,7 +1,8 @@
 """What respool costs a call: its guards where it replays, and its presence where it cannot.
 
 guards        the median time from the entry of a replayed call to the start of its first op, for the zoo's bert and
-              for a UNet with SDXL's tree of modules, narrow layers and a LoRA on every attention projection
+              for a UNet with SDXL's tree of modules, narrow layers and a LoRA on every attention projection; "alone"
+              is the same check back to back, with no forward in between to push its data out of the CPU's caches
 never replay  small layers, each with a hook that counts its calls, beside the same model without respool; the mean
               includes the attempts that respool still makes now and then
 
@@ -12,6 +13,7 @@ import argparse
 import copy
 import statistics
 import sys
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +23,7 @@ from torch import nn
 import respool
 from benchmarks import zoo
 from benchmarks.host_bound import Block, positive
-from respool._entries import named_entries
+from respool._entries import entry_of, named_entries
 from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_call
 
 ROTATING_INPUTS = 4
@@ -79,10 +81,13 @@ def measure_guards(build: Callable[[torch.device], zoo.Workload], device: torch.
         timed_call(model, rotating[index % ROTATING_INPUTS], device)
     same_bits = snapshot(model(**unseen)) == expected
 
-    region = model._compiled_call_impl.describe()
+    entry = entry_of(model)
+    region = entry.describe()
     size = f"{len(list(model.modules()))} modules, {len(model.state_dict())} weights"
     if region["last_replayed"] and region["plans"]:
-        cost = f"guards {region['plans'][0]['guard_us']:.1f} us a call"
+        alone = statistics.median(timeit.repeat(lambda: entry.would_replay(**unseen), number=1, repeat=200)) * 1e6
+        cost = f"guards {region['plans'][0]['guard_us']:.1f} us in a call, {alone:.1f} us alone"
+        region["last_replayed"] = entry.would_replay(**unseen)
     else:
         cost = f"did not replay whole\n{respool.explain(model)}"
     print(f"{build.__name__:<16}{size}; bits {'equal' if same_bits else 'differ'}; {cost}", flush=True)

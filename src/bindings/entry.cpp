@@ -109,6 +109,14 @@ PyObject* describe(PyObject* self, PyObject*) {
   return from_python([&] { return entry_of(self).region->describe(); });
 }
 
+PyObject* would_replay(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return from_python([&] {
+    const Entry& entry = entry_of(self);
+    const py::object target = borrowed(entry.module ? referent_of(entry.module) : entry.inner);
+    return py::bool_(!target.is_none() && entry.region->would_replay({target.ptr(), args, kwargs, nullptr}));
+  });
+}
+
 // Pickles and deep copies of a module are plain: None in this place is what an untouched module has.
 PyObject* reduce(PyObject*, PyObject*) { return Py_BuildValue("O()", Py_TYPE(Py_None)); }
 
@@ -131,8 +139,11 @@ PyObject* get_is_root(PyObject* self, void*) { return PyBool_FromLong(entry_of(s
 }  // namespace
 
 void add_entry_type(py::module_& module) {
-  static PyMethodDef methods[] = {
-      {"describe", describe, METH_NOARGS, nullptr}, {"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
+  static PyMethodDef methods[] = {{"describe", describe, METH_NOARGS, nullptr},
+                                  {"would_replay", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(would_replay)),
+                                   METH_VARARGS | METH_KEYWORDS, nullptr},
+                                  {"__reduce__", reduce, METH_NOARGS, nullptr},
+                                  {}};
   static PyGetSetDef properties[] = {{"inner", get_inner, nullptr, nullptr, nullptr},
                                      {"module", get_module, nullptr, nullptr, nullptr},
                                      {"sleepers", get_sleepers, nullptr, nullptr, nullptr},

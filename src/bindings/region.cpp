@@ -115,6 +115,15 @@ py::object Region::dispatch(const Invocation& call) {
   return call.run_python();
 }
 
+bool Region::would_replay(const Invocation& call) {
+  if (obstacle()) return false;
+  const CallKey key(call, *session_);
+  const auto takes = [&](const auto& v) {
+    return v->is_trusted() && v->has_signature(key.signature()) && v->accepts(key);
+  };
+  return !key.arguments().objection && std::ranges::any_of(std::vector(variants_), takes);
+}
+
 py::object Region::run_eagerly(const Invocation& call) {
   if (refusal_ && !session_->on_fallback.is_none()) report(call, *refusal_);
   const Scoped aside(thread.standing_aside, refusal_ && refusal_->inherited);

@@ -21,6 +21,9 @@ class Region {
 
   py::object call(const Invocation& call);
 
+  // Whether a trusted plan would take the call. It runs nothing, which lets a benchmark time the guards alone.
+  bool would_replay(const Invocation& call);
+
   py::dict describe() const;
   // Lists, for the garbage collector, the references that could lead back to the model.
   int traverse(visitproc visit, void* arg) const;

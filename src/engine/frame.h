@@ -27,6 +27,8 @@ class Frame {
 
   const c10::Storage& storage(BufferId buffer) { return binding(buffer).storage; }
   char* address(BufferId buffer);
+  // Gives a copy-on-write storage memory of its own, as ATen does before it writes.
+  void prepare_write(BufferId buffer) { storage(buffer).mutable_data(); }
   at::Tensor tensor(const View& view);
   at::Tensor bytes(BufferId buffer);
 

@@ -114,6 +114,7 @@ Outcome Program::guard(Frame& frame, c10::function_ref<bool(size_t&)> body) cons
   size_t step = 0;
   Outcome outcome{Outcome::Kind::Diverged, {}, ""};
   try {
+    for (BufferId buffer : changed_) frame.prepare_write(buffer);
     saved.emplace(frame, changed_early_, recording_.generators);
     if (body(step)) return {};
     TORCH_CHECK(step < undoable_steps_, "respool: ", plan_.tape.ops[plan_.steps[step].op].name,

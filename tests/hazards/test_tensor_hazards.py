@@ -404,3 +404,14 @@ def test_r21_more_than_two_billion_elements():
     assert summary(fast)["replayed_calls"] == 2
     del x
     respool.restore(fast)
+
+
+def test_r10_a_write_to_a_lazy_clone_leaves_its_source_alone():
+    forward = lambda x: x.mul_(2).add_(1)  # noqa: E731
+    fast = respool.accelerate(forward)
+    for _ in range(WARM_UP + 1):
+        fast(torch.ones(16))
+    source = torch.ones(16)
+    assert_same(fast(torch._lazy_clone(source)), torch.full((16,), 3.0))
+    assert_same(source, torch.ones(16))
+    assert summary(fast)["replayed_calls"] == 2
