@@ -110,6 +110,7 @@ py::object Region::dispatch(const Invocation& call) {
     report(call, {"the caller is capturing a CUDA graph", "", {}, true});
     return run_eagerly(call);
   }
+  if (changes_arguments_) return check_arguments(call, key);
   if (!observing_) return record(call, key);
   const Scoped aside(thread.standing_aside, true);
   return call.run_python();
@@ -205,6 +206,15 @@ py::object Region::verify(const Invocation& call, const CallKey& key, const std:
   return std::move(verdict.result);
 }
 
+// Whether it still changes its arguments shows without a recording, and so without its parts standing aside.
+py::object Region::check_arguments(const Invocation& call, const CallKey& key) {
+  py::object result = call.run_python();
+  std::optional<Refusal> change = key.change(*session_);
+  changes_arguments_ = change.has_value();
+  if (change) strike(call, std::move(*change), Backoff::kLimit);
+  return result;
+}
+
 py::object Region::record(const Invocation& call, const CallKey& key) {
   const Scoped observing(observing_, true);
   const Scoped aside(thread.standing_aside, true);
@@ -232,6 +242,7 @@ py::object Region::record(const Invocation& call, const CallKey& key) {
     // A first call often imports, logs or builds something that later ones do not.
     const bool may_settle = recordings_ == 1 && !refusal.inherited;
     strike(call, std::move(refusal), may_settle ? Backoff::kRefusal - 1 : Backoff::kRefusal);
+    changes_arguments_ = backoff().resting() && key.change(*session_);
   }
   return result;
 }

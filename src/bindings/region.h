@@ -44,6 +44,7 @@ class Region {
   py::object try_variants(const Invocation& call, const CallKey& key, bool may_verify);
   py::object verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant);
   py::object reconsider(const Invocation& call, const std::shared_ptr<Variant>& variant);
+  py::object check_arguments(const Invocation& call, const CallKey& key);
   py::object record(const Invocation& call, const CallKey& key);
   void consider(const Invocation& call, const CallKey& key, Tracer& tracer, std::optional<Snapshot> before,
                 const CodeSet& expected, PyObject* result);
@@ -68,7 +69,8 @@ class Region {
   std::optional<Site> diverged_;                    // where a host read last gave a new value
   std::vector<py::object> sleepers_;
   Site entry_;
-  bool observing_ = false;  // some thread is recording or verifying it
+  bool observing_ = false;          // some thread is recording or verifying it
+  bool changes_arguments_ = false;  // that is why it last gave up
   bool last_replayed_ = false;
   int64_t recordings_ = 0;
   int64_t op_count_ = 0;  // of the last recording

@@ -34,8 +34,9 @@ class Payoff {
   static constexpr int64_t kReplaysOnTrial = 32;
   static constexpr int kEagerCalls = 4;
   static constexpr double kTolerance = 1.03;
+  static constexpr double kSlack = 5;  // microseconds; the retries that follow a drop would cost more
 
-  bool is_slower() const { return replay_ > eager_ * kTolerance; }
+  bool is_slower() const { return replay_ > eager_ * kTolerance + kSlack; }
 
   double eager_ = 0;
   double replay_ = std::numeric_limits<double>::infinity();

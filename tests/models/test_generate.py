@@ -83,7 +83,8 @@ def check_static_cache(model, requests, options):
 
 def check_default_cache(model, inputs, options, settled_tokens=3):
     (run,), account = generate_like_eager(model, [inputs], TOKENS_TO_SETTLE + settled_tokens, **options)
-    assert statistics.mean(run.shares[TOKENS_TO_SETTLE:]) >= 0.55, f"{account}\nby step: {run.shares}"
+    # A few steps run eager to be timed or recorded again, and which ones depends on the clock.
+    assert statistics.median(run.shares[TOKENS_TO_SETTLE:]) >= 0.55, f"{account}\nby step: {run.shares}"
 
 
 def prompt(length=6, padding=0, device="cpu"):
