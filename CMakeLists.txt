@@ -3,6 +3,7 @@ project(respool LANGUAGES CXX)
 
 option(RESPOOL_SANITIZE "Build the core and its tests under ASan and UBSan, without the engine" OFF)
 option(RESPOOL_BUILD_ENGINE "Build the engine, which needs torch in Python_EXECUTABLE's environment" ON)
+option(RESPOOL_UNITY "Compile each folder of the engine as one file, which reads torch's headers once" ON)
 if(SKBUILD)
   option(RESPOOL_BUILD_TESTS "Build the C++ tests" OFF)
 else()

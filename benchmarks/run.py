@@ -9,6 +9,7 @@ The exit status is 1 if a runner fails or respool's bits differ.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
@@ -17,6 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import turns
 from benchmarks.results import RUNNERS, Result, header, ratios, row
 from respool._cache_paths import engines_dir
 
@@ -36,9 +38,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--small", action="store_true", help="shrink the models so that a CPU runs them")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU, else cpu")
     parser.add_argument("--json", type=Path, metavar="OUT", help="also write every result here, after each workload")
+    parser.add_argument(
+        "--together",
+        type=Path,
+        metavar="LOCK",
+        help="set all workloads up and compile them at once, and time them one by one under this lock file; "
+        "it is quicker, but stretches torch.compile's warm-up",
+    )
     args = parser.parse_args()
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json {args.json}: expected a file in a folder that exists")
+    for flag, path in (("--json", args.json), ("--together", args.together)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{flag} {path}: expected a file in a folder that exists")
     return args
 
 
@@ -55,30 +65,48 @@ def cold_environment(scratch: Path) -> dict[str, str]:
     }
 
 
-def run_workload(model: str, args: argparse.Namespace) -> list[Result]:
+class Worker:
+    """A process that measures some runners on one workload."""
+
+    def __init__(self, model: str, runners: list[str], args: argparse.Namespace) -> None:
+        self.model, self.runners = model, runners
+        self.scratch = tempfile.TemporaryDirectory(prefix="respool-benchmark-", ignore_cleanup_errors=True)
+        self.out = Path(self.scratch.name, "results.jsonl")
+        self.out.touch()
+        with turns.join(args.together) if args.together else contextlib.nullcontext() as lock:
+            job = dict(model=model, runners=runners, mode=args.mode, small=args.small, device=args.device)
+            job |= dict(out=str(self.out), lock=lock and lock.fileno())
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.worker", json.dumps(job)],
+                env=cold_environment(Path(self.scratch.name)),
+                stdout=sys.stderr,
+                pass_fds=[lock.fileno()] if lock else [],
+            )
+
+    def results(self) -> list[Result]:
+        status = self.process.wait()
+        results = [Result(**json.loads(line)) for line in self.out.read_text().splitlines()]
+        self.scratch.cleanup()
+        ended = f"the process ended with status {status}"
+        results += [Result(self.model, runner, error=ended) for runner in self.runners[len(results) :]]
+        if status != 0 and not any(result.error for result in results):
+            results.append(Result(self.model, "exit", error=ended))
+        return results
+
+
+def start_workload(model: str, args: argparse.Namespace) -> list[Worker]:
     runners = [name for name in RUNNERS if name == "eager" or name in args.runners]
-    with tempfile.TemporaryDirectory(prefix="respool-benchmark-", ignore_cleanup_errors=True) as scratch:
-        out = Path(scratch, "results.jsonl")
-        out.touch()
-        job = dict(model=model, runners=runners, mode=args.mode, small=args.small, device=args.device, out=str(out))
-        worker = subprocess.run(
-            [sys.executable, "-m", "benchmarks.worker", json.dumps(job)],
-            env=cold_environment(Path(scratch)),
-            stdout=sys.stderr,
-        )
-        results = [Result(**json.loads(line)) for line in out.read_text().splitlines()]
-    ended = f"the process ended with status {worker.returncode}"
-    results += [Result(model, runner, error=ended) for runner in runners[len(results) :]]
-    if worker.returncode != 0 and not any(result.error for result in results):
-        results.append(Result(model, "exit", error=ended))
-    return results
+    if args.together and "compile" in runners:
+        return [Worker(model, runners[:-1], args), Worker(model, ["compile"], args)]
+    return [Worker(model, runners, args)]
 
 
 def main() -> int:
     args = parse_arguments()
     results: list[Result] = []
-    for model in args.models:
-        latest = run_workload(model, args)
+    started = (start_workload(model, args) for model in args.models)
+    for workers in list(started) if args.together else started:
+        latest = [result for worker in workers for result in worker.results()]
         if not results:
             print(f"{latest[0].setting}\n\n{header()}")
         print("\n".join(map(row, latest)), flush=True)

@@ -17,6 +17,7 @@ import torch
 import respool
 from benchmarks import zoo
 from benchmarks.results import RUNNERS, Result
+from benchmarks.turns import end_turn, take_turn
 from respool._loader import build_if_missing
 from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_call, timed_calls
 
@@ -51,8 +52,8 @@ class DeviceMemory:
 
 
 class Workload:
-    def __init__(self, name: str, device: torch.device, small: bool) -> None:
-        self.name, self.device = name, device
+    def __init__(self, name: str, device: torch.device, small: bool, lock: int | None) -> None:
+        self.name, self.device, self.lock = name, device, lock
         self.model, make_inputs = zoo.build(name, str(device), small)
         if device.type == "cuda":
             # Casting the weights left holes between them, where one runner's memory would go uncounted.
@@ -91,6 +92,8 @@ class Workload:
             respool.restore(self.model)
 
     def _measure(self, result: Result, prepare: Callable[[], Callable[..., object]]) -> float:
+        if result.runner != "compile":
+            take_turn(self.lock)
         if self.memory:
             self.memory.begin(result)
         start = time.perf_counter()
@@ -99,6 +102,7 @@ class Workload:
             timed_call(model, inputs, self.device)
         result.warm_up_s = time.perf_counter() - start - WARM_UP_CALLS * self.eager_seconds
 
+        take_turn(self.lock)
         times = timed_calls(model, self.rotating, self.device, TIMING_SECONDS)
         median = statistics.median(times)
         result.median_ms, result.slowest_ms, result.timed_calls = median * 1e3, max(times) * 1e3, len(times)
@@ -108,12 +112,12 @@ class Workload:
         return median
 
 
-def main(model: str, runners: list[str], mode: str, small: bool, device: str | None, out: str) -> None:
+def main(model: str, runners: list[str], mode: str, small: bool, device: str | None, out: str, lock: int | None) -> None:
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if target.type == "cuda" and not torch.cuda.is_available():
         sys.exit("--device cuda: torch sees no GPU")
     setting = f"{device_name(target)}; torch {torch.__version__}; {mode}{'; small models' if small else ''}"
-    workload = Workload(model, target, small)
+    workload = Workload(model, target, small, lock)
     with getattr(torch, mode)():
         workload.take_reference()
         for runner in (name for name in RUNNERS if name in runners):
@@ -125,6 +129,7 @@ def main(model: str, runners: list[str], mode: str, small: bool, device: str | N
                 result.error = f"{type(error).__name__}: {error}".splitlines()[0]
             with open(out, "a") as file:
                 print(json.dumps(dataclasses.asdict(result)), file=file)
+    end_turn(lock)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import respool
-from twins import WARM_UP, Twins, fused_ops, raw_bytes, summary
+from twins import WARM_UP, Twins, assert_same_but_for_nans, fused_ops, launches, summary
 
 # By the name that `explain` gives the op.
 EVERYWHERE = {
@@ -79,16 +79,10 @@ def test_every_formula_gives_eagers_bits(device, dtype):
     pairs = make_pairs(lambda: hard_values(dtype, device))
     results = fast(pairs)
     assert summary(fast)["replayed_calls"] == 1, respool.explain(fast)
-    wrong = [
-        name
-        for name, ours, theirs in zip(formulas, results, apply_all(pairs), strict=True)
-        if not torch.equal(ours.isnan(), theirs.isnan())
-        or not torch.equal(raw_bytes(ours[~theirs.isnan()]), raw_bytes(theirs[~theirs.isnan()]))
-    ]
-    assert wrong == []
-    launches = [kernel["ops"] for kernel in summary(fast)["kernels"] for _ in range(kernel["launches"])]
+    for name, ours, theirs in zip(formulas, results, apply_all(pairs), strict=True):
+        assert_same_but_for_nans(ours, theirs, name)
     assert {name.split()[0] for name in formulas} - fused_ops(fast) == set()
-    assert len(launches) == len(formulas), launches
+    assert len(launches(fast)) == len(formulas), launches(fast)
 
 
 def rotate_halves(x, y):

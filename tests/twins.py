@@ -37,8 +37,20 @@ def assert_same(actual, expected, path="result"):
         assert_same(vars(actual), vars(expected), f"vars({path})")
 
 
+def assert_same_but_for_nans(actual, expected, name):
+    """Which NaN a fused kernel gives is not promised."""
+    nans = expected.isnan()
+    assert torch.equal(actual.isnan(), nans), f"{name} has its NaNs elsewhere"
+    assert_same(actual[~nans], expected[~nans], name)
+
+
 def summary(target):
     return respool.explain(target).to_dict()
+
+
+def launches(target):
+    """The ops of each launch of a fused kernel."""
+    return [kernel["ops"] for kernel in summary(target)["kernels"] for _ in range(kernel["launches"])]
 
 
 def fused_ops(target):

@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
+import torch
 from torch import nn
 
-from respool import _cuda_pools, _entries
+from respool import _entries
 from respool._explain import Explanation, fallback_message
 from respool._loader import EngineUnavailable
 
@@ -76,7 +77,7 @@ def restore(target: _Target) -> _Target:
             _entries.remove(part)
         elif isinstance(part, _entries.AcceleratedFunction):
             part.entry = None
-    _cuda_pools.empty_cache()
+    torch.cuda.empty_cache()  # does nothing if CUDA is not in use
     return cast(_Target, target.__wrapped__) if isinstance(target, _entries.AcceleratedFunction) else target
 
 
@@ -139,4 +140,4 @@ def _new_session(model: nn.Module | None, name: str, fallback: str) -> Any:
         path = next((path for path, module in modules if module is part), "")
         raise FallbackError("respool: " + fallback_message(path or _title(part), reason, where, advice))
 
-    return _entries.engine().Session(_cuda_pools, _keys, _entries.adopt, raise_error if fallback == "error" else None)
+    return _entries.engine().Session(_keys, _entries.adopt, raise_error if fallback == "error" else None)

@@ -15,6 +15,8 @@ from respool._bundle import Bundle
 from respool._engine_key import EngineUnavailable, TorchBuild
 
 _BYTES_PER_JOB = 2 << 30  # what a compiler takes to read torch's headers, with some room
+# With fewer jobs it is quicker to compile each folder as one file, which reads torch's headers once.
+_JOBS_FOR_SINGLE_FILES = 8
 _ERROR_LINES = 12
 
 
@@ -69,15 +71,18 @@ def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> 
     sources = [source.relative_to(bundle.source_root) for source in bundle.engine_sources()]
     if not sources or not bundle.core_library.is_file():
         raise EngineUnavailable(f"{bundle.root} lacks the core library or the engine's sources. Install respool again.")
-    objects = [output.with_name(f"{index}.o") for index in range(len(sources))]
-    compilations = {
-        str(source): [*command, "-c", str(bundle.source_root / source), "-o", str(target)]
-        for source, target in zip(sources, objects, strict=True)
-    }
+    units: dict[str, list[Path]] = {}
+    for source in sources:
+        units.setdefault(str(source if jobs >= _JOBS_FOR_SINGLE_FILES else source.parent), []).append(source)
+    objects = [output.with_name(f"{index}.o") for index in range(len(units))]
+    compilations = {}
+    for (name, (*others, last)), target in zip(units.items(), objects, strict=True):
+        included = [flag for source in others for flag in ("-include", str(bundle.source_root / source))]
+        compilations[name] = [*command, *included, "-c", str(bundle.source_root / last), "-o", str(target)]
     link = [*compiler, "-shared", *bundle.link_flags, *map(str, objects), str(bundle.core_library)]
     link += [f"-L{torch.root / 'lib'}", *(f"-l{name}" for name in bundle.libraries), "-o", str(output)]
 
-    progress(f"building the engine for torch {torch.version}, once: {len(sources)} files, {jobs} at a time")
+    progress(f"building the engine for torch {torch.version}, once: {len(units)} parts, {jobs} at a time")
     start = time.monotonic()
     try:
         _compile_all(compilations, jobs)

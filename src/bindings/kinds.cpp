@@ -1,7 +1,6 @@
 #include "bindings/kinds.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <map>
 #include <unordered_map>
@@ -89,8 +88,6 @@ Kind classify(PyTypeObject* native) {
   if (PyObject_HasAttrString(as_object(native), "__entries")) return Kind::Token;  // an enum of pybind11's
   return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? Kind::Bytes : Kind::Opaque;
 }
-
-bool same_double(double a, double b) { return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b); }
 
 }  // namespace
 

@@ -32,9 +32,8 @@ py::dict cuda_status() {
   return status;
 }
 
-std::shared_ptr<Session> make_session(const py::object& pools, py::object keys, py::object adopt,
-                                      py::object on_fallback) {
-  auto session = std::make_shared<Session>(pools);
+std::shared_ptr<Session> make_session(py::object keys, py::object adopt, py::object on_fallback) {
+  auto session = std::make_shared<Session>();
   session->keys = std::move(keys);
   session->adopt = std::move(adopt);
   session->on_fallback = std::move(on_fallback);

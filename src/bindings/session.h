@@ -2,22 +2,19 @@
 
 #include <memory>
 
+#include "bindings/cuda_pools.h"
 #include "bindings/python.h"
-#include "engine/memory_pools.h"
 #include "plan/plan.h"
 
 namespace respool {
 
 // What the regions of one accelerated model share.
 struct Session {
-  // `pools` is respool._cuda_pools.
-  explicit Session(const py::object& pools);
-
   py::object keys;         // the list of callables from `register_key`
   py::object adopt;        // (module, session): gives entries to the submodules that have none
   py::object on_fallback;  // (module or function, reason, advice, where), or None
   PlanOptions plan_options;
-  std::shared_ptr<MemoryPools> pools;
+  std::shared_ptr<MemoryPools> pools = make_cuda_pools();
   int32_t regions = 0;
   double last_share = 0;  // of the last outermost call's ops that were replayed
 };

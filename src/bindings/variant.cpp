@@ -116,20 +116,22 @@ py::object Variant::replay(const Invocation& call, const CallKey& key, Outcome& 
   bump_versions(key);
   Frame frame = replayer_->program().frame(key.inputs());
   guard_times_[payoff_.replays() % guard_times_.size()] = static_cast<float>(call.clock.microseconds());
+  const bool timed = payoff_.wants_replay_time();
   {
     const py::gil_scoped_release unlocked;
     outcome = replayer_->run(frame);
+    if (timed && outcome.done()) replayer_->program().wait();
   }
   if (!outcome.done()) return {};
   py::object result = template_.build(key.arguments(), frame, replayer_->program().outputs());
-  payoff_.replayed(std::max(call.clock.microseconds(), replayer_->device_time()));
+  payoff_.replayed(std::max(call.clock.microseconds(), timed ? 0 : replayer_->device_time()));
   return result;
 }
 
 py::object Variant::run_timed(const Invocation& call, double& microseconds) const {
-  const auto wait = [&devices = replayer_->program().accelerators()] {
+  const auto wait = [&] {
     const py::gil_scoped_release unlocked;
-    std::for_each(devices.begin(), devices.end(), synchronize);
+    replayer_->program().wait();
   };
   wait();
   const Stopwatch watch;

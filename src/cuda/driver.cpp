@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <array>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -14,6 +16,21 @@ constexpr int kCapabilityMinor = 76;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kCaptureRelaxed = 2;  // lets torch's allocator call cudaMalloc, and leaves other threads alone
+constexpr int kProgrammaticSerialization = 6;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  Stream stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 struct Api {
   int (*init)(unsigned);
@@ -23,7 +40,8 @@ struct Api {
   int (*set_context)(void*);
   int (*load_module)(void**, const void*);
   int (*get_function)(Function*, void*, const char*);
-  int (*launch)(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, void**, void**);
+  int (*version)(int*);
+  int (*launch)(const LaunchConfig*, Function, void**, void**);
   int (*copy)(void*, const void*, size_t, Stream);
   int (*create_stream)(Stream*, unsigned);
   int (*synchronize)(Stream);
@@ -50,7 +68,8 @@ Api load_api() {
   library.bind(api.set_context, "cuCtxSetCurrent");
   library.bind(api.load_module, "cuModuleLoadData");
   library.bind(api.get_function, "cuModuleGetFunction");
-  library.bind(api.launch, "cuLaunchKernel");
+  library.bind(api.version, "cuDriverGetVersion");
+  library.bind(api.launch, "cuLaunchKernelEx");
   library.bind(api.copy, "cuMemcpyDtoDAsync_v2");
   library.bind(api.create_stream, "cuStreamCreate");
   library.bind(api.synchronize, "cuStreamSynchronize");
@@ -110,8 +129,17 @@ Function load_function(const std::string& cubin, const char* name) {
   return function;
 }
 
-void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters) {
-  check(api().launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr), "launching a kernel");
+bool can_launch_early(int device) {
+  if (std::getenv("RESPOOL_TMP_NO_PDL")) return false;
+  int version = 0;
+  check(api().version(&version), "reading the driver's version");
+  return version >= 12030 && architecture(device) >= 90;
+}
+
+void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters, bool early) {
+  LaunchAttribute attribute{kProgrammaticSerialization, {1}};
+  const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, 0, stream, &attribute, early ? 1U : 0U};
+  check(api().launch(&config, function, parameters, nullptr), "launching a kernel");
 }
 
 void copy(void* to, const void* from, size_t bytes, Stream stream) {

@@ -21,7 +21,11 @@ int architecture(int device);
 // Loads a cubin into the current context for the rest of the process: a launch may be in flight at any time.
 Function load_function(const std::string& cubin, const char* name);
 
-void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters);
+// Whether a kernel can be launched, also in a graph, while the one before it on its stream is ending.
+bool can_launch_early(int device);
+
+// A kernel that is launched `early` must itself wait for the one before it.
+void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters, bool early);
 void copy(void* to, const void* from, size_t bytes, Stream stream);
 void synchronize(Stream stream);
 

@@ -4,15 +4,12 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "engine/compat.h"
 #include "engine/tensors.h"
 
 namespace respool {
 namespace {
-
-bool same_double(double a, double b) { return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b); }
 
 bool same_values(c10::ArrayRef<c10::IValue> a, c10::ArrayRef<c10::IValue> b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), same_value);

@@ -14,8 +14,7 @@ struct Candidate {
 };
 
 // For each op, the spelling of its formula that gives ATen's bits on its device, or nothing. Each form of an op
-// (its types and its numbers) is run beside ATen once in a process: on every value of a 16-bit type, on special and
-// random values otherwise, and again in float32 where rounding to 16 bits could hide a difference.
+// is run beside ATen once in a process; trial.h says how.
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates);
 
 }  // namespace respool

@@ -3,28 +3,12 @@
 #include <map>
 #include <numbers>
 
+#include "kernels/value.h"
+
 namespace respool {
 namespace {
 
 using enum Opcode;
-
-// A value of the kernel under construction. Each operator is one rounded operation in the value's type.
-struct Value {
-  KernelBuilder* kernel;
-  int node;
-
-  Value number(double value) const { return {kernel, kernel->constant(value, kernel->type_of(node))}; }
-  Value apply(Opcode code) const { return {kernel, kernel->apply(code, node)}; }
-  Value apply(Opcode code, Value b) const { return {kernel, kernel->apply(code, node, b.node)}; }
-  Value apply(Opcode code, Value b, Value c) const { return {kernel, kernel->apply(code, node, b.node, c.node)}; }
-  Value through(DType type) const { return {kernel, kernel->cast(kernel->cast(node, type), kernel->type_of(node))}; }
-  Value operator+(Value b) const { return apply(Add, b); }
-  Value operator-(Value b) const { return apply(Sub, b); }
-  Value operator*(Value b) const { return apply(Mul, b); }
-  Value operator/(Value b) const { return apply(Div, b); }
-  Value operator+(double b) const { return *this + number(b); }
-  Value operator*(double b) const { return *this * number(b); }
-};
 
 Value operand(Operands& op, size_t position, DType type) { return {&op.kernel, op.widened(position, type)}; }
 
@@ -47,7 +31,7 @@ int add(Operands& op) {
   const Value b = operand(op, 1 - kLeft, type);
   const double alpha = op.scalar(2).toDouble();
   if (alpha == 1) return a.apply(kCode, b).node;
-  Operands::require(is_float(type) && op.is_tensor(1));
+  Operands::require(op.on_cuda && is_float(type) && op.is_tensor(1));
   return b.number(kCode == Add ? alpha : -alpha).apply(Fma, b, a).node;
 }
 

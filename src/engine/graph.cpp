@@ -22,9 +22,7 @@ Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule,
       lanes_(Lanes::of(device_)),
       pool_(pools.scratch(device_.index)),
       addresses_(plan.tape.buffers.size()) {
-  int lanes = 1;
-  for (const Slot& slot : schedule) lanes = std::max(lanes, slot.lane + 1);
-  lanes_.pin_workspaces(lanes, pools);
+  lanes_.pin_workspaces(lanes_used(schedule), pools);
 
   const std::vector<Buffer>& buffers = plan.tape.buffers;
   std::vector<bool> used(buffers.size());
@@ -81,7 +79,7 @@ cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t 
   cuda::Event edge;
   cuda::Capture capture(lanes_.native(0));
   edge.record(lanes_.native(0));
-  std::array<bool, Lanes::kCount> forked = {true};
+  std::array<bool, kLanes> forked = {true};
   for (size_t step = begin; step < end; ++step) {
     const Slot& slot = schedule[step];
     cuda::Stream stream = lanes_.native(slot.lane);
@@ -96,7 +94,7 @@ cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t 
     }
     if (const auto found = awaited.find(step); found != awaited.end()) found->second.record(stream);
   }
-  for (int lane = 1; lane < Lanes::kCount; ++lane) {
+  for (int lane = 1; lane < kLanes; ++lane) {
     if (!forked[lane]) continue;
     edge.record(lanes_.native(lane));
     edge.block(lanes_.native(0));

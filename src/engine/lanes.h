@@ -9,7 +9,7 @@
 
 #include "cuda/driver.h"
 #include "engine/memory_pools.h"
-#include "tape/tape.h"
+#include "plan/plan.h"
 
 namespace respool {
 
@@ -17,8 +17,6 @@ namespace respool {
 // model's scratch, so on one device they take turns.
 class Lanes {
  public:
-  static constexpr int kCount = 3;
-
   static Lanes& of(Device device);
 
   // Held while capturing, and while launching a graph and copying in and out of it. Never wait for it with the GIL.
@@ -39,7 +37,7 @@ class Lanes {
   explicit Lanes(Device device);
 
   Device device_;
-  std::array<cuda::Stream, kCount> streams_{};
+  std::array<cuda::Stream, kLanes> streams_{};
   cuda::Event last_turn_;
   std::optional<cuda::Stream> last_stream_;
 };

@@ -10,6 +10,7 @@
 #include "engine/aten_call.h"
 #include "engine/tensors.h"
 #include "kernels/cpu_kernel.h"
+#include "tape/add_once.h"
 
 namespace respool {
 namespace {
@@ -60,16 +61,17 @@ std::vector<ReadyKernel> ReadyKernel::prepare(const std::vector<const Kernel*>& 
   std::map<int, std::vector<ReadyKernel*>> by_gpu;
   for (size_t i = 0; i < kernels.size(); ++i) {
     ReadyKernel& kernel = ready[i];
-    kernel.device_ = buffers[kernels[i]->stores[0].access.buffer].device;
+    kernel.device_ = buffers[kernels[i]->writes()[0]].device;
     if (kernel.device_.is_cuda()) {
       kernel.cuda_ = generate_cuda(*kernels[i], buffers);
       by_gpu[kernel.device_.index].push_back(&kernel);
       continue;
     }
     kernel.cpu_ = *kernels[i];
+    std::vector<BufferId>& used = kernel.cpu_buffers_;
     kernel.cpu_.for_each_access([&](Access& access) {
-      kernel.cpu_buffers_.push_back(access.buffer);
-      access.buffer = static_cast<BufferId>(kernel.cpu_buffers_.size()) - 1;
+      add_once(used, access.buffer);
+      access.buffer = static_cast<BufferId>(std::find(used.begin(), used.end(), access.buffer) - used.begin());
     });
   }
   for (const auto& [index, group] : by_gpu) {
@@ -77,7 +79,11 @@ std::vector<ReadyKernel> ReadyKernel::prepare(const std::vector<const Kernel*>& 
     std::vector<std::string> sources;
     for (ReadyKernel* kernel : group) sources.push_back(std::move(kernel->cuda_.source));
     const std::vector<cuda::Function> functions = cuda::load_kernels(sources, index);
-    for (size_t i = 0; i < group.size(); ++i) group[i]->function_ = functions[i];
+    const bool early = cuda::can_launch_early(index);
+    for (size_t i = 0; i < group.size(); ++i) {
+      group[i]->function_ = functions[i];
+      group[i]->early_ = early;
+    }
   }
   return ready;
 }
@@ -88,10 +94,11 @@ void ReadyKernel::run_cpu(Frame& frame) const {
   c10::SmallVector<char*, 16> addresses;
   for (BufferId buffer : cpu_buffers_) addresses.push_back(frame.address(buffer));
   const std::span<char* const> table(addresses.data(), addresses.size());
-  const int64_t count = cpu_.numel();
-  if (count < 2 * kElementsPerTask) return run_on_cpu(cpu_, table, 0, count);
-  for_each_task((count + kElementsPerTask - 1) / kElementsPerTask, [&](int64_t begin, int64_t end) {
-    run_on_cpu(cpu_, table, begin * kElementsPerTask, std::min(count, end * kElementsPerTask));
+  const CpuWork work = cpu_work(cpu_);
+  const int64_t items = std::max<int64_t>(1, kElementsPerTask / work.elements_per_item);  // a task
+  if (work.items < 2 * items) return run_on_cpu(cpu_, table, 0, work.items);
+  for_each_task((work.items + items - 1) / items, [&](int64_t begin, int64_t end) {
+    run_on_cpu(cpu_, table, begin * items, std::min(work.items, end * items));
   });
 }
 
@@ -105,7 +112,7 @@ void ReadyKernel::run_cuda(Frame& frame) const {
   values.append(cuda_.constants.begin(), cuda_.constants.end());
   c10::SmallVector<void*, 16> parameters;
   for (uint64_t& value : values) parameters.push_back(&value);
-  cuda::launch(function_, cuda_.blocks, cuda_.threads, current_stream(device_), parameters.data());
+  cuda::launch(function_, cuda_.blocks, cuda_.threads, current_stream(device_), parameters.data(), early_);
 }
 
 }  // namespace respool

@@ -27,6 +27,7 @@ class ReadyKernel {
   std::vector<BufferId> cpu_buffers_;
   CudaKernel cuda_;
   cuda::Function function_ = nullptr;
+  bool early_ = false;
 };
 
 }  // namespace respool

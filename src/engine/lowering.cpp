@@ -4,6 +4,7 @@
 
 #include "engine/exactness.h"
 #include "engine/op_rules.h"
+#include "engine/tensors.h"
 #include "kernels/cpu_kernel.h"
 #include "kernels/space.h"
 
@@ -16,6 +17,10 @@ bool is_usable(const Kernel& kernel, Device device) {
   return is_race_free(kernel) && (device.is_cuda() || runs_on_cpu(kernel));
 }
 
+bool is_complex(const View& view) {
+  return torch_type(view) == at::kComplexFloat || torch_type(view) == at::kComplexDouble;
+}
+
 // The device, if all of the op's tensors are on one that has kernels, are not empty and have types that those know.
 std::optional<Device> kernel_device(const Tape& tape, const Op& op) {
   const std::vector<BufferId> writes = op.writes();
@@ -23,7 +28,7 @@ std::optional<Device> kernel_device(const Tape& tape, const Op& op) {
   const Device device = tape.buffers[writes[0]].device;
   const auto fits = [&](const View& view) {
     const Buffer& buffer = tape.buffers[view.buffer];
-    return buffer.device == device && view.dtype != DType::Other && view.numel() > 0 &&
+    return buffer.device == device && (view.dtype != DType::Other || is_complex(view)) && view.numel() > 0 &&
            buffer.alignment >= view.item_size;
   };
   const bool has_result = !op.results.empty() && op.results[0].buffer >= 0;
@@ -37,6 +42,21 @@ bool has_other_form(const Op& op) {
   const auto& arguments = call.handle.schema().arguments();
   return std::any_of(arguments.begin(), arguments.end(), [](const c10::Argument& a) { return a.is_out(); }) ||
          argument(call.handle, call.arguments, "rounding_mode") || argument(call.handle, call.arguments, "names");
+}
+
+// ATen's CUDA kernels take other paths, in other orders, for data that is not aligned.
+bool is_aligned(const Tape& tape, const Op& op) {
+  return std::all_of(op.args.begin(), op.args.end(), [&](const View& view) {
+    return tape.buffers[view.buffer].alignment >= 16 && view.begin_byte() % 16 == 0;
+  });
+}
+
+const Formula* formula_for(const Op& op, std::string_view name) {
+  if (std::any_of(op.args.begin(), op.args.end(), is_complex) || (!op.results.empty() && is_complex(op.results[0]))) {
+    return find_complex_formula(name);
+  }
+  const Formula* formula = find_formula(name);
+  return formula ? formula : find_row_formula(name);
 }
 
 // A copy for each part, into its slice of the result.
@@ -53,7 +73,7 @@ std::vector<Kernel> lower_concatenation(const Op& op, bool stacks, Device device
   std::vector<Kernel> kernels;
   for (int part : parts) {
     const View& source = op.args[part];
-    if (source.dtype != slice.dtype) return {};
+    if (source.dtype != slice.dtype || is_complex(slice)) return {};
     slice.sizes = source.sizes;
     KernelBuilder builder(slice.sizes);
     builder.store(slice, builder.load(source));
@@ -66,19 +86,24 @@ std::vector<Kernel> lower_concatenation(const Op& op, bool stacks, Device device
 
 }  // namespace
 
-std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device device, int variant) {
+std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device device, int variant,
+                                std::vector<Buffer>& buffers) {
   try {
-    Operands operands(op, device.is_cuda(), variant);
-    operands.kernel.store(operands.result(), formula.element(operands));
-    Kernel kernel = operands.kernel.finish();
-    if (!is_usable(kernel, device)) return std::nullopt;
-    return Lowered{std::move(kernel), operands.choices()};
+    Operands operands(op, device, variant, buffers);
+    if (formula.whole) {
+      formula.whole(operands);
+    } else {
+      operands.kernel.store(operands.result(), formula.element(operands));
+    }
+    std::vector<Kernel> kernels = operands.finish();
+    for (const Kernel& kernel : kernels) Operands::require(is_usable(kernel, device));
+    return Lowered{std::move(kernels), operands.choices()};
   } catch (const NotLowerable&) {
     return std::nullopt;
   }
 }
 
-Lowerings lower(const Tape& tape) {
+Lowerings lower(Tape& tape) {
   std::vector<bool> used(tape.buffers.size());
   for (const Op& op : tape.ops) {
     for (BufferId b : op.reads()) used[b] = true;
@@ -93,14 +118,15 @@ Lowerings lower(const Tape& tape) {
     const Op& op = tape.ops[i];
     const std::optional<Device> device = kernel_device(tape, op);
     if (!device || op.traits.host_read || op.traits.may_raise || has_other_form(op)) continue;
-    if (op.results.size() > 1 && std::any_of(op.results.begin() + 1, op.results.end(), is_wanted)) continue;
     std::string_view name = base_name(aten_call(op).handle);
     if (name.ends_with('_')) name.remove_suffix(1);
-    if (name == "cat" || name == "stack") {
-      lowerings[i] = lower_concatenation(op, name == "stack", *device);
-    } else if (const Formula* formula = find_formula(name); formula && lower_op(op, *formula, *device, 0)) {
-      candidates.push_back({&op, formula, *device});
-    }
+    if (name == "cat" || name == "stack") lowerings[i] = lower_concatenation(op, name == "stack", *device);
+    const Formula* formula = formula_for(op, name);
+    if (!formula) continue;
+    const bool has_more = op.results.size() > 1 && std::any_of(op.results.begin() + 1, op.results.end(), is_wanted);
+    if (formula->whole ? device->is_cuda() && !is_aligned(tape, op) : has_more) continue;
+    if (lower_op(op, *formula, *device, 0, tape.buffers)) candidates.push_back({&op, formula, *device});
+    tape.buffers.resize(used.size());
   }
 
   const std::vector<std::optional<int>> variants = exact_variants(candidates);
@@ -108,8 +134,8 @@ Lowerings lower(const Tape& tape) {
     const Candidate& candidate = candidates[i];
     const std::optional<int> variant = variants[i];
     if (!variant) continue;
-    if (auto lowered = lower_op(*candidate.op, *candidate.formula, candidate.device, *variant)) {
-      lowerings[candidate.op - tape.ops.data()] = {std::move(lowered->kernel)};
+    if (auto lowered = lower_op(*candidate.op, *candidate.formula, candidate.device, *variant, tape.buffers)) {
+      lowerings[candidate.op - tape.ops.data()] = std::move(lowered->kernels);
     }
   }
   return lowerings;

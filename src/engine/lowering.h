@@ -9,14 +9,16 @@
 namespace respool {
 
 // The kernels for each op that has a formula and on whose device that formula gives ATen's bits.
-Lowerings lower(const Tape& tape);
+Lowerings lower(Tape& tape);
 
 struct Lowered {
-  Kernel kernel;
+  std::vector<Kernel> kernels;
   int variants;  // the spellings that the op's formula offers
 };
 
 // One spelling of one op, unchecked. Nothing if the formula does not cover this form of the op.
-std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device device, int variant);
+// The temporaries that it needs are added to `buffers`.
+std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device device, int variant,
+                                std::vector<Buffer>& buffers);
 
 }  // namespace respool

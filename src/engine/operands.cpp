@@ -15,8 +15,14 @@ const View& result_of(const Op& op) {
 
 }  // namespace
 
-Operands::Operands(const Op& op, bool on_cuda, int variant)
-    : kernel(result_of(op).sizes), on_cuda(on_cuda), op_(op), result_(result_of(op)), variant_(variant) {}
+Operands::Operands(const Op& op, Device device, int variant, std::vector<Buffer>& buffers)
+    : kernel(result_of(op).sizes),
+      on_cuda(device.is_cuda()),
+      op_(op),
+      result_(result_of(op)),
+      device_(device),
+      buffers_(buffers),
+      variant_(variant) {}
 
 bool Operands::is_none(size_t position) const {
   const c10::IValue& value = plain(position);
@@ -71,6 +77,23 @@ int Operands::rounded(size_t position, DType type) {
 int Operands::widened(size_t position, DType type) {
   return is_tensor(position) ? kernel.cast(rounded(position, type), math_type(type))
                              : number(position, math_type(type));
+}
+
+void Operands::next_kernel(Dims sizes) {
+  Kernel done = std::exchange(kernel, KernelBuilder(std::move(sizes))).finish();
+  if (!done.stores.empty()) kernels_.push_back(std::move(done));
+}
+
+View Operands::temporary(const Dims& sizes) {
+  View view{static_cast<BufferId>(buffers_.size()), DType::Other, 0, 0, 0, sizes, contiguous_strides(sizes)};
+  set_type(view, at::kFloat);
+  buffers_.push_back({Buffer::Kind::Temporary, device_, view.end_byte()});
+  return view;
+}
+
+std::vector<Kernel> Operands::finish() {
+  next_kernel({});
+  return std::move(kernels_);
 }
 
 int Operands::choose(int count) {

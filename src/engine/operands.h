@@ -8,10 +8,11 @@ namespace respool {
 // Thrown by a lowering rule for a form of its op that it does not cover.
 struct NotLowerable {};
 
-// The arguments of a pointwise op, by their position in its schema, as values of the kernel that is being built.
+// The arguments of an op, by their position in its schema, as values of the kernel that is being built.
 class Operands {
  public:
-  Operands(const Op& op, bool on_cuda, int variant);
+  // `buffers` gets the temporaries that the op's kernels need.
+  Operands(const Op& op, Device device, int variant, std::vector<Buffer>& buffers);
 
   const c10::IValue& plain(size_t position) const { return aten_call(op_).arguments[position]; }
   bool is_tensor(size_t position) const { return aten_call(op_).hole_at(position) != nullptr; }
@@ -19,6 +20,7 @@ class Operands {
   const View& view(size_t position) const;
   c10::Scalar scalar(size_t position) const;
   const View& result() const { return result_; }
+  const Op& op() const { return op_; }
 
   // The type that torch promotes these arguments to.
   DType promoted(std::initializer_list<size_t> positions) const;
@@ -33,6 +35,11 @@ class Operands {
   int choose(int count);
   int choices() const { return choices_; }
 
+  // Ends `kernel`, which starts out over the result's sizes, and begins another.
+  void next_kernel(Dims sizes);
+  View temporary(const Dims& sizes);  // of float32
+  std::vector<Kernel> finish();
+
   static void require(bool condition) {
     if (!condition) throw NotLowerable{};
   }
@@ -45,6 +52,9 @@ class Operands {
 
   const Op& op_;
   const View& result_;
+  Device device_;
+  std::vector<Buffer>& buffers_;
+  std::vector<Kernel> kernels_;
   int variant_;
   int choices_ = 1;
 };

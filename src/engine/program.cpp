@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/lowering.h"
+#include "engine/tensors.h"
 #include "tape/add_once.h"
 
 namespace respool {
@@ -78,6 +79,8 @@ void Program::find_effects() {
     if (!buffer.device.is_cpu()) add_once(accelerators_, buffer.device);
   }
 }
+
+void Program::wait() const { std::for_each(accelerators_.begin(), accelerators_.end(), synchronize); }
 
 bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
   if (changed_.empty()) return false;

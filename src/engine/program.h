@@ -45,6 +45,9 @@ class Program {
 
   bool run_step(size_t step, Frame& frame) const;
 
+  // Until its devices have done all that this thread's streams hold.
+  void wait() const;
+
   // True if two of its storages share memory, as those from NumPy or DLPack can, and it writes to any.
   bool has_hidden_aliases(std::span<const Input> inputs) const;
 

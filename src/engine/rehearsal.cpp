@@ -58,16 +58,15 @@ bool Rehearsal::is_repeated_by(c10::function_ref<Outcome(Frame&)> run) {
 }
 
 double Rehearsal::time(c10::function_ref<Outcome(Frame&)> run) const {
-  const auto wait = [&] { std::for_each(program_.accelerators().begin(), program_.accelerators().end(), synchronize); };
   double best = std::numeric_limits<double>::infinity();
   const Stopwatch total;
   for (int i = 0; i < kMostTimedRuns && (i == 0 || total.microseconds() < kTimingBudget); ++i) {
     best = std::min(best, undone(before_, [&] {
                       Frame other = program_.frame(frame_.inputs());
-                      wait();
+                      program_.wait();
                       const Stopwatch watch;
                       run(other);
-                      wait();
+                      program_.wait();
                       return watch.microseconds();
                     }));
   }

@@ -30,7 +30,7 @@ Replayer::Replayer(Recording recording, std::span<const Input> inputs, const Pla
     : program_(std::move(recording), options), pools_(std::move(pools)) {
   note_addresses(inputs);
   // Another thread may run the program on another stream, and must find its constants there.
-  std::for_each(program_.accelerators().begin(), program_.accelerators().end(), synchronize);
+  program_.wait();
 }
 
 Replayer::~Replayer() = default;
@@ -73,15 +73,16 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
     Rehearsal reference(program_, inputs, by_steps);
     if (!reference.outcome().done()) return reference.outcome();
     best = reference.time(by_steps);
-    if (plan.steps.size() >= kFewestSteps && best < kLongStep * static_cast<double>(plan.steps.size())) {
+    // Where a graph is sure to pay, times do not decide: other work on the device can stretch any of them.
+    const bool sure = is_launch_bound(plan);
+    if (plan.steps.size() >= kFewestSteps && (sure || best < kLongStep * static_cast<double>(plan.steps.size()))) {
       reference.move_outputs_to_host();
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
-      const bool branches =
-          std::any_of(plan.parallel.begin(), plan.parallel.end(), [](const Slot& s) { return s.lane > 0; });
+      const bool branches = lanes_used(plan.parallel) > 1;
       for (int parallel = 0; parallel <= static_cast<int>(branches); ++parallel) {
         std::unique_ptr<Graph> graph = checked_graph(parallel != 0, inputs, reference);
         const double time = reference.time([&](Frame& frame) { return graph->run(frame); });
-        if (time >= best * kWorthwhile) continue;
+        if (time >= best * kWorthwhile && (graph_ || !sure)) continue;
         best = time;
         graph_ = std::move(graph);
         parallel_ = parallel != 0;
@@ -116,7 +117,7 @@ std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, std::span<const In
       TORCH_CHECK(attempt < kMostUncapturable, name, " cannot be captured: ", failure.error);
       Plan adjusted = plan;
       for (Step& step : adjusted.steps) step.on_host |= plan.tape.ops[step.op].name == name;
-      reschedule(adjusted, Lanes::kCount);
+      reschedule(adjusted, kLanes);
       adjusted_plan_ = std::move(adjusted);
     }
   }

@@ -55,6 +55,11 @@ void KernelBuilder::store(const View& view, int value) {
   kernel_.stores.push_back({access(view), cast(value, view.dtype)});
 }
 
+void KernelBuilder::reduce(const Reduction& reduction, int value, const std::vector<View>& statistics) {
+  kernel_.reduction = reduction;
+  for (int i = 0; i < std::ssize(statistics); ++i) kernel_.stores.push_back({access(statistics[i]), value, i});
+}
+
 Kernel KernelBuilder::finish() {
   prune(kernel_);
   simplify(kernel_);

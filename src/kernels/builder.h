@@ -18,6 +18,9 @@ class KernelBuilder {
   // Casts to the view's type.
   void store(const View& view, int value);
 
+  // Makes the kernel a reduction of `value`. Each view takes one of its statistics, and has size 1 along the row.
+  void reduce(const Reduction& reduction, int value, const std::vector<View>& statistics);
+
   DType type_of(int value) const { return kernel_.nodes[value].dtype; }
   Kernel finish();
 

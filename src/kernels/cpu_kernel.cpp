@@ -1,113 +1,18 @@
 #include "kernels/cpu_kernel.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <functional>
-#include <type_traits>
 
-#if defined(__x86_64__) && !defined(__clang__)
-#define RESPOOL_VECTORISED __attribute__((flatten, target_clones("avx2", "default"), optimize("O3")))
-#else
-#define RESPOOL_VECTORISED
-#endif
+#include "kernels/cpu_math.h"
+#include "kernels/cpu_reducer.h"
 
 namespace respool {
 namespace {
 
-constexpr int64_t kTile = 512;  // elements
+constexpr int64_t kTile = 512;       // elements
+constexpr int64_t kBatch = 1 << 13;  // elements of the rows that go through all stages together
 
-// Calls `visit` with a value of the C++ type of a dtype. Bool is a byte that holds 0 or 1.
-template <typename Visitor>
-void with_type(DType dtype, Visitor&& visit) {
-  if (dtype == DType::F32) return visit(float{});
-  if (dtype == DType::F64) return visit(double{});
-  if (dtype == DType::I64) return visit(int64_t{});
-  if (dtype == DType::I32) return visit(int32_t{});
-  return visit(uint8_t{});
-}
-
-template <typename Out, typename In, typename Function>
-void map(void* out, const void* a, const void* b, int64_t count, Function function) {
-  auto* __restrict result = static_cast<Out*>(out);
-  for (int64_t i = 0; i < count; ++i) {
-    result[i] = static_cast<Out>(function(static_cast<const In*>(a)[i], static_cast<const In*>(b)[i]));
-  }
-}
-
-template <typename T>
-void evaluate_as(const Node& node, void* out, const void* a, const void* b, int64_t count) {
-  // Integers wrap around.
-  using Wrapping =
-      typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
-  switch (node.code) {
-    case Opcode::Cast:
-      if (node.dtype == DType::Bool) return map<uint8_t, T>(out, a, a, count, [](T x, T) { return x != 0; });
-      return with_type(node.dtype, [&](auto to) { map<decltype(to), T>(out, a, a, count, [](T x, T) { return x; }); });
-    case Opcode::Add:
-      return map<Wrapping, Wrapping>(out, a, b, count, std::plus<>());
-    case Opcode::Sub:
-      return map<Wrapping, Wrapping>(out, a, b, count, std::minus<>());
-    case Opcode::Mul:
-      return map<Wrapping, Wrapping>(out, a, b, count, std::multiplies<>());
-    case Opcode::Equal:
-      return map<uint8_t, T>(out, a, b, count, std::equal_to<>());
-    case Opcode::NotEqual:
-      return map<uint8_t, T>(out, a, b, count, std::not_equal_to<>());
-    case Opcode::Less:
-      return map<uint8_t, T>(out, a, b, count, std::less<>());
-    case Opcode::LessEqual:
-      return map<uint8_t, T>(out, a, b, count, std::less_equal<>());
-    case Opcode::And:
-      return map<uint8_t, uint8_t>(out, a, b, count, std::bit_and<>());
-    case Opcode::Or:
-      return map<uint8_t, uint8_t>(out, a, b, count, std::bit_or<>());
-    default:
-      break;
-  }
-  if constexpr (std::is_floating_point_v<T>) {
-    if (node.code == Opcode::Div) map<T, T>(out, a, b, count, std::divides<>());
-    if (node.code == Opcode::Neg) map<T, T>(out, a, a, count, [](T x, T) { return -x; });
-    if (node.code == Opcode::Abs) map<T, T>(out, a, a, count, [](T x, T) { return std::abs(x); });
-    if (node.code == Opcode::Sqrt) map<T, T>(out, a, a, count, [](T x, T) { return std::sqrt(x); });
-  }
-}
-
-template <typename T>
-void select(void* out, const std::array<const void*, 3>& in, int64_t count) {
-  auto* __restrict result = static_cast<T*>(out);
-  for (int64_t i = 0; i < count; ++i) {
-    const T yes = static_cast<const T*>(in[1])[i];
-    const T no = static_cast<const T*>(in[2])[i];
-    result[i] = static_cast<const uint8_t*>(in[0])[i] ? yes : no;
-  }
-}
-
-RESPOOL_VECTORISED void evaluate(const Node& node, DType operand_type, void* out, const std::array<const void*, 3>& in,
-                                 int64_t count) {
-  if (node.code == Opcode::Select)
-    return with_type(node.dtype, [&](auto type) { select<decltype(type)>(out, in, count); });
-  with_type(operand_type, [&](auto type) { evaluate_as<decltype(type)>(node, out, in[0], in[1], count); });
-}
-
-RESPOOL_VECTORISED void move(DType dtype, void* to, int64_t to_stride, const void* from, int64_t from_stride,
-                             int64_t count) {
-  with_type(dtype, [&](auto value) {
-    using T = decltype(value);
-    if (to_stride == 1 && from_stride == 1) {
-      std::memcpy(to, from, count * sizeof(T));
-    } else if (to_stride == 1 && from_stride == 0) {
-      std::memcpy(&value, from, sizeof(T));
-      std::fill_n(static_cast<T*>(to), count, value);
-    } else {
-      for (int64_t i = 0; i < count; ++i)
-        static_cast<T*>(to)[i * to_stride] = static_cast<const T*>(from)[i * from_stride];
-    }
-  });
-}
-
-// The rows, whole or in part, that make up a tile.
-class Rows {
+// The runs along the last dimension, whole or in part, that make up a tile.
+class Runs {
  public:
   void cover(const Dims& sizes, int64_t begin, int64_t count) {
     rank_ = sizes.size();
@@ -128,57 +33,162 @@ class Rows {
     const int item = size_of(access.dtype);
     const int64_t stride = rank_ == 0 ? 1 : access.strides.back();
     for (size_t row = 0; row < lengths_.size(); tile += lengths_[row++] * item) {
-      int64_t offset = access.offset;
-      for (size_t d = 0; d < rank_; ++d) offset += starts_[row * rank_ + d] * access.strides[d];
-      char* memory = buffer + offset * item;
+      char* memory = start_of(row, access, buffer);
       if (to_tile) {
-        move(access.dtype, tile, 1, memory, stride, lengths_[row]);
+        copy_strided(access.dtype, tile, 1, memory, stride, lengths_[row]);
       } else {
-        move(access.dtype, memory, stride, tile, 1, lengths_[row]);
+        copy_strided(access.dtype, memory, stride, tile, 1, lengths_[row]);
       }
     }
   }
 
+  // Where the tile lies in memory, if it does so in one piece.
+  const char* in_place(const Access& access, char* buffer) const {
+    return lengths_.size() == 1 && rank_ > 0 && access.strides.back() == 1 ? start_of(0, access, buffer) : nullptr;
+  }
+
  private:
+  char* start_of(size_t row, const Access& access, char* buffer) const {
+    int64_t offset = access.offset;
+    for (size_t d = 0; d < rank_; ++d) offset += starts_[row * rank_ + d] * access.strides[d];
+    return buffer + offset * size_of(access.dtype);
+  }
+
   size_t rank_ = 0;
   Dims lengths_;
   Dims starts_;  // `rank_` indices a row
 };
 
+// Evaluates a kernel's nodes for one tile after another. A thread has one at a time.
+class Tiles {
+ public:
+  Tiles(const Kernel& kernel, std::span<char* const> addresses) : kernel_(kernel), addresses_(addresses) {
+    scratch_.memory.resize(std::max(scratch_.memory.size(), kernel.nodes.size() * kTile));
+    scratch_.values.resize(kernel.nodes.size());
+  }
+
+  // Evaluates a tile that starts at index `at`, and returns its length.
+  int64_t evaluate_from(int64_t at, int64_t end) {
+    int64_t count = std::min(kTile, end - at);
+    const int64_t run = kernel_.sizes.empty() ? 1 : kernel_.sizes.back();
+    if (run >= kTile / 2) count = std::min(count, run - at % run);
+    scratch_.runs.cover(kernel_.sizes, at, count);
+    for (size_t n = 0; n < kernel_.nodes.size(); ++n) {
+      const Node& node = kernel_.nodes[n];
+      char* tile = reinterpret_cast<char*>(scratch_.memory.data() + n * kTile);
+      scratch_.values[n] = tile;
+      if (node.code == Opcode::Load) {
+        scratch_.values[n] = load(node.access, tile);
+      } else if (node.code != Opcode::Constant) {
+        evaluate(node, kernel_.nodes[node.in[0]].dtype, tile, {value(node.in[0]), value(node.in[1]), value(node.in[2])},
+                 count);
+      } else if (count > longest_) {
+        copy_strided(node.dtype, tile, 1, &node.bits, 0, count);
+      }
+    }
+    longest_ = std::max(longest_, count);
+    return count;
+  }
+
+  const char* value(int node) const { return node < 0 ? nullptr : scratch_.values[node]; }
+
+  void store(const Store& store) const {
+    scratch_.runs.transfer(store.access, addresses_[store.access.buffer], const_cast<char*>(value(store.node)), false);
+  }
+
+ private:
+  struct Scratch {
+    std::vector<double> memory;
+    std::vector<const char*> values;  // by node
+    Runs runs;
+  };
+
+  static Scratch& of_thread() {
+    thread_local Scratch scratch;
+    return scratch;
+  }
+
+  const char* load(const Access& access, char* tile) const {
+    const auto overwrites = [&](const Store& store) { return store.access.buffer == access.buffer; };
+    const char* memory = scratch_.runs.in_place(access, addresses_[access.buffer]);
+    if (memory && std::none_of(kernel_.stores.begin(), kernel_.stores.end(), overwrites)) return memory;
+    scratch_.runs.transfer(access, addresses_[access.buffer], tile, true);
+    return tile;
+  }
+
+  const Kernel& kernel_;
+  std::span<char* const> addresses_;
+  Scratch& scratch_ = of_thread();
+  int64_t longest_ = 0;  // tile so far, to which length the constants are filled
+};
+
+void run_pointwise(const Kernel& kernel, std::span<char* const> addresses, int64_t begin, int64_t end) {
+  Tiles tiles(kernel, addresses);
+  for (int64_t at = begin; at < end;) {
+    at += tiles.evaluate_from(at, end);
+    for (const Store& store : kernel.stores) tiles.store(store);
+  }
+}
+
+void run_reduction(const Kernel& kernel, std::span<char* const> addresses, int64_t begin, int64_t end) {
+  const int64_t length = kernel.reduction.length;
+  const int64_t batch = std::max<int64_t>(1, kBatch / length);
+  const size_t rank = kernel.outer_rank();
+  thread_local std::vector<float> values;
+  values.resize(batch * length);
+  Tiles tiles(kernel, addresses);
+  for (int64_t first = begin; first < end; first += batch) {
+    const int64_t rows = std::min(batch, end - first);
+    for (int64_t done = 0; done < rows * length;) {
+      const int64_t count = tiles.evaluate_from(first * length + done, (first + rows) * length);
+      copy_strided(DType::F32, values.data() + done, 1, tiles.value(kernel.stores[0].node), 1, count);
+      done += count;
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      const std::array<float, 2> statistics = reduce_on_cpu(kernel.reduction, values.data() + row * length);
+      for (const Store& store : kernel.stores) {
+        int64_t offset = store.access.offset;
+        int64_t rest = first + row;
+        for (size_t d = rank; d-- > 0; rest /= kernel.sizes[d])
+          offset += rest % kernel.sizes[d] * store.access.strides[d];
+        reinterpret_cast<float*>(addresses[store.access.buffer])[offset] = statistics[store.statistic];
+      }
+    }
+  }
+}
+
+void run_stages(const Kernel& kernel, std::span<char* const> addresses, int64_t begin, int64_t end) {
+  const CpuWork work = cpu_work(kernel);
+  const int64_t batch = std::max<int64_t>(1, kBatch / work.elements_per_item);
+  for (int64_t first = begin; first < end; first += batch) {
+    for (const Kernel& stage : kernel.stages) {
+      const int64_t items = cpu_work(stage).items / work.items;
+      run_on_cpu(stage, addresses, first * items, std::min(end, first + batch) * items);
+    }
+  }
+}
+
 }  // namespace
 
 bool runs_on_cpu(const Kernel& kernel) {
-  return std::none_of(kernel.nodes.begin(), kernel.nodes.end(),
-                      [](const Node& node) { return is_half(node.dtype) || node.code >= Opcode::Fma; });
+  return (!kernel.reduction || kernel.reduction.is_for_cpu()) &&
+         std::none_of(kernel.nodes.begin(), kernel.nodes.end(),
+                      [](const Node& node) { return is_half(node.dtype) || node.code > Opcode::Fma; });
+}
+
+CpuWork cpu_work(const Kernel& kernel) {
+  if (kernel.reduction) return {kernel.numel() / kernel.reduction.length, kernel.reduction.length};
+  CpuWork work{kernel.numel(), 1};
+  for (const Kernel& stage : kernel.stages) {
+    work.elements_per_item = std::max(work.elements_per_item, stage.numel() / work.items);
+  }
+  return work;
 }
 
 void run_on_cpu(const Kernel& kernel, std::span<char* const> addresses, int64_t begin, int64_t end) {
-  thread_local std::vector<double> tiles;
-  thread_local Rows rows;
-  tiles.resize(std::max(tiles.size(), kernel.nodes.size() * kTile));
-  double* const first_tile = tiles.data();
-  const auto tile = [&](int64_t node) {
-    return node < 0 ? nullptr : reinterpret_cast<char*>(first_tile + node * kTile);
-  };
-
-  for (int64_t at = begin; at < end; at += kTile) {
-    const int64_t count = std::min(kTile, end - at);
-    rows.cover(kernel.sizes, at, count);
-    for (int64_t n = 0; n < std::ssize(kernel.nodes); ++n) {
-      const Node& node = kernel.nodes[n];
-      if (node.code == Opcode::Load) {
-        rows.transfer(node.access, addresses[node.access.buffer], tile(n), true);
-      } else if (node.code != Opcode::Constant) {
-        evaluate(node, kernel.nodes[node.in[0]].dtype, tile(n), {tile(node.in[0]), tile(node.in[1]), tile(node.in[2])},
-                 count);
-      } else if (at == begin) {
-        move(node.dtype, tile(n), 1, &node.bits, 0, count);
-      }
-    }
-    for (const Store& store : kernel.stores) {
-      rows.transfer(store.access, addresses[store.access.buffer], tile(store.node), false);
-    }
-  }
+  (kernel.reduction        ? run_reduction
+   : kernel.stages.empty() ? run_pointwise
+                           : run_stages)(kernel, addresses, begin, end);
 }
 
 }  // namespace respool

@@ -1,10 +1,12 @@
 #include "kernels/cuda_layout.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <optional>
 
 #include "kernels/space.h"
+#include "kernels/stages.h"
 
 namespace respool {
 namespace {
@@ -12,6 +14,13 @@ namespace {
 // Below these counts of elements a kernel is bound by latency, and gains more from threads than from wide accesses.
 constexpr int64_t kEightLanesFrom = 1 << 16;
 constexpr int64_t kFourLanesFrom = 1 << 13;
+
+constexpr int64_t kWarp = 32;
+constexpr int64_t kLargestTeam = 512;
+constexpr int64_t kElementsInFlight = 16;  // for each thread, where there are rows enough to fill the device
+constexpr int64_t kElementsARound = 8;     // for each thread, in a row that takes several rounds
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 bool streams(const Kernel& kernel, const Access& access) {
   return bytes_touched(kernel.sizes, access) == kernel.numel() * size_of(access.dtype);
@@ -57,15 +66,10 @@ size_t arrange_tiles(Kernel& kernel, size_t across) {
   return 2;
 }
 
-}  // namespace
-
-size_t arrange_for_cuda(Kernel& kernel) {
-  simplify(kernel);
-  if (kernel.sizes.empty()) return 0;
-  if (const auto across = transposed_dim(kernel)) return arrange_tiles(kernel, *across);
-
+// Makes up to `wanted` lanes of the dimensions from `first` on. Returns how many dimensions they are.
+size_t cut_lanes(Kernel& kernel, size_t first, int64_t wanted) {
   size_t unrolled = 0;
-  for (int64_t wanted = lanes_wanted(kernel); wanted > 1 && unrolled < kernel.sizes.size(); ++unrolled) {
+  for (; wanted > 1 && first + unrolled < kernel.sizes.size(); ++unrolled) {
     const size_t dim = kernel.sizes.size() - 1 - unrolled;
     const int64_t lanes = std::gcd(kernel.sizes[dim], wanted);
     if (lanes < kernel.sizes[dim]) {
@@ -75,6 +79,63 @@ size_t arrange_for_cuda(Kernel& kernel) {
     wanted /= lanes;
   }
   return unrolled;
+}
+
+CudaStage make_stage(Kernel kernel, size_t first_unit_dim, size_t unrolled) {
+  CudaStage stage{std::move(kernel)};
+  const Dims& sizes = stage.kernel.sizes;
+  stage.first_lane_dim = sizes.size() - unrolled;
+  for (size_t d = first_unit_dim; d < sizes.size(); ++d)
+    (d < stage.first_lane_dim ? stage.units : stage.lanes) *= sizes[d];
+  return stage;
+}
+
+CudaLayout arrange_pointwise(Kernel kernel) {
+  simplify(kernel);
+  const std::optional<size_t> across = kernel.sizes.empty() ? std::nullopt : transposed_dim(kernel);
+  const size_t unrolled = across ? arrange_tiles(kernel, *across) : cut_lanes(kernel, 0, lanes_wanted(kernel));
+  CudaLayout layout{kernel.sizes};
+  layout.rows.resize(kernel.sizes.size() - unrolled);
+  layout.stages.push_back(make_stage(std::move(kernel), layout.rows.size(), unrolled));
+  return layout;
+}
+
+// All stages get about as many units as the longest reduction, so that a thread meets its own elements again.
+CudaLayout arrange_rows(Kernel staged) {
+  CudaLayout layout{staged.sizes, kWarp};
+  const int64_t rows = staged.numel();
+  int64_t longest = 1;
+  int64_t lanes = 4;
+  for (Kernel& stage : staged.stages) {
+    longest = std::max(longest, stage.reduction.length);
+    layout.team = std::max<int64_t>(layout.team, int64_t{stage.reduction.width} * stage.reduction.busy_groups());
+    if (stage.numel() > rows) lanes = std::max(lanes, lanes_wanted(stage));
+  }
+  const bool crowded = rows * longest >= kEightLanesFrom * kElementsInFlight;
+  while (lanes > 1 && longest / lanes < layout.team) lanes /= 2;
+
+  int64_t units = 1;
+  for (Kernel& stage : staged.stages) {
+    const auto wanted = static_cast<uint64_t>(std::max<int64_t>(1, lanes * (stage.numel() / rows) / longest));
+    const size_t unrolled = cut_lanes(stage, layout.rows.size(), static_cast<int64_t>(std::bit_floor(wanted)));
+    const CudaStage& made = layout.stages.emplace_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
+    units = std::max(units, crowded ? divide_up(made.units * made.lanes, kElementsInFlight) : made.units);
+  }
+  layout.team = std::clamp(divide_up(units, kWarp) * kWarp, layout.team, kLargestTeam);
+  for (CudaStage& stage : layout.stages) stage.trips = divide_up(stage.units, layout.team);
+  if (longest > kLongestSharedRow) {
+    CudaStage& stage = layout.stages[0];
+    stage.trips = kElementsARound / stage.lanes;
+    layout.rounds = divide_up(stage.units, stage.trips * layout.team);
+  }
+  return layout;
+}
+
+}  // namespace
+
+CudaLayout arrange_for_cuda(Kernel kernel) {
+  if (kernel.reduction) return arrange_rows(as_staged(std::move(kernel)));
+  return kernel.stages.empty() ? arrange_pointwise(std::move(kernel)) : arrange_rows(std::move(kernel));
 }
 
 }  // namespace respool

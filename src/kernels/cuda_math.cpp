@@ -29,6 +29,12 @@ __device__ __forceinline__ float from_f16(unsigned short bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
+// A kernel may be launched before the one in front of it has ended, and must touch no memory until then.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 )";
 
 std::string cast(DType from, DType to, const std::string& value) {
@@ -106,8 +112,8 @@ std::string cuda_expression(const Node& node, DType operand_type, const std::arr
       return arithmetic("div", "/");
     case Opcode::Fma:
       return fmt::format("{}({}, {}, {})", single ? "__fmaf_rn" : "__fma_rn", a, b, c);
-    case Opcode::Neg:
-      return "-" + a;
+    case Opcode::Neg:  // as a sum, like Abs: folded into a selection it would keep a NaN that ATen's replaces
+      return fmt::format("__{}sub_rn(-0.0f, {})", single ? 'f' : 'd', a);
     case Opcode::Equal:
       return infix("==");
     case Opcode::NotEqual:
@@ -121,7 +127,7 @@ std::string cuda_expression(const Node& node, DType operand_type, const std::arr
     case Opcode::Or:
       return infix("||");
     case Opcode::Abs:
-      return library("fabs");
+      return fmt::format("__{}add_rn({}, -0.0f)", single ? 'f' : 'd', library("fabs"));
     case Opcode::Max:
       return library("fmax");
     case Opcode::Min:

@@ -4,59 +4,37 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <limits>
-#include <map>
-#include <numeric>
 
 #include "cuda/kernel_cache.h"
-#include "kernels/cuda_layout.h"
 #include "kernels/cuda_math.h"
+#include "kernels/cuda_memory.h"
+#include "kernels/cuda_reducer.h"
 
 namespace respool {
 namespace {
 
-constexpr int64_t kWidestAccess = 16;  // bytes
-constexpr int64_t kThreadsPerBlock = 128;
-
-// The accesses to one buffer that move alike from thread to thread, and so can share wide loads or stores.
-struct Window {
-  BufferId buffer;
-  DType dtype;
-  Dims strides;  // over the threads' dimensions
-  bool is_store;
-  int64_t width;                                       // elements in the widest access that is aligned for every thread
-  int64_t base = std::numeric_limits<int64_t>::max();  // the element that its pointer parameter points at
-  std::map<int64_t, std::string> elements;             // position in the first thread -> name of the value
-};
-
 class Generator {
  public:
-  Generator(Kernel kernel, std::span<const Buffer> buffers) : kernel_(std::move(kernel)), buffers_(buffers) {
-    const size_t unrolled = arrange_for_cuda(kernel_);
-    thread_dims_ = kernel_.sizes.size() - unrolled;
-    for (size_t d = 0; d < kernel_.sizes.size(); ++d) (d < thread_dims_ ? threads_ : lanes_) *= kernel_.sizes[d];
-    kernel_.for_each_access([&](const Access& access) {
-      wide_index_ |= extent(kernel_.sizes, access.strides) > std::numeric_limits<int32_t>::max();
-    });
-  }
+  Generator(const CudaLayout& layout, std::span<const Buffer> buffers, std::set<BufferId> elided)
+      : layout_(layout), memory_(layout, buffers, std::move(elided), body_) {}
 
   CudaKernel generate() {
-    place_accesses();
-    emit_indices();
-    for (size_t w = 0; w < windows_.size(); ++w) {
-      if (!windows_[w].is_store) emit_loads(w);
+    if (layout_.is_sparse() && layout_.stages.size() > 1) load_early();
+    for (size_t stage = 0; stage < layout_.stages.size(); ++stage) {
+      layout_.stages[stage].kernel.reduction ? emit_reduction(stage) : emit_pointwise(stage);
     }
-    for (size_t n = 0; n < kernel_.nodes.size(); ++n) emit_node(n);
-    for (size_t w = 0; w < windows_.size(); ++w) {
-      if (windows_[w].is_store) emit_stores(w);
-    }
-    result_.threads = kThreadsPerBlock;
-    result_.blocks = (threads_ + kThreadsPerBlock - 1) / kThreadsPerBlock;
-    result_.source =
-        fmt::format("{}extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n{}}}\n", cuda_prelude(),
-                    kThreadsPerBlock, cuda::kEntryPoint, fmt::join(parameters_, ", "), body_);
+    std::vector<std::string> parameters;
+    memory_.add_parameters(parameters, result_);
+    parameters.insert(parameters.end(), constants_.begin(), constants_.end());
+    result_.threads = layout_.rows_per_block() * layout_.team;
+    result_.blocks = (product(layout_.rows) + layout_.rows_per_block() - 1) / layout_.rows_per_block();
+    result_.source = fmt::format("{}{}extern \"C\" __global__ void __launch_bounds__({}) {}({}) {{\n{}{}}}\n",
+                                 cuda_prelude(), shared_floats_ > 0 ? cuda_reducer_prelude() : "", result_.threads,
+                                 cuda::kEntryPoint, fmt::join(parameters, ", "), opening(), body_);
     return std::move(result_);
   }
+
+  const std::set<BufferId>& missed() const { return memory_.missed(); }
 
  private:
   template <typename... Args>
@@ -64,131 +42,113 @@ class Generator {
     body_ += "  " + fmt::format(format, std::forward<Args>(args)...) + "\n";
   }
 
-  Window& window_of(const Access& access, bool is_store) {
-    const Dims strides(access.strides.begin(), access.strides.begin() + static_cast<std::ptrdiff_t>(thread_dims_));
-    for (Window& window : windows_) {
-      if (window.buffer == access.buffer && window.dtype == access.dtype && window.is_store == is_store &&
-          window.strides == strides) {
-        return window;
+  // Finds the thread's row and its place in it.
+  std::string opening() const {
+    const char* index = memory_.index_type();
+    const int64_t rows_per_block = layout_.rows_per_block();
+    const std::string slot = rows_per_block == 1 ? "0" : fmt::format("threadIdx.x / {}u", layout_.team);
+    std::string text = fmt::format("  const unsigned t = threadIdx.x{}, first = 0;\n",
+                                   rows_per_block == 1 ? "" : fmt::format(" % {}u", layout_.team));
+    text += fmt::format("  {0} rest = ({0})blockIdx.x * {1} + {2};\n", index, rows_per_block, slot);
+    text += "  wait_for_earlier_kernels();\n";
+    if (rows_per_block > 1) text += fmt::format("  if (rest >= {}u) return;\n", product(layout_.rows));
+    for (size_t d = layout_.rows.size(); d-- > 1;) {
+      text += fmt::format("  const {0} i{1} = rest % {2}u; rest /= {2}u;\n", index, d, layout_.rows[d]);
+    }
+    if (!layout_.rows.empty()) text += fmt::format("  const {} i0 = rest;\n", index);
+    if (shared_floats_ > 0) {
+      text += fmt::format("  __shared__ Pack<float, 8> rows[{}][{}];\n  float* const row = rows[{}][0].at;\n",
+                          rows_per_block, (shared_floats_ + 7) / 8, slot);
+    }
+    return text + memory_.pointer_set_up();
+  }
+
+  // With few threads, a load that waits for a reduction adds its whole latency.
+  void load_early() {
+    std::set<BufferId> written;
+    for (size_t stage = 0; stage < layout_.stages.size(); ++stage) {
+      memory_.load(stage, written);
+      for (BufferId buffer : layout_.stages[stage].kernel.writes()) written.insert(buffer);
+    }
+  }
+
+  // The values of each node.
+  std::vector<LaneValues> emit_nodes(size_t stage) {
+    const CudaStage& current = layout_.stages[stage];
+    const std::vector<Node>& nodes = current.kernel.nodes;
+    const int64_t count = current.trips * current.lanes;
+    memory_.load(stage);
+    std::vector<LaneValues> values;
+    for (size_t n = 0; n < nodes.size(); ++n) {
+      const Node& node = nodes[n];
+      LaneValues& names = values.emplace_back(count, fmt::format("c{}", constants_.size()));
+      if (node.code == Opcode::Constant) {
+        constants_.push_back(fmt::format("{} {}", register_type(node.dtype), names[0]));
+        result_.constants.push_back(node.bits);
+        continue;
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        const auto operand = [&](size_t k) { return node.in[k] < 0 ? "" : values[node.in[k]][i]; };
+        names[i] = fmt::format("v{}_{}_{}", stage, n, i);
+        line("const {} {} = {};", register_type(node.dtype), names[i],
+             node.code == Opcode::Load
+                 ? memory_.value(stage, node.access, i / current.lanes, i % current.lanes)
+                 : cuda_expression(node, nodes[node.in[0]].dtype, {operand(0), operand(1), operand(2)}));
       }
     }
-    const int64_t aligned = std::min<int64_t>(kWidestAccess, buffers_[access.buffer].alignment);
-    int64_t width = std::max<int64_t>(1, aligned / size_of(access.dtype));
-    for (int64_t stride : strides) width = std::gcd(width, stride);
-    return windows_.emplace_back(Window{access.buffer, access.dtype, strides, is_store, width});
+    return values;
   }
 
-  int64_t position(const Access& access, int64_t lane) const {
-    int64_t at = access.offset;
-    for (size_t d = kernel_.sizes.size(); d-- > thread_dims_; lane /= kernel_.sizes[d]) {
-      at += lane % kernel_.sizes[d] * access.strides[d];
-    }
-    return at;
+  void emit_pointwise(size_t stage) {
+    const std::vector<LaneValues> values = emit_nodes(stage);
+    std::vector<LaneValues> stored;
+    for (const Store& store : layout_.stages[stage].kernel.stores) stored.push_back(values[store.node]);
+    memory_.store(stage, stored);
   }
 
-  std::string name(int node, int64_t lane) const {
-    if (node < 0) return "";
-    if (kernel_.nodes[node].code == Opcode::Constant) return fmt::format("c{}", node);
-    return fmt::format("v{}_{}", node, lane);
+  void emit_reduction(size_t stage) {
+    const CudaStage& current = layout_.stages[stage];
+    const Reduction& reduction = current.kernel.reduction;
+    const int64_t units_a_round = current.trips * layout_.team;
+    const int64_t chunk = std::min(reduction.length, units_a_round * current.lanes);
+    shared_floats_ = std::max(shared_floats_, chunk);
+    line("{} reducer{};", cuda_reducer(reduction, layout_.team), stage);
+    if (layout_.rounds > 1)
+      line("for (unsigned first = 0; first < {}u; first += {}u) {{", current.units, units_a_round);
+    const LaneValues values = emit_nodes(stage)[current.kernel.stores[0].node];
+    if (layout_.rounds > 1) memory_.barrier();  // the round before has been read
+    for (int64_t trip = 0; trip < current.trips; ++trip) {
+      const auto lanes = values.begin() + trip * current.lanes;
+      line("{0}((Pack<float, {1}>*)row)[t + {2}] = Pack<float, {1}>{{{{{3}}}}};", memory_.guard(stage, trip),
+           current.lanes, trip * layout_.team, fmt::join(lanes, lanes + current.lanes, ", "));
+    }
+    memory_.barrier();
+    line("reducer{}.add<{}>(row, {} - first * {}, t);", stage, chunk, reduction.length, current.lanes);
+    if (layout_.rounds > 1) line("}}");
+    line("const State r{0} = reducer{0}.finish(t);", stage);
+    std::vector<LaneValues> stored;
+    for (const Store& store : current.kernel.stores) stored.push_back({fmt::format("r{}.s{}", stage, store.statistic)});
+    memory_.store(stage, stored);
   }
 
-  void place_accesses() {
-    for (int64_t lane = 0; lane < lanes_; ++lane) {
-      for (const Access& load : kernel_.loads()) window_of(load, false).elements[position(load, lane)];
-      for (const Store& store : kernel_.stores) {
-        window_of(store.access, true).elements[position(store.access, lane)] =
-            to_memory(store.access.dtype, name(store.node, lane));
-      }
-    }
-    for (size_t w = 0; w < windows_.size(); ++w) {
-      Window& window = windows_[w];
-      window.base = window.elements.begin()->first / window.width * window.width;
-      parameters_.push_back(fmt::format("{}{}* p{}", window.is_store ? "" : "const ", memory_type(window.dtype), w));
-      result_.pointers.push_back({window.buffer, window.base * size_of(window.dtype)});
-    }
-  }
-
-  void emit_indices() {
-    const char* index = wide_index_ ? "unsigned long long" : "unsigned";
-    line("{0} rest = ({0})blockIdx.x * {1} + threadIdx.x;", index, kThreadsPerBlock);
-    line("if (rest >= {}) return;", threads_);
-    for (size_t d = thread_dims_; d-- > 1;) {
-      line("const {0} i{1} = rest % {2}u; rest /= {2}u;", index, d, kernel_.sizes[d]);
-    }
-    if (thread_dims_ > 0) line("const {} i0 = rest;", index);
-    for (size_t w = 0; w < windows_.size(); ++w) {
-      std::vector<std::string> terms;
-      for (size_t d = 0; d < thread_dims_; ++d) {
-        const int64_t stride = windows_[w].strides[d];
-        if (stride != 0 && kernel_.sizes[d] > 1) terms.push_back(fmt::format("i{} * {}u", d, stride));
-      }
-      if (!terms.empty()) line("p{} += {};", w, fmt::join(terms, " + "));
-    }
-  }
-
-  // One load for each aligned group that holds wanted elements, as narrow as covers them. It may read elements
-  // between and beside those, which cannot fault because it is aligned.
-  void emit_loads(size_t w) {
-    Window& window = windows_[w];
-    for (auto first = window.elements.begin(); first != window.elements.end();) {
-      const auto end = window.elements.lower_bound((first->first / window.width + 1) * window.width);
-      int64_t count = 1;
-      while (first->first / count != std::prev(end)->first / count) count *= 2;
-      const int64_t start = first->first / count * count;
-      const std::string pack = fmt::format("l{}_{}", w, start - window.base);
-      line("const auto {} = *(const Pack<{}, {}>*)(p{} + {});", pack, memory_type(window.dtype), count, w,
-           start - window.base);
-      for (; first != end; ++first) first->second = fmt::format("{}.at[{}]", pack, first->first - start);
-    }
-  }
-
-  void emit_stores(size_t w) {
-    const Window& window = windows_[w];
-    for (auto next = window.elements.begin(); next != window.elements.end();) {
-      const int64_t start = next->first;
-      int64_t count = std::gcd(window.width, start);
-      while (std::distance(next, window.elements.lower_bound(start + count)) < count) count /= 2;
-      std::vector<std::string> values;
-      for (int64_t i = 0; i < count; ++i, ++next) values.push_back(next->second);
-      line("*(Pack<{0}, {1}>*)(p{2} + {3}) = Pack<{0}, {1}>{{{{{4}}}}};", memory_type(window.dtype), count, w,
-           start - window.base, fmt::join(values, ", "));
-    }
-  }
-
-  void emit_node(size_t n) {
-    const Node& node = kernel_.nodes[n];
-    const int id = static_cast<int>(n);
-    if (node.code == Opcode::Constant) {
-      parameters_.push_back(fmt::format("{} {}", register_type(node.dtype), name(id, 0)));
-      result_.constants.push_back(node.bits);
-      return;
-    }
-    for (int64_t lane = 0; lane < lanes_; ++lane) {
-      const std::string value =
-          node.code == Opcode::Load
-              ? to_register(node.dtype, window_of(node.access, false).elements.at(position(node.access, lane)))
-              : cuda_expression(node, kernel_.nodes[node.in[0]].dtype,
-                                {name(node.in[0], lane), name(node.in[1], lane), name(node.in[2], lane)});
-      line("const {} {} = {};", register_type(node.dtype), name(id, lane), value);
-    }
-  }
-
-  Kernel kernel_;
-  std::span<const Buffer> buffers_;
-  size_t thread_dims_ = 0;
-  int64_t threads_ = 1;
-  int64_t lanes_ = 1;
-  bool wide_index_ = false;
-  std::vector<Window> windows_;
-  std::vector<std::string> parameters_;
+  const CudaLayout& layout_;
   std::string body_;
+  CudaMemory memory_;
+  std::vector<std::string> constants_;
+  int64_t shared_floats_ = 0;  // a row
   CudaKernel result_;
 };
 
 }  // namespace
 
 CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers) {
-  return Generator(std::move(kernel), buffers).generate();
+  std::set<BufferId> elided(kernel.locals.begin(), kernel.locals.end());
+  const CudaLayout layout = arrange_for_cuda(std::move(kernel));
+  Generator first(layout, buffers, elided);
+  CudaKernel result = first.generate();
+  if (first.missed().empty()) return result;
+  for (BufferId buffer : first.missed()) elided.erase(buffer);
+  return Generator(layout, buffers, elided).generate();
 }
 
 }  // namespace respool

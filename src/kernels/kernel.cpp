@@ -17,6 +17,12 @@ void Kernel::add_ops(const std::vector<int>& more) {
   ops.erase(std::unique(ops.begin(), ops.end()), ops.end());
 }
 
+size_t Kernel::outer_rank() const {
+  size_t rank = sizes.size();
+  for (int64_t covered = 1; covered < reduction.length;) covered *= sizes[--rank];
+  return rank;
+}
+
 std::vector<Access> Kernel::loads() const {
   std::vector<Access> accesses;
   for (const Node& node : nodes) {
@@ -30,6 +36,9 @@ std::vector<BufferId> Kernel::reads() const {
   for (const Node& node : nodes) {
     if (node.code == Opcode::Load) buffers.push_back(node.access.buffer);
   }
+  for (const Kernel& stage : stages) {
+    for (BufferId buffer : stage.reads()) buffers.push_back(buffer);
+  }
   return buffers;
 }
 
@@ -37,6 +46,9 @@ std::vector<BufferId> Kernel::writes() const {
   std::vector<BufferId> buffers;
   buffers.reserve(stores.size());
   for (const Store& store : stores) buffers.push_back(store.access.buffer);
+  for (const Kernel& stage : stages) {
+    for (BufferId buffer : stage.writes()) buffers.push_back(buffer);
+  }
   return buffers;
 }
 

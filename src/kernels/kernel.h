@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/reduction.h"
 #include "tape/view.h"
 
 namespace respool {
@@ -38,8 +39,8 @@ enum class Opcode : uint8_t {
   LessEqual,
   And,
   Or,
-  // From here on, CUDA only: no CPU code gives ATen's bits for these whatever the partition.
   Fma,
+  // From here on, CUDA only: no CPU code gives ATen's bits for these whatever the partition.
   Max,
   Min,
   Rsqrt,
@@ -63,21 +64,31 @@ struct Node {
 struct Store {
   Access access;
   int node = -1;
+  int statistic = 0;  // under a reduction: which of its results
 };
 
-// A fused kernel. At each index of `sizes` it evaluates all nodes, in order, and then does all stores.
+// A fused kernel, of one of three kinds.
+// - Pointwise: at each index of `sizes` it evaluates all nodes, in order, and then does all stores.
+// - A reduction: its last dimensions are a row. Its stores name one node, and write statistics of that once a row.
+// - Staged: `sizes` counts rows, and for each it runs kernels of the other kinds, in order, in a single launch.
+//   Their sizes start with its own, and no row touches what another writes.
 struct Kernel {
   Dims sizes;
   std::vector<Node> nodes;
   std::vector<Store> stores;
   std::vector<int> ops;  // the tape's ops that it does the work of, sorted
+  Reduction reduction;
+  std::vector<Kernel> stages;
+  std::vector<BufferId> locals;  // temporaries that only its stages use, and that need not reach memory
 
   // Appends a node unless an equal one is there. Returns its index.
   int add(const Node& node);
   void add_ops(const std::vector<int>& more);
 
   int64_t numel() const { return product(sizes); }
-  std::vector<Access> loads() const;
+  // The number of dimensions before a reduction's row; all of them in other kernels.
+  size_t outer_rank() const;
+  std::vector<Access> loads() const;  // its own, without its stages'
   std::vector<BufferId> reads() const;
   std::vector<BufferId> writes() const;
 
@@ -87,6 +98,7 @@ struct Kernel {
     for (Node& node : nodes) {
       if (node.code == Opcode::Load) visit(node.access);
     }
+    for (Kernel& stage : stages) stage.for_each_access(visit);
   }
 };
 

@@ -46,8 +46,14 @@ void permute(Kernel& kernel, const std::vector<size_t>& order) {
 
 void simplify(Kernel& kernel) {
   if (kernel.stores.empty()) return;
+  // A reduction's stores stand still along its row, so the row sorts last.
   permute(kernel, outermost_first(kernel.sizes, kernel.stores[0].access.strides));
-  for (size_t d = kernel.sizes.size(); d-- > 1;) {
+  join_dims(kernel, kernel.outer_rank(), kernel.sizes.size());
+  join_dims(kernel, 0, kernel.outer_rank());
+}
+
+void join_dims(Kernel& kernel, size_t begin, size_t end) {
+  for (size_t d = end; d-- > begin + 1;) {
     bool joins = true;
     kernel.for_each_access(
         [&](Access& access) { joins &= access.strides[d - 1] == access.strides[d] * kernel.sizes[d]; });
@@ -135,9 +141,11 @@ bool disjoint(const Dims& a_sizes, const Access& a, const Dims& b_sizes, const A
 
 bool is_race_free(const Kernel& kernel) {
   const std::vector<Access> loads = kernel.loads();
+  Dims stored = kernel.sizes;
+  std::fill(at(stored, kernel.outer_rank()), stored.end(), 1);
   for (size_t i = 0; i < kernel.stores.size(); ++i) {
     const Access& written = kernel.stores[i].access;
-    if (!is_nested(kernel.sizes, written.strides)) return false;
+    if (!is_nested(stored, written.strides)) return false;
     for (const Access& load : loads) {
       if (load != written && !disjoint(kernel.sizes, load, kernel.sizes, written)) return false;
     }
@@ -146,6 +154,15 @@ bool is_race_free(const Kernel& kernel) {
     }
   }
   return true;
+}
+
+bool is_dense_from(const Kernel& kernel, size_t first) {
+  std::vector<Access> accesses = kernel.loads();
+  for (const Store& store : kernel.stores) accesses.push_back(store.access);
+  return std::all_of(accesses.begin(), accesses.end(), [&](const Access& access) {
+    return bytes_touched(kernel.sizes, access) < kernel.numel() * size_of(access.dtype) ||
+           std::any_of(at(access.strides, first), access.strides.end(), [](int64_t stride) { return stride <= 2; });
+  });
 }
 
 int64_t bytes_touched(const Dims& sizes, const Access& access) {

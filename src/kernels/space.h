@@ -8,7 +8,11 @@
 namespace respool {
 
 // Drops dimensions of size 1, orders the rest by the first store's strides and joins those that all accesses allow.
+// A reduction's row stays last and in order.
 void simplify(Kernel& kernel);
+
+// Joins the neighbours that all accesses allow among the dimensions [begin, end).
+void join_dims(Kernel& kernel, size_t begin, size_t end);
 
 // Splits dimension `dim` into (size / inner, inner).
 void split(Kernel& kernel, size_t dim, int64_t inner);
@@ -37,6 +41,9 @@ bool disjoint(const Dims& a_sizes, const Access& a, const Dims& b_sizes, const A
 
 // True if the result cannot depend on the order in which the indices run.
 bool is_race_free(const Kernel& kernel);
+
+// True if every access that touches an element for each index is dense, or nearly, along a dimension from `first` on.
+bool is_dense_from(const Kernel& kernel, size_t first);
 
 // The bytes that an access reaches, counting a broadcast element once.
 int64_t bytes_touched(const Dims& sizes, const Access& access);

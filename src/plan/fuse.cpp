@@ -26,14 +26,6 @@ void remove_dead_stores(const Tape& tape, std::vector<Step>& steps) {
   std::erase_if(steps, [](const Step& step) { return step.kernel && step.kernel->stores.empty(); });
 }
 
-std::vector<Step> join(const Tape& tape, const Lowerings& lowerings) {
-  std::vector<Step> steps = inline_producers(tape, lowerings);
-  remove_dead_stores(tape, steps);
-  merge_kernels(tape, steps);
-  remove_dead_stores(tape, steps);
-  return steps;
-}
-
 // On CUDA, ATen uses wide accesses only where all operands are dense and of one type.
 bool beats_aten_alone(const Tape& tape, const Kernel& kernel) {
   const Access& result = kernel.stores[0].access;
@@ -44,6 +36,27 @@ bool beats_aten_alone(const Tape& tape, const Kernel& kernel) {
 }
 
 }  // namespace
+
+bool intersect(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
+  return std::find_first_of(a.begin(), a.end(), b.begin(), b.end()) != a.end();
+}
+
+bool commutes(const Tape& tape, const Step& kernel, const Step& other) {
+  const std::vector<BufferId> writes = kernel.writes(tape);
+  if (intersect(writes, other.touches(tape)) || intersect(kernel.reads(tape), other.writes(tape))) return false;
+  if (other.kernel) return true;
+  // If the other step ends the replay, the caller must find the state that eager would have left.
+  const Traits& traits = tape.ops[other.op].traits;
+  return !(traits.host_read || traits.may_raise) ||
+         std::none_of(writes.begin(), writes.end(), [&](BufferId b) { return tape.buffers[b].is_external(); });
+}
+
+bool is_small(const Kernel& kernel, Device device) { return kernel.numel() <= (device.is_cuda() ? 1 << 19 : 1 << 9); }
+
+bool walks_rows_well(const Kernel& kernel, size_t first, const Tape& tape) {
+  return first == kernel.sizes.size() || is_dense_from(kernel, first) ||
+         is_small(kernel, tape.buffers[kernel.stores[0].access.buffer].device);
+}
 
 std::vector<int> append_nodes(Kernel& kernel, const std::vector<Node>& nodes,
                               const std::function<int(const Node&)>& load) {
@@ -58,10 +71,19 @@ std::vector<int> append_nodes(Kernel& kernel, const std::vector<Node>& nodes,
   return moved;
 }
 
+std::vector<Step> join_kernels(const Tape& tape, const Lowerings& lowerings) {
+  std::vector<Step> steps = inline_producers(tape, lowerings);
+  remove_dead_stores(tape, steps);
+  merge_kernels(tape, steps);
+  remove_dead_stores(tape, steps);
+  join_rows(tape, steps);
+  return steps;
+}
+
 std::vector<Step> fuse(const Tape& tape, Lowerings lowerings) {
   // A first round finds the ops that join nothing. Those go back to ATen, which needs no compiling.
   std::vector<bool> gains(tape.ops.size());
-  for (const Step& step : join(tape, lowerings)) {
+  for (const Step& step : join_kernels(tape, lowerings)) {
     if (!step.kernel) continue;
     const std::vector<int>& ops = step.kernel->ops;
     if (ops.size() == 1 && (lowerings[ops[0]].size() > 1 || !beats_aten_alone(tape, *step.kernel))) continue;
@@ -70,7 +92,7 @@ std::vector<Step> fuse(const Tape& tape, Lowerings lowerings) {
   for (size_t op = 0; op < gains.size(); ++op) {
     if (!gains[op]) lowerings[op].clear();
   }
-  return join(tape, lowerings);
+  return join_kernels(tape, lowerings);
 }
 
 }  // namespace respool

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "kernels/space.h"
 #include "plan/fusion.h"
@@ -6,43 +7,46 @@
 namespace respool {
 namespace {
 
-constexpr size_t kMostPieces = 6;           // that one op may be cut into
-constexpr int64_t kLatencyBound = 1 << 19;  // elements, below which a launch costs more than repeated arithmetic
+constexpr size_t kMostPieces = 6;  // that one result may be cut into
 constexpr int kMostReadersCut = 4;
 constexpr size_t kMostRepeatedNodes = 24;
 
-// What becomes of the value that a lowered op writes.
+// What becomes of the value that a lowered kernel writes.
 struct Fate {
   int readers = 0;
   bool in_memory = false;  // ATen or the caller reads it, so it is stored whatever the kernels do
 };
 
-std::vector<Fate> fates_of(const Tape& tape, const Lowerings& lowerings) {
-  std::vector<Fate> by_op(tape.ops.size());
+// By op, and by kernel of its lowering.
+std::vector<std::vector<Fate>> fates_of(const Tape& tape, const Lowerings& lowerings) {
+  std::vector<std::vector<Fate>> fates(tape.ops.size());
   std::vector<Fate> by_buffer(tape.buffers.size());
   for (size_t b = 0; b < by_buffer.size(); ++b) by_buffer[b].in_memory = tape.buffers[b].outlives_call();
   for (size_t op = tape.ops.size(); op-- > 0;) {
     if (lowerings[op].empty()) {
       for (BufferId b : tape.ops[op].reads()) by_buffer[b].in_memory = true;
-      continue;
     }
-    const BufferId written = lowerings[op][0].stores[0].access.buffer;
-    by_op[op] = by_buffer[written];
-    int64_t bytes = 0;
-    for (const Kernel& piece : lowerings[op]) bytes += bytes_touched(piece.sizes, piece.stores[0].access);
-    if (bytes == tape.buffers[written].bytes && !tape.buffers[written].is_external()) by_buffer[written] = {};
-    for (const Kernel& piece : lowerings[op]) {
-      for (BufferId b : piece.reads()) ++by_buffer[b].readers;
+    fates[op].resize(lowerings[op].size());
+    std::map<BufferId, int64_t> stored;
+    for (size_t i = lowerings[op].size(); i-- > 0;) {
+      const Kernel& kernel = lowerings[op][i];
+      const Access& store = kernel.stores[0].access;
+      const Buffer& buffer = tape.buffers[store.buffer];
+      fates[op][i] = by_buffer[store.buffer];
+      stored[store.buffer] += bytes_touched(kernel.sizes, store);
+      if (stored[store.buffer] == buffer.bytes && !buffer.is_external()) by_buffer[store.buffer] = {};
+      for (BufferId b : kernel.reads()) ++by_buffer[b].readers;
     }
   }
-  return by_op;
+  return fates;
 }
 
 bool is_broadcast(const Kernel& kernel, const Access& load) {
   return bytes_touched(kernel.sizes, load) < kernel.numel() * size_of(load.dtype);
 }
 
-bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& consumer, const Access& load) {
+bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& consumer, const Access& load,
+                    Device device) {
   if (producer.nodes.size() + consumer.nodes.size() > kMostNodes) return false;
   const std::vector<Access> loads = producer.loads();
   const int64_t stored = bytes_touched(producer.sizes, producer.stores[0].access);
@@ -52,7 +56,7 @@ bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& cons
                      std::none_of(producer.nodes.begin(), producer.nodes.end(), [](const Node& node) {
                        return node.code == Opcode::Div || node.code == Opcode::Sqrt || node.code >= Opcode::Rsqrt;
                      });
-  if (is_broadcast(consumer, load) && consumer.numel() > kLatencyBound && !(cheap && loads.size() <= 2)) return false;
+  if (is_broadcast(consumer, load) && !is_small(consumer, device) && !(cheap && loads.size() <= 2)) return false;
   if (fate.in_memory) return cheap && loaded < stored;
   return fate.readers == 1 || (cheap && loaded * 4 <= stored * 5);
 }
@@ -60,15 +64,18 @@ bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& cons
 class Inliner {
  public:
   Inliner(const Tape& tape, const Lowerings& lowerings)
-      : tape_(tape),
-        fates_(fates_of(tape, lowerings)),
-        definitions_(tape.buffers.size()),
-        last_write_(tape.buffers.size(), -1) {
+      : tape_(tape), definitions_(tape.buffers.size()), last_write_(tape.buffers.size(), -1) {
+    const std::vector<std::vector<Fate>> fates = fates_of(tape, lowerings);
     for (int op = 0; op < std::ssize(tape.ops); ++op) {
-      if (lowerings[op].empty()) push({op, std::nullopt});
-      pieces_ = lowerings[op].size();
-      for (Kernel kernel : lowerings[op]) {
+      const std::vector<Kernel>& kernels = lowerings[op];
+      if (kernels.empty()) push({op, std::nullopt});
+      for (size_t i = 0; i < kernels.size(); ++i) {
+        const auto same_result = [&](const Kernel& other) { return other.writes() == kernels[i].writes(); };
+        if (i == 0 || !same_result(kernels[i - 1]))
+          pieces_ = std::count_if(kernels.begin(), kernels.end(), same_result);
+        Kernel kernel = kernels[i];
         kernel.ops = {op};
+        fate_ = fates[op][i];
         absorb(std::move(kernel), op);
       }
     }
@@ -88,8 +95,9 @@ class Inliner {
                                          step.kernel->sizes, step.kernel->stores[0].access);
       });
       if (definitions_[b].size() == kMostPieces) definitions_[b].erase(definitions_[b].begin());
-      if (step.kernel) definitions_[b].push_back(index);
+      if (step.kernel && !step.kernel->reduction) definitions_[b].push_back(index);
     }
+    fates_.push_back(fate_);
     steps_.push_back(std::move(step));
   }
 
@@ -101,16 +109,16 @@ class Inliner {
     std::erase_if(found, [&](int step) {
       const std::vector<BufferId> reads = kernel_at(step).reads();
       return std::any_of(reads.begin(), reads.end(), [&](BufferId b) { return last_write_[b] >= step; }) ||
-             !worth_inlining(kernel_at(step), fates_[steps_[step].op], consumer, load);
+             !worth_inlining(kernel_at(step), fates_[step], consumer, load, tape_.buffers[load.buffer].device);
     });
     return found;
   }
 
-  static std::optional<Kernel> inlined(Kernel consumer, size_t node, const Kernel& producer) {
+  std::optional<Kernel> inlined(Kernel consumer, size_t node, const Kernel& producer) const {
     const Store& store = producer.stores[0];
     const auto map = locate(consumer, consumer.nodes[node].access, producer.sizes, store.access);
     if (!map) return std::nullopt;
-    Kernel result{consumer.sizes, {}, consumer.stores, consumer.ops};
+    Kernel result{consumer.sizes, {}, consumer.stores, consumer.ops, consumer.reduction};
     result.add_ops(producer.ops);
     const int value = append_nodes(result, producer.nodes, [&](Node load) {
       load.access = map->apply(load.access);
@@ -119,10 +127,11 @@ class Inliner {
     const std::vector<int> moved = append_nodes(result, consumer.nodes, [&](const Node& load) {
       return load == consumer.nodes[node] ? value : result.add(load);
     });
-    result.stores[0].node = moved[result.stores[0].node];
+    for (Store& kept : result.stores) kept.node = moved[kept.node];
     prune(result);
     simplify(result);
     if (!is_race_free(result)) return std::nullopt;
+    if (result.reduction && !walks_rows_well(result, result.outer_rank(), tape_)) return std::nullopt;
     return result;
   }
 
@@ -141,7 +150,7 @@ class Inliner {
     }
     for (int part : parts) {
       const int64_t distance = kernel_at(part).stores[0].access.offset - load.offset;
-      for (size_t d = 0; d < consumer.sizes.size(); ++d) {
+      for (size_t d = 0; d < consumer.outer_rank(); ++d) {
         const int64_t stride = load.strides[d];
         if (distance <= 0 || stride == 0 || distance % stride != 0 || distance / stride >= consumer.sizes[d]) continue;
         Kernel front = consumer;
@@ -167,7 +176,7 @@ class Inliner {
       }
       // Cutting adds launches. That is no price to pay for a small table, or for one that many kernels read.
       if (parts.size() < 2 || is_broadcast(kernel, kernel.nodes[node].access) ||
-          fates_[steps_[parts[0]].op].readers > kMostReadersCut) {
+          fates_[parts[0]].readers > kMostReadersCut) {
         continue;
       }
       std::vector<Kernel> pieces = cut(kernel, node, parts, 3);
@@ -183,11 +192,12 @@ class Inliner {
   }
 
   const Tape& tape_;
-  std::vector<Fate> fates_;
   std::vector<std::vector<int>> definitions_;  // by buffer: the kernel steps whose store is still intact
   std::vector<int> last_write_;                // by buffer: a step
-  std::vector<Step> steps_;                    // each kernel here has one store
-  size_t pieces_ = 0;                          // of the current op
+  std::vector<Step> steps_;                    // each pointwise kernel here has one store
+  std::vector<Fate> fates_;                    // by step
+  Fate fate_;                                  // of the current result
+  size_t pieces_ = 0;                          // of the current result
 };
 
 }  // namespace

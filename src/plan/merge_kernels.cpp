@@ -6,8 +6,6 @@
 namespace respool {
 namespace {
 
-constexpr int kReach = 24;  // steps that a kernel may move; further would hold its buffers for too long
-
 std::vector<Access*> accesses_of(Kernel& kernel) {
   std::vector<Access*> accesses;
   kernel.for_each_access([&](Access& access) { accesses.push_back(&access); });
@@ -44,7 +42,7 @@ std::optional<Kernel> concatenate(const Kernel& first, const IndexMap& map, cons
 
 // The kernels' spaces are matched through a buffer that both walk over in full.
 std::optional<Kernel> combine(Kernel first, Kernel second) {
-  if (first.numel() != second.numel()) return std::nullopt;
+  if (first.numel() != second.numel() || first.reduction || second.reduction) return std::nullopt;
   const std::vector<Access*> candidates = accesses_of(second);
   for (const Access* shared : accesses_of(first)) {
     for (size_t i = 0; i < candidates.size(); ++i) {
@@ -58,20 +56,6 @@ std::optional<Kernel> combine(Kernel first, Kernel second) {
     }
   }
   return std::nullopt;
-}
-
-bool intersect(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
-  return std::find_first_of(a.begin(), a.end(), b.begin(), b.end()) != a.end();
-}
-
-bool commutes(const Tape& tape, const Step& kernel, const Step& other) {
-  const std::vector<BufferId> writes = kernel.writes(tape);
-  if (intersect(writes, other.touches(tape)) || intersect(kernel.reads(tape), other.writes(tape))) return false;
-  if (other.kernel) return true;
-  // If the other step ends the replay, the caller must find the state that eager would have left.
-  const Traits& traits = tape.ops[other.op].traits;
-  return !(traits.host_read || traits.may_raise) ||
-         std::none_of(writes.begin(), writes.end(), [&](BufferId b) { return tape.buffers[b].is_external(); });
 }
 
 // Merges the last step with one before it. Returns false if there is none that fits.

@@ -18,6 +18,11 @@ class Payoff {
     ++replays_;
   }
 
+  // True if the next replay should wait for the device, and be timed: an estimate alone condemns no plan.
+  bool wants_replay_time() const {
+    return replays_ >= kReplaysOnTrial - kTimedReplays && replays_ < kReplaysOnTrial && is_slower();
+  }
+
   // True if the next call should run eager, and be timed.
   bool wants_eager_time() const { return replays_ >= kReplaysOnTrial && is_slower() && eager_calls_ < kEagerCalls; }
 
@@ -32,6 +37,7 @@ class Payoff {
 
  private:
   static constexpr int64_t kReplaysOnTrial = 32;
+  static constexpr int kTimedReplays = 8;
   static constexpr int kEagerCalls = 4;
   static constexpr double kTolerance = 1.03;
   static constexpr double kSlack = 5;  // microseconds; the retries that follow a drop would cost more

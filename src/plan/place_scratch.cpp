@@ -17,9 +17,7 @@ void place_scratch(const Tape& tape, const std::vector<Step>& steps, Schedule& s
     if (!users[b].empty() && !tape.buffers[b].outlives_call()) last_used_by[users[b].back()].push_back(b);
   }
 
-  int lanes = 1;
-  for (const Slot& slot : slots) lanes = std::max(lanes, slot.lane + 1);
-  Clocks clocks(lanes);
+  Clocks clocks(lanes_used(slots));
   std::vector<BufferId> finished;
   for (int s = 0; s < std::ssize(steps); ++s) {
     Slot& slot = slots[s];

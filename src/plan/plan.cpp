@@ -12,6 +12,12 @@ std::vector<BufferId> Step::touches(const Tape& tape) const {
   return buffers;
 }
 
+int lanes_used(const Schedule& slots) {
+  int lanes = 1;
+  for (const Slot& slot : slots) lanes = std::max(lanes, slot.lane + 1);
+  return lanes;
+}
+
 Plan make_plan(Tape tape, const PlanOptions& options) {
   Plan plan;
   if (options.remove_dead_ops) remove_dead_ops(tape);
@@ -45,6 +51,17 @@ int64_t peak_scratch(const Plan& plan) {
     peak = std::max(peak, now);
   }
   return peak;
+}
+
+bool is_launch_bound(const Plan& plan) {
+  constexpr int64_t kSmallStep = 1 << 18;  // bytes
+  int64_t bytes = 0;
+  size_t on_host = 0;
+  for (const Step& step : plan.steps) {
+    for (BufferId b : step.touches(plan.tape)) bytes += plan.tape.buffers[b].bytes;
+    on_host += step.on_host;
+  }
+  return bytes < kSmallStep * std::ssize(plan.steps) && on_host * 4 <= plan.steps.size();
 }
 
 int64_t state_bytes(const Tape& tape) {

@@ -28,7 +28,12 @@ struct Slot {
 };
 using Schedule = std::vector<Slot>;
 
-// For each op of a tape, the kernels that give its bits: none if it is left to ATen, several for a concatenation.
+inline constexpr int kLanes = 3;
+
+int lanes_used(const Schedule& slots);
+
+// For each op of a tape, the kernels that give its bits: none if it is left to ATen, several for a concatenation
+// or a norm. They run in order.
 using Lowerings = std::vector<std::vector<Kernel>>;
 
 struct PlanOptions {
@@ -36,8 +41,8 @@ struct PlanOptions {
   bool merge_repeated_ops = true;
   bool fold_constants = true;
   bool overwrite_dead_inputs = true;
-  std::function<Lowerings(const Tape&)> lower;  // no fusion if empty
-  int lanes = 3;
+  std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
+  int lanes = kLanes;
 };
 
 struct Plan {
@@ -55,6 +60,10 @@ void reschedule(Plan& plan, int lanes);
 
 // The most bytes of temporaries that are alive at once on one stream, without what ops allocate for themselves.
 int64_t peak_scratch(const Plan& plan);
+
+// True if the steps are so small, and so few of them run on the host, that launching them takes longer than the
+// device does.
+bool is_launch_bound(const Plan& plan);
 
 int64_t state_bytes(const Tape& tape);
 

@@ -1,16 +1,12 @@
 #include "kernels/cuda_source.h"
 
-#include <dlfcn.h>
-#include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <gmock/gmock.h>
 
-#include <fstream>
+#include <set>
 
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
-#include "kernels/cuda_math.h"
-#include "scratch_folder.h"
+#include "host_gpu.h"
 #include "tapes.h"
 
 namespace respool::testing {
@@ -18,70 +14,85 @@ namespace {
 
 using ::testing::HasSubstr;
 
-// Enough of CUDA to run a float32 kernel on the host, one thread after another. A misaligned access traps.
-constexpr const char* kHostPrelude = R"(#include <cstring>
-#define __global__
-#define __launch_bounds__(n)
-template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
-static struct { unsigned x; } blockIdx, threadIdx;
-static float __fadd_rn(float a, float b) { return a + b; }
-static float __fsub_rn(float a, float b) { return a - b; }
-template <typename T> T as(void* p) { T value; std::memcpy(&value, p, sizeof(T)); return value; }
-template <typename... A, int... I> void call(void (*f)(A...), long* p) { int i = 0; struct C { C(void (*f)(A...), A... a) { f(a...); } }; C{f, as<A>(p + i++)...}; }
-)";
-
-std::string host_source(const CudaKernel& kernel, size_t index) {
-  return fmt::format(
-      "#define {0} kernel{1}\n{2}#undef {0}\nextern \"C\" void run{1}(long* p) {{\n"
-      "  for (blockIdx.x = 0; blockIdx.x < {3}; ++blockIdx.x)\n"
-      "    for (threadIdx.x = 0; threadIdx.x < {4}; ++threadIdx.x) call(kernel{1}, p);\n}}\n",
-      cuda::kEntryPoint, index, kernel.source.substr(cuda_prelude().size()), kernel.blocks, kernel.threads);
+// Runs each fused kernel of the tapes on the host's GPU and on the CPU. Returns their sources.
+std::string expect_same_on_host(std::vector<TapeMaker> makers) {
+  std::vector<std::pair<const Tape*, Step>> cases;
+  std::vector<CudaKernel> kernels;
+  std::string sources;
+  for (TapeMaker& maker : makers) {
+    for (const Step& step : maker.fused()) {
+      if (!step.kernel) continue;
+      cases.emplace_back(&maker.tape, step);
+      sources += kernels.emplace_back(generate_cuda(*step.kernel, maker.tape.buffers)).source;
+    }
+  }
+  const HostGpu gpu(kernels);
+  for (size_t i = 0; i < cases.size() * 2; ++i) {
+    const Step& step = cases[i / 2].second;
+    Tape tape = *cases[i / 2].first;
+    for (Buffer& buffer : tape.buffers) buffer.kind = Buffer::Kind::Input;  // filled, and compared
+    for (BufferId local : step.kernel->locals) tape.buffers[local].kind = Buffer::Kind::Temporary;
+    Memory expected(tape);
+    Memory actual(tape);
+    expected.run(tape, step);
+    gpu.run(i / 2, actual.addresses, i % 2 != 0);
+    EXPECT_THAT(differences(tape, expected, actual), ::testing::IsEmpty()) << kernels[i / 2].source;
+    if (::testing::Test::HasFailure()) break;
+  }
+  return sources;
 }
 
-TEST(CudaSource, IndexesLikeTheCpuKernelWhenRunOnTheHost) {
-  struct Case {
-    Tape tape;
-    Step step;
-    CudaKernel cuda;
-  };
-  std::vector<Case> cases;
-  std::string source = kHostPrelude;
+TEST(CudaSource, RandomTapesGiveTheCpusBitsWhenRunOnTheHost) {
+  std::vector<TapeMaker> makers;
   for (unsigned seed = 0; seed < 24; ++seed) {
-    const int64_t rows = std::array<int64_t, 6>{3, 260, 301, 2048, 4100, 8192}[seed % 6];
-    TapeMaker maker = random_tape(seed, Device::Kind::Cuda, rows);
-    if (seed % 4 == 3) maker.tape.buffers[0].alignment = 4;
-    const std::vector<Step> steps = maker.fused();
-    for (Buffer& buffer : maker.tape.buffers) buffer.kind = Buffer::Kind::Input;  // filled, and compared
-    for (const Step& step : steps) {
-      if (!step.kernel) continue;
-      cases.push_back({maker.tape, step, generate_cuda(*step.kernel, maker.tape.buffers)});
-      source += host_source(cases.back().cuda, cases.size() - 1);
-    }
+    const int64_t rows = std::array<int64_t, 6>{3, 12, 37, 260, 2048, 4100}[seed % 6];
+    makers.push_back(random_tape(seed, Device::Kind::Cuda, rows, rows < 100));
+    if (seed % 4 == 3) makers.back().tape.buffers[0].alignment = 4;
   }
-  ASSERT_GT(cases.size(), 50);
-  ASSERT_THAT(source, HasSubstr("Pack<float, 4>"));
+  const std::string sources = expect_same_on_host(makers);
+  EXPECT_THAT(sources, HasSubstr("Pack<float, 4>"));
+  EXPECT_THAT(sources, HasSubstr("reducer1"));
+}
 
-  const ScratchFolder folder;
-  std::ofstream(folder.path / "kernels.cpp") << source;
-  const std::string command = fmt::format(
-      "cd '{}' && c++ -std=c++17 -w -shared -fPIC -fsanitize=alignment -fsanitize-undefined-trap-on-error kernels.cpp "
-      "-o k.so",
-      folder.path.string());
-  ASSERT_EQ(std::system(command.c_str()), 0);  // NOLINT(cert-env33-c)
-  const std::shared_ptr<void> library(dlopen((folder.path / "k.so").c_str(), RTLD_NOW), dlclose);
-  for (size_t i = 0; i < cases.size(); ++i) {
-    const Case& test = cases[i];
-    Memory expected(test.tape);
-    Memory actual(test.tape);
-    expected.run(test.tape, test.step);
-    std::vector<uint64_t> parameters;
-    for (const auto& pointer : test.cuda.pointers) {
-      parameters.push_back(reinterpret_cast<uint64_t>(actual.addresses[pointer.buffer] + pointer.byte_offset));
+TapeMaker norm_and_rotation(int64_t rows, const Reduction& reduction) {
+  const int64_t length = reduction.length;
+  TapeMaker maker(Device::Kind::Cuda);
+  const View sum = maker.binary(Opcode::Add, maker.input({rows, length}), maker.input({rows, length}));
+  const View x = maker.binary(Opcode::Mul, maker.normalize(sum, reduction), maker.input({length}));
+  const View front = sliced(x, 1, 0, length / 2);
+  maker.output(length % 8 != 0 ? x : maker.concatenate({maker.negate(sliced(x, 1, length / 2, length)), front}, 1));
+  return maker;
+}
+
+TEST(CudaSource, ReducersKeepTheirOrderWhenRunOnTheHost) {
+  std::vector<TapeMaker> makers;
+  const std::vector<std::pair<int64_t, int64_t>> shapes = {{5, 2},    {17, 13},  {17, 100}, {3, 128},  {16, 772},
+                                                           {1, 2048}, {5, 1536}, {2, 8192}, {1, 9003}, {2, 12296}};
+  for (const auto& [rows, length] : shapes) {
+    for (const std::optional<Reduction>& reduction :
+         {cuda_sum_order(rows, length, 4), cuda_sum_order(rows, length, 2), cuda_rms_norm_order(length),
+          cuda_softmax_order(Reduction::Method::Max, length), std::optional(cuda_layer_norm_order(length)),
+          std::optional(cuda_group_norm_order(length))}) {
+      if (reduction) makers.push_back(norm_and_rotation(rows, *reduction));
     }
-    parameters.insert(parameters.end(), test.cuda.constants.begin(), test.cuda.constants.end());
-    reinterpret_cast<void (*)(uint64_t*)>(dlsym(library.get(), fmt::format("run{}", i).c_str()))(parameters.data());
-    ASSERT_THAT(differences(test.tape, expected, actual), ::testing::IsEmpty()) << test.cuda.source;
   }
+  makers.push_back(norm_and_rotation(700, cuda_layer_norm_order(1536)));  // several trips a thread
+  const std::string sources = expect_same_on_host(makers);
+  EXPECT_THAT(sources, HasSubstr("for (unsigned first"));
+  EXPECT_THAT(sources, HasSubstr("__syncwarp();\n  reducer"));
+}
+
+TEST(CudaSource, KeepsWhatOnlyItsStagesUseOutOfMemory) {
+  TapeMaker maker(Device::Kind::Cuda);
+  const View a = maker.input({1024, 1536});
+  const View b = maker.input({1024, 1536});
+  const View result = maker.normalize(maker.binary(Opcode::Add, a, b), cuda_layer_norm_order(1536));
+  maker.output(result);
+  std::set<BufferId> touched;
+  for (const auto& pointer : generate_cuda(*maker.fused().at(0).kernel, maker.tape.buffers).pointers) {
+    touched.insert(pointer.buffer);
+  }
+  EXPECT_THAT(touched, ::testing::ElementsAre(a.buffer, b.buffer, result.buffer));
 }
 
 CudaKernel doubling(int64_t count, double factor, int32_t alignment = 16) {
@@ -131,16 +142,26 @@ Kernel every_opcode() {
   return k.finish();
 }
 
-TEST(CudaSource, EveryOpcodeCompilesForEveryArchitecture) {
+TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
   try {
     cuda::compiler_version();
   } catch (const cuda::Error& error) {
     GTEST_SKIP() << "no NVRTC on the library path: " << error.what();
   }
-  const std::string source = generate_cuda(every_opcode(), std::vector<Buffer>(12)).source;
+  std::vector<std::string> sources = {generate_cuda(every_opcode(), std::vector<Buffer>(12)).source};
+  for (const Reduction& reduction :
+       {cuda_layer_norm_order(772), cuda_group_norm_order(12296), *cuda_rms_norm_order(128),
+        *cuda_sum_order(1, 2048, 4), *cuda_softmax_order(Reduction::Method::Max, 13)}) {
+    const TapeMaker maker = norm_and_rotation(4, reduction);
+    for (const Step& step : maker.fused()) {
+      if (step.kernel && (step.kernel->reduction || !step.kernel->stages.empty()))
+        sources.push_back(generate_cuda(*step.kernel, maker.tape.buffers).source);
+    }
+  }
+  ASSERT_EQ(sources.size(), 6);
   for (const int architecture : {75, 80, 89, 90, 120}) {
-    EXPECT_THAT(cuda::build_cubins({source}, architecture, cuda::DiskCache("")).at(0),
-                ::testing::StartsWith("\177ELF"));
+    EXPECT_THAT(cuda::build_cubins(sources, architecture, cuda::DiskCache("")),
+                ::testing::Each(::testing::StartsWith("\177ELF")));
   }
 }
 

@@ -176,6 +176,18 @@ TEST(Backoff, RestsLongerEachTimeUntilReplaysPayItBack) {
   EXPECT_EQ(rest_length(backoff), 32);
 }
 
+TEST(Payoff, KeepsAPlanWhoseTimedReplaysBeatTheEstimate) {
+  Payoff payoff;
+  payoff.verified(50);
+  int timed = 0;
+  for (int call = 0; call < 100; ++call) {
+    ASSERT_FALSE(payoff.wants_eager_time());
+    timed += payoff.wants_replay_time();
+    payoff.replayed(payoff.wants_replay_time() ? 20 : 1000);
+  }
+  EXPECT_EQ(timed, 1);
+}
+
 TEST(Payoff, DropsAPlanOnlyAfterMoreEagerCallsConfirmThatItIsSlower) {
   for (const double eager_time : {50.0, 200.0}) {
     Payoff payoff;

@@ -1,9 +1,12 @@
 #include "tapes.h"
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <cstring>
 
 #include "kernels/cpu_kernel.h"
+#include "plain_reducer.h"
 
 namespace respool::testing {
 namespace {
@@ -20,6 +23,63 @@ Kernel binary_kernel(Opcode code, const View& result, const View& a, const View&
 
 Kernel copy_kernel(const View& target, const View& source) {
   return make_kernel(target, [&](KernelBuilder& k) { return k.load(source); });
+}
+
+void run_items(const Kernel& kernel, std::vector<char*> addresses, int64_t begin, int64_t end) {
+  for (int64_t row = end; !kernel.stages.empty() && row-- > begin;) {
+    for (const Kernel& stage : kernel.stages) {
+      const int64_t items = cpu_work(stage).items / kernel.numel();
+      run_items(stage, addresses, row * items, (row + 1) * items);
+    }
+  }
+  if (!kernel.stages.empty()) return;
+  if (runs_on_cpu(kernel)) return run_on_cpu(kernel, addresses, begin, end);
+
+  // One of CUDA's reductions: its values go to a buffer of their own, and each statistic is stored as a constant.
+  const int64_t length = kernel.reduction.length;
+  const Access dense{static_cast<BufferId>(addresses.size()), DType::F32, -begin * length,
+                     contiguous_strides(kernel.sizes)};
+  std::vector<float> values((end - begin) * length);
+  addresses.push_back(reinterpret_cast<char*>(values.data()));
+  run_on_cpu({kernel.sizes, kernel.nodes, {{dense, kernel.stores[0].node}}}, addresses, begin * length, end * length);
+  for (int64_t row = begin; row < end; ++row) {
+    const std::array<float, 2> statistics = reduce_plainly(kernel.reduction, &values[(row - begin) * length]);
+    for (const Store& store : kernel.stores) {
+      const Node constant{
+          Opcode::Constant, DType::F32, {-1, -1, -1}, std::bit_cast<uint32_t>(statistics[store.statistic])};
+      run_on_cpu({kernel.sizes, {constant}, {{store.access, 0}}}, addresses, row * length, row * length + 1);
+    }
+  }
+}
+
+// Runs the steps. An op that went back to ATen is run by its own lowering, on the buffers that it now names.
+Memory run_steps(const TapeMaker& maker, const Tape& tape, const std::vector<Step>& steps) {
+  Memory memory(tape);
+  for (const Step& step : steps) {
+    if (step.kernel || maker.lowerings[step.op].empty()) {
+      memory.run(tape, step);
+      continue;
+    }
+    for (Kernel kernel : maker.lowerings[step.op]) {
+      kernel.for_each_access([&](Access& access) {
+        const std::vector<View>& recorded = maker.tape.ops[step.op].args;
+        const auto arg =
+            std::find_if(recorded.begin(), recorded.end(), [&](const View& v) { return v.buffer == access.buffer; });
+        if (arg != recorded.end()) access.buffer = tape.ops[step.op].args[arg - recorded.begin()].buffer;
+      });
+      memory.run(tape, {step.op, kernel});
+    }
+  }
+  return memory;
+}
+
+std::optional<Reduction> random_reduction(int64_t choice, Device::Kind device, const Dims& sizes) {
+  using Method = Reduction::Method;
+  const int64_t length = sizes.back();
+  if (length < 2 || length > 512) return std::nullopt;
+  if (device == Device::Kind::Cpu) return Reduction{Method::CascadeSum, length, 4};
+  if (choice == 0) return cuda_sum_order(product(sizes) / length, length, 4);
+  return choice == 1 ? cuda_softmax_order(Method::Max, length) : cuda_layer_norm_order(length);
 }
 
 }  // namespace
@@ -99,6 +159,23 @@ View TapeMaker::constant(const Dims& sizes, double value) {
   return result;
 }
 
+View TapeMaker::normalize(const View& a, const Reduction& reduction) {
+  Dims per_row = a.sizes;
+  per_row.back() = 1;
+  const bool has_moments =
+      reduction.method == Reduction::Method::LayerMoments || reduction.method == Reduction::Method::GroupMoments;
+  std::vector<View> statistics = {empty(per_row)};
+  if (has_moments) statistics.push_back(empty(per_row));
+  const View shift = empty(per_row);
+  View result = empty(a.sizes);
+  KernelBuilder builder(a.sizes);
+  builder.reduce(reduction, builder.load(a), statistics);
+  add("normalize", {a}, result, false,
+      {builder.finish(), binary_kernel(Opcode::Add, shift, statistics[0], statistics.back()),
+       binary_kernel(Opcode::Sub, result, a, shift)});
+  return result;
+}
+
 View TapeMaker::opaque(const View& a, Traits traits, const std::string& name) {
   View result = empty(a.sizes);
   add(name, {a}, result, false, {});
@@ -106,7 +183,7 @@ View TapeMaker::opaque(const View& a, Traits traits, const std::string& name) {
   return result;
 }
 
-TapeMaker random_tape(unsigned seed, Device::Kind device, int64_t rows) {
+TapeMaker random_tape(unsigned seed, Device::Kind device, int64_t rows, bool with_norms) {
   std::mt19937 random(seed);
   const auto below = [&](auto limit) { return static_cast<int64_t>(random() % limit); };
   TapeMaker maker(device);
@@ -138,13 +215,15 @@ TapeMaker random_tape(unsigned seed, Device::Kind device, int64_t rows) {
     const View a = pick();
     const View b = fitting(a.sizes);
     const Opcode code = below(2) ? Opcode::Add : Opcode::Sub;
-    const int64_t choice = below(10);
+    const int64_t choice = below(with_norms ? 12 : 10);
     if (choice == 0) {
       values.push_back(maker.opaque(a));
     } else if (choice == 1 && a.buffer != b.buffer) {
       maker.update(code, a, b);
     } else if (choice == 2 && a.buffer != b.buffer) {
       maker.copy(a, b);
+    } else if (const auto reduction = choice >= 10 ? random_reduction(below(3), device, a.sizes) : std::nullopt) {
+      values.push_back(maker.normalize(a, *reduction));
     } else if (choice <= 4 && a.numel() <= rows * 64) {
       values.push_back(maker.concatenate({maker.negate(a), b.sizes == a.sizes ? b : a}, below(3)));
     } else {
@@ -169,7 +248,7 @@ Memory::Memory(const Tape& tape) {
 
 void Memory::run(const Tape& tape, const Step& step) {
   const Op& op = tape.ops[step.op];
-  if (step.kernel) return run_on_cpu(*step.kernel, addresses, 0, step.kernel->numel());
+  if (step.kernel) return run_items(*step.kernel, addresses, 0, cpu_work(*step.kernel).items);
   const Kernel kernel = make_kernel(op.results[0], [&](KernelBuilder& k) {
     return k.apply(Opcode::Add, k.load(op.args[0]), k.constant(1, DType::F32));
   });
@@ -190,6 +269,16 @@ std::vector<BufferId> differences(const Tape& tape, const Memory& a, const Memor
     if (buffer.outlives_call() && std::memcmp(a.addresses[id], b.addresses[id], buffer.bytes) != 0) found.push_back(id);
   }
   return found;
+}
+
+std::vector<Step> checked(const TapeMaker& maker) {
+  Tape tape = maker.tape;
+  std::vector<Step> steps = maker.fused();
+  overwrite_dead_inputs(tape, steps);
+  Memory expected(tape);
+  expected.run_unfused(maker);
+  EXPECT_THAT(differences(tape, expected, run_steps(maker, tape, steps)), ::testing::IsEmpty());
+  return steps;
 }
 
 size_t count_kernels(const std::vector<Step>& steps) {

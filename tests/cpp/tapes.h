@@ -34,6 +34,9 @@ class TapeMaker {
   View concatenate(const std::vector<View>& parts, size_t dim);
   View constant(const Dims& sizes, double value);
 
+  // One op of three kernels: it subtracts from each row a value made of the row's statistics.
+  View normalize(const View& a, const Reduction& reduction);
+
   // An op that is left to ATen. It adds 1 to its argument.
   View opaque(const View& a, Traits traits = {}, const std::string& name = "opaque");
 
@@ -50,8 +53,8 @@ class TapeMaker {
   Device device_;
 };
 
-// Chains of views, pointwise ops, in-place ops, concatenations and opaque ops.
-TapeMaker random_tape(unsigned seed, Device::Kind device, int64_t rows);
+// Chains of views, pointwise ops, in-place ops, concatenations, norms and opaque ops.
+TapeMaker random_tape(unsigned seed, Device::Kind device, int64_t rows, bool with_norms = true);
 
 // Buffers of floats that start with the same values every time.
 class Memory {
@@ -68,6 +71,9 @@ class Memory {
 
 // The buffers that outlive the call and differ.
 std::vector<BufferId> differences(const Tape& tape, const Memory& a, const Memory& b);
+
+// Fuses, expects the results of the unfused ops, and returns the steps.
+std::vector<Step> checked(const TapeMaker& maker);
 
 size_t count_kernels(const std::vector<Step>& steps);
 

@@ -14,6 +14,7 @@ def test_workload_replays_whole_on_unseen_inputs(name, mode, device):
     model, make_inputs = zoo.build(name, device, small=True)
     twins = Twins(model)
     with mode():
+        twins.plain(**make_inputs(0))  # what the libraries set up on first use costs one more call of warm-up
         for seed in range(WARM_UP + 2):
             twins(**make_inputs(10 * seed))  # a workload also uses the few seeds after its own
 

@@ -1,0 +1,91 @@
+#include "bindings/cuda_pools.h"
+
+#include <pybind11/pybind11.h>
+
+#include <map>
+
+namespace respool {
+namespace {
+
+namespace py = pybind11;
+
+using PoolId = std::pair<uint64_t, uint64_t>;
+
+// Calls a function of torch._C. The engine runs without the GIL.
+template <typename Result = void, typename... Args>
+Result call_torch(const char* name, Args... args) {
+  const py::gil_scoped_acquire gil;
+  try {
+    // Looked up, since an import could run a hook.
+    const py::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch._C");
+    const py::object result = module.attr(name)(args...);
+    if constexpr (!std::is_void_v<Result>) return result.cast<Result>();
+  } catch (py::error_already_set& error) {
+    throw std::runtime_error(py::str(error.value()));
+  }
+}
+
+// Torch counts a reference to a pool for each `begin`. One is kept for as long as this lives.
+class Pool final : public MemoryPool {
+ public:
+  explicit Pool(int device) : device_(device) {
+    const auto backend = call_torch<std::string>("_cuda_getAllocatorBackend");
+    if (backend != "native") throw std::runtime_error("the " + backend + " allocator has no pools for graphs");
+    id_ = call_torch<PoolId>("_graph_pool_handle");
+    Pool::begin();
+    call_torch("_cuda_endAllocateToPool", device_, id_);
+  }
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  ~Pool() override {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire gil;
+    const py::error_scope pending;  // a model can be freed while an exception unwinds
+    try {
+      call_torch("_cuda_releasePool", device_, id_);
+    } catch (const std::exception&) {  // the device has failed, which the next op reports
+    }
+  }
+
+  void begin() override { call_torch("_cuda_beginAllocateCurrentThreadToPool", device_, id_); }
+
+  void end() override {
+    call_torch("_cuda_endAllocateToPool", device_, id_);
+    call_torch("_cuda_releasePool", device_, id_);
+  }
+
+ private:
+  int device_;
+  PoolId id_;
+};
+
+// The GIL guards the tables.
+class Pools final : public MemoryPools {
+ public:
+  std::shared_ptr<MemoryPool> scratch(int device) override {
+    const py::gil_scoped_acquire gil;
+    std::shared_ptr<MemoryPool> pool = scratch_[device].lock();
+    if (!pool) scratch_[device] = pool = std::make_shared<Pool>(device);
+    return pool;
+  }
+
+  std::shared_ptr<MemoryPool> permanent(int device) override {
+    const py::gil_scoped_acquire gil;
+    static auto* const pools = new std::map<int, std::shared_ptr<MemoryPool>>;  // outlives Python
+    std::shared_ptr<MemoryPool>& pool = (*pools)[device];
+    if (!pool) pool = std::make_shared<Pool>(device);
+    return pool;
+  }
+
+  void empty_cache() override { call_torch("_cuda_emptyCache"); }
+
+ private:
+  std::map<int, std::weak_ptr<MemoryPool>> scratch_;  // by device; it goes with the last graph
+};
+
+}  // namespace
+
+std::shared_ptr<MemoryPools> make_cuda_pools() { return std::make_shared<Pools>(); }
+
+}  // namespace respool

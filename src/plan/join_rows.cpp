@@ -1,0 +1,103 @@
+#include <algorithm>
+
+#include "kernels/stages.h"
+#include "plan/fusion.h"
+#include "tape/add_once.h"
+
+namespace respool {
+namespace {
+
+constexpr size_t kMostStages = 10;
+
+// The threads of a row must suit all stages, so each has one element a row, or about as many as the reductions.
+bool is_balanced(const Kernel& staged, const Tape& tape) {
+  int64_t longest = 0;
+  size_t nodes = 0;
+  for (const Kernel& stage : staged.stages) {
+    longest = std::max(longest, stage.reduction.length);
+    nodes += stage.nodes.size();
+  }
+  const auto fits = [&](const Kernel& stage) {
+    const int64_t length = stage.numel() / staged.numel();
+    return length == 1 ||
+           (length * 4 >= longest && length <= longest * 2 && walks_rows_well(stage, staged.sizes.size(), tape));
+  };
+  return staged.stages.size() <= kMostStages && nodes <= 2 * kMostNodes && longest <= kLongestSharedRow &&
+         std::all_of(staged.stages.begin(), staged.stages.end(), fits);
+}
+
+class Joiner {
+ public:
+  Joiner(const Tape& tape, std::vector<Step>& steps) : tape_(tape), steps_(steps) {}
+
+  void grow(int at) {
+    at_ = at;
+    steps_[at_].kernel = as_staged(std::move(*steps_[at_].kernel));
+    for (int other = at_ - 1; other >= 0 && at_ - other < kReach; --other) {
+      if (feeds(other, at_) && can_cross(other, at_)) take(other);
+    }
+    for (int other = at_ + 1; other < std::ssize(steps_) && other - at_ < kReach; ++other) {
+      if (!feeds(at_, other)) continue;
+      const bool rises = can_cross(other, at_);
+      if ((!rises && !can_cross(at_, other)) || !take(other)) continue;
+      --other;
+      if (rises) continue;
+      steps_.insert(steps_.begin() + other + 1, Step(steps_[at_]));
+      steps_.erase(steps_.begin() + at_);
+      at_ = other;
+    }
+  }
+
+ private:
+  bool feeds(int from, int to) const {
+    return steps_[from].kernel && steps_[to].kernel && intersect(steps_[from].writes(tape_), steps_[to].reads(tape_));
+  }
+
+  bool can_cross(int moving, int to) const {
+    return std::all_of(steps_.begin() + std::min(moving, to) + 1, steps_.begin() + std::max(moving, to),
+                       [&](const Step& between) { return commutes(tape_, steps_[moving], between); });
+  }
+
+  // Makes a stage of another step, and erases that.
+  bool take(int other) {
+    const Kernel& stage = *steps_[other].kernel;
+    if (!stage.stages.empty()) return false;
+    std::optional<Kernel> joined = with_stage(*steps_[at_].kernel, stage, other < at_);
+    if (!joined || !is_balanced(*joined, tape_)) return false;
+    steps_[at_].kernel = std::move(joined);
+    steps_.erase(steps_.begin() + other);
+    if (other < at_) --at_;
+    return true;
+  }
+
+  const Tape& tape_;
+  std::vector<Step>& steps_;
+  int at_ = 0;
+};
+
+void find_locals(const Tape& tape, std::vector<Step>& steps) {
+  std::vector<std::vector<const Step*>> users(tape.buffers.size());
+  for (const Step& step : steps) {
+    for (BufferId b : step.touches(tape)) add_once(users[b], &step);
+  }
+  for (Step& step : steps) {
+    if (!step.kernel || step.kernel->stages.empty()) continue;
+    for (BufferId b : step.kernel->writes()) {
+      if (users[b].size() == 1 && !tape.buffers[b].outlives_call()) add_once(step.kernel->locals, b);
+    }
+  }
+}
+
+}  // namespace
+
+void join_rows(const Tape& tape, std::vector<Step>& steps) {
+  Joiner joiner(tape, steps);
+  for (int s = 0; s < std::ssize(steps); ++s) {
+    if (!steps[s].kernel || !steps[s].kernel->reduction) continue;
+    joiner.grow(s);
+    s = std::max(s - static_cast<int>(kMostStages), 0) - 1;  // later steps may have moved up to here
+  }
+  find_locals(tape, steps);
+}
+
+}  // namespace respool

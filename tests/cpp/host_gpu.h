@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/cuda_source.h"
+#include "scratch_folder.h"
+
+namespace respool::testing {
+
+// Runs generated float32 kernels on the host. Each thread runs until it must wait for another, so a missing barrier
+// shows as a wrong value. A misaligned access traps.
+class HostGpu {
+ public:
+  // Compiles them together.
+  explicit HostGpu(std::vector<CudaKernel> kernels);
+
+  // `backwards` lets the last block and the last thread go first.
+  void run(size_t kernel, std::span<char* const> addresses, bool backwards) const;
+
+ private:
+  std::vector<CudaKernel> kernels_;
+  ScratchFolder folder_;
+  std::shared_ptr<void> library_;
+};
+
+}  // namespace respool::testing
