@@ -1,6 +1,7 @@
 """`respool doctor`: what is installed, what works, and the fix for what does not. It builds nothing."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import shlex
@@ -44,6 +45,7 @@ def diagnose() -> Diagnosis:
     if engine := _check_engine(found):
         _check_recording(found, engine)
         _check_cuda(found, engine, has_gpu=bool(gpus))
+    _list_families(found, has_engine=engine is not None, has_gpu=bool(gpus))
     return found
 
 
@@ -106,6 +108,20 @@ def _check_cuda(found: Diagnosis, engine: ModuleType, *, has_gpu: bool) -> None:
             f"CUDA kernels cannot be fused: {status['problem']}. Install a CUDA build of torch, which brings NVRTC."
         )
     _check_writable(found, Path(status["kernel_cache"]))
+
+
+def _list_families(found: Diagnosis, *, has_engine: bool, has_gpu: bool) -> None:
+    from respool.kernels._adapters import PACKAGES
+
+    obstacles = {"native": "" if has_engine else "needs the engine"}
+    for family, package in PACKAGES.items():
+        if importlib.util.find_spec(package) is None:
+            obstacles[family] = f"needs {package.replace('_', '-')}"
+        else:
+            obstacles[family] = obstacles["native"] if has_gpu else "needs a GPU"
+    usable = ", ".join([*(family for family, obstacle in obstacles.items() if not obstacle), "pytorch"])
+    others = "; ".join(f"{family} {obstacle}" for family, obstacle in obstacles.items() if obstacle)
+    found.facts["families"] = f"{usable} ({others})" if others else usable
 
 
 def _check_writable(found: Diagnosis, folder: Path) -> None:

@@ -23,6 +23,8 @@ struct Signature {
 class Flattened {
  public:
   void add(PyObject* object) { add(object, 0, false); }
+  // Adds a tensor without its identity, its class and its attributes.
+  void add_layout(PyObject* tensor) { add_tensor(tensor, false); }
   // Adds the entries of a dict that is not itself part of the call. Null counts as empty.
   void add_items(PyObject* dict);
   // After the last object: works out the inputs.

@@ -2,6 +2,7 @@
 
 #include "bindings/code_set.h"
 #include "bindings/entry.h"
+#include "bindings/named_kernels.h"
 #include "bindings/session.h"
 #include "cuda/disk_cache.h"
 #include "cuda/driver.h"
@@ -48,6 +49,7 @@ PYBIND11_MODULE(_engine, module) {
   using namespace respool;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local()).def(py::init(&make_session));
   add_entry_type(module);
+  add_named_kernels(module.def_submodule("kernels"));
   module.def("set_library_folders", &set_library_folders);
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);

@@ -13,6 +13,7 @@
 
 #include "engine/autocast.h"
 #include "engine/compat.h"
+#include "kernels/registry.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -66,6 +67,7 @@ void append_modes(std::vector<int64_t>& key) {
          c.userEnabledOverrideableSDP(), c.allowFP16BF16ReductionMathSDP());
   for (const at::SDPBackend backend : c.sDPPriorityOrder()) append(key, backend);
   for (const c10::DeviceType device : kAutocastDevices) append(key, at::autocast::get_autocast_dtype(device));
+  Registry::global().append_key(thread_policy(), key);
 }
 
 const char* blocking_mode() {

@@ -10,6 +10,7 @@
 #include "engine/modes.h"
 #include "engine/op_rules.h"
 #include "engine/tape_writer.h"
+#include "tape/names.h"
 
 namespace respool {
 namespace {
@@ -45,7 +46,10 @@ class Recorder::Impl {
     if (reads_values_unseen(handle)) {
       attempt([&] { throw Unrecordable{std::string(base_name(handle)) + " reads a tensor's values on the host", ""}; });
     }
-    if (handle.operator_name().name.starts_with("profiler::") || decomposes(handle, keys)) return run();
+    // A named kernel is recorded as the ops that it calls.
+    if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"}) || decomposes(handle, keys)) {
+      return run();
+    }
 
     ++op_count;
     const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
@@ -64,6 +68,11 @@ class Recorder::Impl {
     }
     if (!pending) return;
     attempt([&] { writer.finish(std::move(*pending), torch::jit::last(stack, handle.schema().returns().size())); });
+  }
+
+  void hide(const std::function<void()>& action) {
+    const Hidden hidden(*this);
+    action();
   }
 
   TapeWriter writer;
@@ -174,6 +183,10 @@ bool Recorder::inside_op() const { return impl_->depth > 0; }
 const Recording& Recorder::recording() const { return impl_->writer.recording(); }
 
 Recording Recorder::take() { return impl_->writer.take(); }
+
+bool Recorder::is_recording() { return active != nullptr; }
+
+void Recorder::unseen(const std::function<void()>& action) { active ? active->hide(action) : action(); }
 
 std::optional<std::string> Recorder::self_test() {
   try {

@@ -41,6 +41,11 @@ class Recorder {
   const Recording& recording() const;
   Recording take();
 
+  static bool is_recording();
+
+  // Runs something that is no part of the model, out of the sight of this thread's recorder if it has one.
+  static void unseen(const std::function<void()>& action);
+
   // Why recording does not work with this torch, or nothing.
   static std::optional<std::string> self_test();
 

@@ -1,0 +1,88 @@
+#include "engine/native_kernel.h"
+
+#include <algorithm>
+
+#include "engine/recorder.h"
+#include "engine/rehearsal.h"
+#include "engine/replayer.h"
+#include "engine/tensors.h"
+
+namespace respool {
+namespace {
+
+constexpr int64_t kReplaysThatRepay = 1024;  // compiling a kernel
+constexpr int64_t kPlansPerDoubling = 16;
+
+std::atomic<int64_t> unrepaid_plans = 0;
+
+// Sizes are compiled in. Where shapes keep changing, each has to come more and more often to get a plan.
+int64_t calls_before_planning() { return int64_t{2} << std::clamp<int64_t>(unrepaid_plans / kPlansPerDoubling, 0, 9); }
+
+// A finalizer that ran in the middle of the definition may have left its own ops on the tape.
+bool is_self_contained(const Recording& recording) {
+  return recording.generators.empty() && std::ranges::none_of(recording.tape.buffers, [](const Buffer& buffer) {
+           return buffer.kind == Buffer::Kind::State;
+         });
+}
+
+}  // namespace
+
+void NativeKernel::reset_patience() { unrepaid_plans = 0; }
+
+at::Tensor NativeKernel::run(std::span<const Input> inputs, Definition definition) {
+  if (const Program* ready = program()) {
+    Frame frame = ready->frame(inputs);
+    if (ready->has_hidden_aliases(inputs) || !ready->run(frame).done()) return definition();
+    if (++replays_ == kReplaysThatRepay) --unrepaid_plans;
+    return frame.tensor(ready->outputs()[0]);
+  }
+  const std::unique_lock lock(preparing_, std::try_to_lock);
+  if (!lock || Replayer::caller_is_capturing(device_of(inputs[0].storage.device()))) return definition();
+  ++calls_;
+  if (stage_ == Stage::New) return record(inputs, definition);
+  return stage_ == Stage::Recorded && calls_ >= calls_before_planning() ? plan(inputs, definition) : definition();
+}
+
+at::Tensor NativeKernel::record(std::span<const Input> inputs, Definition definition) {
+  Recorder recorder(inputs, [] { return Site{}; });
+  at::Tensor result = definition();
+  recorder.stop();
+  recorder.add_output(result);
+  if (recorder.refusal()) {
+    fail(recorder.refusal()->reason);
+  } else if (is_self_contained(recorder.recording())) {
+    recording_ = recorder.take();
+    stage_ = Stage::Recorded;
+  }
+  return result;
+}
+
+at::Tensor NativeKernel::plan(std::span<const Input> inputs, Definition definition) {
+  ++unrepaid_plans;
+  stage_ = Stage::New;  // should the definition be interrupted
+  at::Tensor expected;
+  bool defining = false;
+  try {
+    const Program& program = program_.emplace(std::move(recording_), PlanOptions{});
+    TORCH_CHECK(program.fusion_problem().empty(), program.fusion_problem());
+    Rehearsal rehearsal(program, inputs, [&](Frame& frame) { return program.run(frame); });
+    TORCH_CHECK(rehearsal.outcome().done(), "its plan failed: ", rehearsal.outcome().error);
+    defining = true;
+    expected = definition();
+    defining = false;
+    TORCH_CHECK(same_bits(rehearsal.frame().tensor(program.outputs()[0]), expected) && rehearsal.left_current_state(),
+                "its plan gave other bits than its definition");
+    stage_ = Stage::Ready;
+  } catch (const std::exception& error) {
+    if (defining) throw;
+    fail(summary_of(error));
+  }
+  return expected.defined() ? expected : definition();
+}
+
+void NativeKernel::fail(std::string problem) {
+  problem_ = std::move(problem);
+  stage_ = Stage::Failed;
+}
+
+}  // namespace respool
