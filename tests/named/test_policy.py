@@ -2,18 +2,18 @@
 
 import itertools
 import logging
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.nn import functional as F
 
+from benchmarks import kernels as benchmark
 from named_cases import PREPARING, Case, llama_norm, native_replays
-from respool import kernels
+from respool import _entries, kernels
 from respool._cli import main
-from respool.kernels import _adapters
+from respool._loader import EngineUnavailable
+from respool.kernels import _adapters, _dispatch
 from twins import Twins, assert_same
 
 _numbers = itertools.count()
@@ -191,16 +191,21 @@ def test_doctor_lists_the_families(capsys):
     assert line.split()[1] == "native," and all(name in line for name in ("pytorch", "kitchen", "triton"))
 
 
-def test_kernels_work_without_the_engine(monkeypatch):
-    monkeypatch.setenv("RESPOOL_ENGINE", "no-such-engine.so")
-    script = """
-import sys, torch, respool
-respool.kernels.register("swiglu", abs, family="mine", precision="fast")
-with respool.kernels.policy("fast", ["mine"]):
-    print(respool.kernels.scale_shift([torch.ones(1)], torch.ones(1)).item(), "liger_kernel" in sys.modules)
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout == "2.0 False\n" and "named kernels run as plain PyTorch" in result.stderr, result.stderr
+def test_kernels_work_without_the_engine(x, monkeypatch):
+    def unavailable():
+        raise EngineUnavailable("no compiler")
+
+    monkeypatch.setattr(_dispatch, "_engine", None)
+    monkeypatch.setattr(_entries, "engine", unavailable)
+    with pytest.warns(RuntimeWarning, match="named kernels run as plain PyTorch: no compiler"):
+        assert_same(kernels.rms_norm([x.clone()]), llama_norm(x))
+    assert not Family().takes(x)
+
+
+def test_the_benchmark_runs(capsys):
+    assert benchmark.main(["--device", "cpu", "--shapes", "3x128", "--peers", "aten", "liger"]) == 0
+    table = capsys.readouterr().out
+    assert table.count("| equal |") == len(benchmark.CASES) and "no plan" not in table and "fails" not in table
 
 
 X, ROW, HEADS, TABLE = (2, 16, 256), (2, 1, 256), (2, 16, 4, 128), (1, 16, 1, 128, torch.float32)

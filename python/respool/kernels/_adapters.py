@@ -88,7 +88,7 @@ def rotation_matrices(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) ->
         return table.unflatten(-1, (half, 2)).unbind(-1) if interleaved else table.chunk(2, -1)
 
     (cos1, cos2), (sin1, sin2) = sides(cos), sides(sin)
-    return torch.stack([cos1, -sin1, sin2, cos2], -1).unflatten(-1, (2, 2))
+    return torch.unflatten(torch.stack([cos1, -sin1, sin2, cos2], -1), -1, (2, 2))
 
 
 def _fits_kitchen_rope(x: Tensor, cos: Tensor, sin: Tensor | None) -> bool:
