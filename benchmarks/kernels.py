@@ -23,7 +23,8 @@ from respool.kernels import _adapters, _definitions, _dispatch
 from respool.kernels._catalog import KERNELS
 
 PEERS = ["aten", "compile", "liger", "kitchen"]
-CASES = [kernel.name for kernel in KERNELS] + ["scale_shift:frames", "swiglu:packed", "rope:halves"]
+NAMES = [kernel.name for kernel in KERNELS]
+CASES = [*NAMES, "scale_shift:frames", "swiglu:packed", "rope:halves"]
 HEAD = 128
 ROUNDS, CALLS = 3, 10
 
@@ -155,7 +156,7 @@ def shape(text: str) -> tuple[int, int]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--kernels", nargs="+", choices=CASES, default=CASES, metavar="KERNEL", help=", ".join(CASES))
+    parser.add_argument("--kernels", nargs="+", choices=CASES, default=NAMES, help="default: those without a colon")
     parser.add_argument("--shapes", nargs="+", type=shape, default=[(32760, 1536), (32760, 4096)], metavar="ROWSxWIDTH")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")

@@ -203,9 +203,29 @@ def test_kernels_work_without_the_engine(x, monkeypatch):
 
 
 def test_the_benchmark_runs(capsys):
-    assert benchmark.main(["--device", "cpu", "--shapes", "3x128", "--peers", "aten", "liger"]) == 0
+    options = ["--device", "cpu", "--shapes", "3x128", "--peers", "aten", "liger", "--kernels", *benchmark.CASES]
+    assert benchmark.main(options) == 0
     table = capsys.readouterr().out
     assert table.count("| equal |") == len(benchmark.CASES) and "no plan" not in table and "fails" not in table
+
+
+@pytest.mark.parametrize(
+    ("shape", "fits"), [((8,), True), ((2, 1, 8), True), ((2, 2, 8), True), ((1, 1, 8), True), ((1, 2, 8), False)]
+)
+def test_liger_gets_only_rows_that_serve_consecutive_tokens(shape, fits):
+    assert _adapters._fits_liger_modulation(torch.ones(2, 2, 8), torch.ones(shape), None, None, 1e-6, None) == fits
+
+
+@pytest.mark.parametrize("columns", [4, 8])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_tables_become_the_matrices_of_the_same_rotation(interleaved, columns):
+    x, cos, sin = torch.randn(3, 8), torch.randn(3, columns), torch.randn(3, columns)
+
+    def pairs(tensor):
+        return tensor.view(3, 4, 2, 1) if interleaved else tensor.view(3, 2, 4, 1).transpose(1, 2)
+
+    rotated = _adapters.rotation_matrices(x, cos, sin, interleaved) @ pairs(x)
+    torch.testing.assert_close(rotated, pairs(kernels.rope(x, cos, sin, interleaved=interleaved)))
 
 
 X, ROW, HEADS, TABLE = (2, 16, 256), (2, 1, 256), (2, 16, 4, 128), (1, 16, 1, 128, torch.float32)
