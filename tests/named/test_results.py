@@ -223,6 +223,10 @@ def held_result_of_a_linear():
     return [torch.nn.Linear(4, 8)(torch.randn(2, 3, 4))]
 
 
+def base_of(x):
+    return x if x._base is None else x._base  # newer versions of Linear return no view
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_held_view_of_a_whole_tensor_is_overwritten(mode):
     with mode():
@@ -233,7 +237,7 @@ def test_a_held_view_of_a_whole_tensor_is_overwritten(mode):
 
 @pytest.mark.parametrize(
     "keep",
-    [lambda x: x, lambda x: x[0], lambda x: x._base, torch.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage],
+    [lambda x: x, lambda x: x[0], base_of, torch.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage],
 )
 def test_a_held_tensor_stays_as_it_is_if_something_else_has_it(keep):
     holder = held_result_of_a_linear()
