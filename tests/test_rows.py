@@ -118,6 +118,16 @@ def test_rows_with_gaps_over_two_dimensions_and_in_place(device, dtype):
     assert {"native_layer_norm", "mean", "sum", "copy_"} <= fused_ops(twins.fast)
 
 
+def test_a_tensor_that_is_split_and_put_together_again_stays_in_the_kernel(device):
+    def forward(x, y):
+        parts = (x + y).split([3, 1, 5], 1)
+        return F.layer_norm(torch.cat(parts, 1), [96]), torch.cat([parts[0], parts[2], parts[1]], 1)
+
+    twins = Twins(forward)
+    twins.settle(lambda: torch.randn(2, 2, 9, 96, device=device).unbind())
+    assert ["add", "cat", "native_layer_norm"] in launches(twins.fast)
+
+
 def test_the_statistics_that_a_norm_returns_are_eagers(device):
     twins = Twins(lambda x: torch.native_layer_norm(x * 2, [96], None, None, 1e-5))
     twins.settle(lambda: (torch.randn(50, 96, device=device),))

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -130,7 +129,6 @@ Function load_function(const std::string& cubin, const char* name) {
 }
 
 bool can_launch_early(int device) {
-  if (std::getenv("RESPOOL_TMP_NO_PDL")) return false;
   int version = 0;
   check(api().version(&version), "reading the driver's version");
   return version >= 12030 && architecture(device) >= 90;

@@ -19,7 +19,7 @@ View part_of(View view, int imaginary) {
 // A rotary embedding's product. Of each pair of terms, the compiler of ATen's kernel has fused one into the sum.
 // On the CPU that differs between its vector loop and its tail.
 void complex_product(Operands& op) {
-  Operands::require((op.on_cuda || std::getenv("TMPCPU")) && op.op().written.empty());
+  Operands::require(op.on_cuda && op.op().written.empty());
   const int variant = op.choose(5);
   for (int imaginary = 0; imaginary < 2; ++imaginary) {
     const View target = part_of(op.result(), imaginary);

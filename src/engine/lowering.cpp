@@ -59,20 +59,36 @@ const Formula* formula_for(const Op& op, std::string_view name) {
   return formula ? formula : find_row_formula(name);
 }
 
+// Neighbours that were split off one tensor become one part again.
+void rejoin(std::vector<View>& parts, size_t dim) {
+  for (auto part = std::prev(parts.end()); part != parts.begin(); --part) {
+    View& before = *std::prev(part);
+    View next = before;
+    next.offset += before.sizes[dim] * before.strides[dim];
+    next.sizes[dim] = part->sizes[dim];
+    if (next != *part) continue;
+    before.sizes[dim] += part->sizes[dim];
+    part = parts.erase(part);
+  }
+}
+
 // A copy for each part, into its slice of the result.
 std::vector<Kernel> lower_concatenation(const Op& op, bool stacks, Device device) {
   const AtenCall& call = aten_call(op);
-  const std::vector<int>& parts = call.holes[0].args;
-  if (parts.size() > kMostParts || !call.arguments[1].isInt()) return {};
+  if (!call.arguments[1].isInt()) return {};
   View slice = op.results[0];
   const auto rank = std::ssize(slice.sizes);
   const int64_t dim = (call.arguments[1].toInt() + rank) % rank;
   const int64_t stride = slice.strides[dim];
   if (stacks) slice.strides.erase(slice.strides.begin() + dim);
 
+  std::vector<View> parts;
+  for (int arg : call.holes[0].args) parts.push_back(op.args[arg]);
+  if (!stacks) rejoin(parts, dim);
+  if (parts.size() > kMostParts) return {};
+
   std::vector<Kernel> kernels;
-  for (int part : parts) {
-    const View& source = op.args[part];
+  for (const View& source : parts) {
     if (source.dtype != slice.dtype || is_complex(slice)) return {};
     slice.sizes = source.sizes;
     KernelBuilder builder(slice.sizes);

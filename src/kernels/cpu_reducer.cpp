@@ -104,8 +104,7 @@ std::array<float, 2> cascade_moments(const float* row, int64_t length) {
     const float share = static_cast<float>(vectors) / (count + static_cast<float>(vectors));
     const float gap = levels[0].mean[i] - mean;
     mean = std::fma(share, gap, mean);
-    squares += std::getenv("MUT") ? gap * gap * share * count + levels[0].squares[i]
-                                  : std::fma(gap * gap * share, count, levels[0].squares[i]);
+    squares += std::fma(gap * gap * share, count, levels[0].squares[i]);
     count += static_cast<float>(vectors);
   }
   return {mean, squares};

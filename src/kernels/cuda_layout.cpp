@@ -113,6 +113,10 @@ CudaLayout arrange_rows(Kernel staged) {
   }
   const bool crowded = rows * longest >= kEightLanesFrom * kElementsInFlight;
   while (lanes > 1 && longest / lanes < layout.team) lanes /= 2;
+  // Threads without a unit still compute, so narrower accesses are better than a last trip that is half idle.
+  if (crowded && lanes == 8 && longest < layout.team * kElementsInFlight &&
+      longest % (layout.team * 8) == layout.team * 4)
+    lanes = 4;
 
   int64_t units = 1;
   for (Kernel& stage : staged.stages) {

@@ -23,7 +23,7 @@ struct CudaLayout {
   int64_t rounds = 1;  // more only for a lone reduction whose row does not fit into shared memory
   std::vector<CudaStage> stages;
 
-  int64_t rows_per_block() const { return team <= 32 ? 128 / team : 1; }
+  int64_t rows_per_block() const { return team == 1 ? 128 : team > 32 ? 1 : is_sparse() ? 4 : 8; }
   // Too few threads to hide the latency of a load.
   bool is_sparse() const { return product(rows) * team <= 1 << 16; }
 };

@@ -31,6 +31,14 @@ std::vector<Access> Kernel::loads() const {
   return accesses;
 }
 
+std::vector<Touch> Kernel::touches() const {
+  std::vector<Touch> all;
+  all.reserve(stores.size() + nodes.size());
+  for (const Store& store : stores) all.push_back({store.access, true});
+  for (Access& load : loads()) all.push_back({std::move(load), false});
+  return all;
+}
+
 std::vector<BufferId> Kernel::reads() const {
   std::vector<BufferId> buffers;
   for (const Node& node : nodes) {

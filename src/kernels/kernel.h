@@ -67,6 +67,11 @@ struct Store {
   int statistic = 0;  // under a reduction: which of its results
 };
 
+struct Touch {
+  Access access;
+  bool writes;
+};
+
 // A fused kernel, of one of three kinds.
 // - Pointwise: at each index of `sizes` it evaluates all nodes, in order, and then does all stores.
 // - A reduction: its last dimensions are a row. Its stores name one node, and write statistics of that once a row.
@@ -88,7 +93,10 @@ struct Kernel {
   int64_t numel() const { return product(sizes); }
   // The number of dimensions before a reduction's row; all of them in other kernels.
   size_t outer_rank() const;
-  std::vector<Access> loads() const;  // its own, without its stages'
+  // These two leave out its stages'.
+  std::vector<Access> loads() const;
+  std::vector<Touch> touches() const;  // in the order of `for_each_access`
+
   std::vector<BufferId> reads() const;
   std::vector<BufferId> writes() const;
 

@@ -139,6 +139,20 @@ bool disjoint(const Dims& a_sizes, const Access& a, const Dims& b_sizes, const A
          std::any_of(b.strides.begin(), b.strides.end(), separates);
 }
 
+bool are_independent(const Kernel& a, const Kernel& b) {
+  if (!b.stages.empty()) {
+    return std::all_of(b.stages.begin(), b.stages.end(),
+                       [&](const Kernel& stage) { return are_independent(stage, a); });
+  }
+  if (!a.stages.empty()) return are_independent(b, a);
+  for (const Touch& ours : a.touches()) {
+    for (const Touch& theirs : b.touches()) {
+      if ((ours.writes || theirs.writes) && !disjoint(a.sizes, ours.access, b.sizes, theirs.access)) return false;
+    }
+  }
+  return true;
+}
+
 bool is_race_free(const Kernel& kernel) {
   const std::vector<Access> loads = kernel.loads();
   Dims stored = kernel.sizes;
@@ -157,9 +171,9 @@ bool is_race_free(const Kernel& kernel) {
 }
 
 bool is_dense_from(const Kernel& kernel, size_t first) {
-  std::vector<Access> accesses = kernel.loads();
-  for (const Store& store : kernel.stores) accesses.push_back(store.access);
-  return std::all_of(accesses.begin(), accesses.end(), [&](const Access& access) {
+  const std::vector<Touch> touches = kernel.touches();
+  return std::all_of(touches.begin(), touches.end(), [&](const Touch& touch) {
+    const Access& access = touch.access;
     return bytes_touched(kernel.sizes, access) < kernel.numel() * size_of(access.dtype) ||
            std::any_of(at(access.strides, first), access.strides.end(), [](int64_t stride) { return stride <= 2; });
   });

@@ -39,6 +39,9 @@ std::optional<IndexMap> locate(Kernel& consumer, const Access& load, const Dims&
 // True if it is certain that the accesses share no byte.
 bool disjoint(const Dims& a_sizes, const Access& a, const Dims& b_sizes, const Access& b);
 
+// True if neither kernel touches what the other writes.
+bool are_independent(const Kernel& a, const Kernel& b);
+
 // True if the result cannot depend on the order in which the indices run.
 bool is_race_free(const Kernel& kernel);
 

@@ -9,18 +9,6 @@
 namespace respool {
 namespace {
 
-struct Touch {
-  Access access;
-  bool writes;
-};
-
-std::vector<Touch> touches_of(const Kernel& kernel) {
-  std::vector<Touch> touches;
-  for (const Store& store : kernel.stores) touches.push_back({store.access, true});
-  for (const Access& load : kernel.loads()) touches.push_back({load, false});
-  return touches;
-}
-
 Dims front_of(const Dims& dims, size_t count) { return {dims.begin(), dims.begin() + static_cast<ptrdiff_t>(count)}; }
 Dims back_of(const Dims& dims, size_t from) { return {dims.begin() + static_cast<ptrdiff_t>(from), dims.end()}; }
 
@@ -86,8 +74,8 @@ bool is_row_local(const Dims& outer, const Kernel& a_stage, const Access& a, con
 
 bool keeps_rows_apart(const Kernel& staged, const Kernel& stage) {
   for (const Kernel& other : staged.stages) {
-    for (const Touch& theirs : touches_of(other)) {
-      for (const Touch& ours : touches_of(stage)) {
+    for (const Touch& theirs : other.touches()) {
+      for (const Touch& ours : stage.touches()) {
         if ((ours.writes || theirs.writes) && !is_row_local(staged.sizes, other, theirs.access, stage, ours.access)) {
           return false;
         }
@@ -128,9 +116,9 @@ std::optional<Kernel> with_stage(const Kernel& staged, const Kernel& stage, bool
   if (staged.sizes.empty()) {  // a single row holds everything
     return stage.reduction && stage.outer_rank() > 0 ? std::nullopt : attach(staged, stage, 0, at_front);
   }
-  const std::vector<Touch> ours = touches_of(stage);
+  const std::vector<Touch> ours = stage.touches();
   for (const Kernel& other : staged.stages) {
-    for (const Touch& theirs : touches_of(other)) {
+    for (const Touch& theirs : other.touches()) {
       for (size_t i = 0; i < ours.size(); ++i) {
         if (ours[i].access.buffer != theirs.access.buffer) continue;
         Kernel aligned = stage;

@@ -43,7 +43,9 @@ bool intersect(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
 
 bool commutes(const Tape& tape, const Step& kernel, const Step& other) {
   const std::vector<BufferId> writes = kernel.writes(tape);
-  if (intersect(writes, other.touches(tape)) || intersect(kernel.reads(tape), other.writes(tape))) return false;
+  if (intersect(writes, other.touches(tape)) || intersect(kernel.reads(tape), other.writes(tape))) {
+    return other.kernel && are_independent(*kernel.kernel, *other.kernel);
+  }
   if (other.kernel) return true;
   // If the other step ends the replay, the caller must find the state that eager would have left.
   const Traits& traits = tape.ops[other.op].traits;

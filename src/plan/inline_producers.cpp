@@ -15,6 +15,7 @@ constexpr size_t kMostRepeatedNodes = 24;
 struct Fate {
   int readers = 0;
   bool in_memory = false;  // ATen or the caller reads it, so it is stored whatever the kernels do
+  bool reduced = false;
 };
 
 // By op, and by kernel of its lowering.
@@ -35,7 +36,10 @@ std::vector<std::vector<Fate>> fates_of(const Tape& tape, const Lowerings& lower
       fates[op][i] = by_buffer[store.buffer];
       stored[store.buffer] += bytes_touched(kernel.sizes, store);
       if (stored[store.buffer] == buffer.bytes && !buffer.is_external()) by_buffer[store.buffer] = {};
-      for (BufferId b : kernel.reads()) ++by_buffer[b].readers;
+      for (BufferId b : kernel.reads()) {
+        ++by_buffer[b].readers;
+        by_buffer[b].reduced |= static_cast<bool>(kernel.reduction);
+      }
     }
   }
   return fates;
@@ -175,7 +179,8 @@ class Inliner {
         if (auto result = inlined(kernel, node, kernel_at(part))) return absorb(std::move(*result), op);
       }
       // Cutting adds launches. That is no price to pay for a small table, or for one that many kernels read.
-      if (parts.size() < 2 || is_broadcast(kernel, kernel.nodes[node].access) ||
+      // The pieces of a norm would no longer share a launch.
+      if (parts.size() < 2 || fates_[parts[0]].reduced || is_broadcast(kernel, kernel.nodes[node].access) ||
           fates_[parts[0]].readers > kMostReadersCut) {
         continue;
       }

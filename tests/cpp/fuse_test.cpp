@@ -48,6 +48,20 @@ TEST(Fuse, MakesOneKernelOfInterleavedWrites) {
   EXPECT_EQ(checked(maker).size(), 1);
 }
 
+TEST(Fuse, MergesPiecesOfOneResultAcrossOtherPieces) {
+  TapeMaker maker;
+  const std::vector<View> inputs = {maker.input({3, 8}), maker.input({3, 8})};
+  const View out = maker.empty({6, 8});
+  for (const int64_t column : {0, 1}) {
+    for (const int64_t part : {0, 1}) {
+      const View target = sliced(sliced(out, 0, part * 3, part * 3 + 3), 1, column, 8, 2);
+      maker.copy(target, maker.negate(sliced(inputs[part], 1, 1 - column, 8, 2)));
+    }
+  }
+  maker.output(out);
+  EXPECT_EQ(checked(maker).size(), 2);
+}
+
 TEST(Fuse, DoesNotCutAKernelAlongATableThatItBroadcasts) {
   TapeMaker maker;
   const View table = maker.concatenate({maker.input({3}), maker.input({5})}, 0);

@@ -43,6 +43,13 @@ TEST(Rows, ANormJoinsARotationOfEachHead) {
   }
 }
 
+TEST(Rows, ANormIsNotCutAlongAConcatenation) {
+  TapeMaker maker(kCuda);
+  const View whole = maker.concatenate({maker.input({3, 64}), maker.input({5, 64})}, 0);
+  maker.output(maker.negate(maker.normalize(whole, cuda_layer_norm_order(64))));
+  EXPECT_EQ(checked(maker).size(), 2);
+}
+
 TEST(Rows, AReaderOfOtherRowsStaysApart) {
   TapeMaker maker(kCuda);
   const View normed = maker.normalize(maker.input({8, 8}), cuda_layer_norm_order(8));
