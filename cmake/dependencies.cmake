@@ -19,6 +19,38 @@ if(NOT fmt_FOUND)
   set_target_properties(fmt PROPERTIES EXCLUDE_FROM_ALL ON)  # only its headers are used
 endif()
 
+find_package(simdjson CONFIG QUIET)
+if(simdjson_FOUND)
+  get_target_property(simdjson_type simdjson::simdjson TYPE)
+  get_target_property(simdjson_file simdjson::simdjson LOCATION)
+  file(REAL_PATH ${simdjson_file} simdjson_file)
+  set(simdjson_name libsimdjson.a)
+  if(simdjson_type STREQUAL SHARED_LIBRARY)
+    get_target_property(simdjson_configurations simdjson::simdjson IMPORTED_CONFIGURATIONS)
+    list(GET simdjson_configurations 0 simdjson_configuration)
+    get_target_property(simdjson_name simdjson::simdjson IMPORTED_SONAME_${simdjson_configuration})
+  endif()
+  # Distributions build simdjson as a shared library only. A copy lies beside every engine, which looks for it there.
+  configure_file(${simdjson_file} ${simdjson_name} COPYONLY)
+  set(RESPOOL_CARRIED_LIBRARIES ${PROJECT_BINARY_DIR}/${simdjson_name})
+else()
+  message(STATUS "simdjson is not installed (Debian: libsimdjson-dev): fetching it")
+  FetchContent_Declare(simdjson
+    URL https://github.com/simdjson/simdjson/archive/refs/tags/v3.10.1.tar.gz
+    URL_HASH SHA256=1e8f881cb2c0f626c56cd3665832f1e97b9d4ffc648ad9e1067c134862bba060
+    SOURCE_SUBDIR include)  # which has no CMakeLists.txt: its one source file is compiled into the core
+  FetchContent_MakeAvailable(simdjson)
+endif()
+
+function(respool_use_simdjson target)
+  if(simdjson_FOUND)
+    target_link_libraries(${target} PRIVATE simdjson::simdjson)
+  else()
+    target_sources(${target} PRIVATE ${simdjson_SOURCE_DIR}/singleheader/simdjson.cpp)
+    target_include_directories(${target} SYSTEM PRIVATE ${simdjson_SOURCE_DIR}/singleheader)
+  endif()
+endfunction()
+
 if(RESPOOL_BUILD_TESTS)
   find_package(GTest CONFIG QUIET)
   if(NOT GTest_FOUND)

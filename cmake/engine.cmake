@@ -37,4 +37,4 @@ target_link_options(_engine PRIVATE ${RESPOOL_ENGINE_LINK_FLAGS})
 target_link_directories(_engine PRIVATE ${torch_root}/lib)
 target_link_libraries(_engine PRIVATE respool_core ${RESPOOL_TORCH_LIBRARIES})
 # torch is imported first, so its libraries are already loaded, wherever they are on that machine.
-set_target_properties(_engine PROPERTIES SKIP_BUILD_RPATH ON)
+set_target_properties(_engine PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)

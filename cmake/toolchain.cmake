@@ -14,6 +14,10 @@ set(RESPOOL_FLOAT_FLAGS -ffp-contract=off -fno-math-errno)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
+if(RESPOOL_FUZZ)
+  set(RESPOOL_SANITIZE ON)
+endif()
+
 if(RESPOOL_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)

@@ -1,5 +1,6 @@
 # What the wheel holds under respool/_native, as python/respool/_bundle.py reads it:
 #   librespool_core.a   the core
+#   carried/            libraries of the system's that the core needs; a copy lies beside each engine too
 #   src/                every header, and the engine's sources
 #   build.json          the engine's flags, and a hash of those and of all sources
 #   engines/KEY/        the engine, when torch was there to build it with
@@ -17,7 +18,7 @@ respool_json_array(libraries ${RESPOOL_TORCH_LIBRARIES} ${CMAKE_DL_LIBS} pthread
 
 # Hashing while configuring is enough, since scikit-build-core configures before every build.
 file(GLOB_RECURSE hashed_files RELATIVE ${PROJECT_SOURCE_DIR} src/*)
-set(listing "${compile_flags} ${link_flags} ${libraries}")
+set(listing "${compile_flags} ${link_flags} ${libraries} ${simdjson_name}")
 foreach(name IN LISTS hashed_files)
   file(SHA256 ${PROJECT_SOURCE_DIR}/${name} digest)
   string(APPEND listing "\n${name} ${digest}")
@@ -35,9 +36,11 @@ file(CONFIGURE OUTPUT build.json CONTENT [[{
 
 install(FILES ${PROJECT_BINARY_DIR}/build.json DESTINATION ${native})
 install(TARGETS respool_core ARCHIVE DESTINATION ${native})
+install(FILES ${RESPOOL_CARRIED_LIBRARIES} DESTINATION ${native}/carried)
 install(DIRECTORY src DESTINATION ${native} PATTERN "*.cpp" EXCLUDE)
 install(DIRECTORY src/engine src/bindings DESTINATION ${native}/src FILES_MATCHING PATTERN "*.cpp")
 if(TARGET _engine)
-  install(PROGRAMS $<TARGET_FILE:_engine>
-    DESTINATION ${native}/engines/${RESPOOL_PLATFORM_KEY}-${source_hash} RENAME _engine.so)
+  set(engine_folder ${native}/engines/${RESPOOL_PLATFORM_KEY}-${source_hash})
+  install(PROGRAMS $<TARGET_FILE:_engine> DESTINATION ${engine_folder} RENAME _engine.so)
+  install(FILES ${RESPOOL_CARRIED_LIBRARIES} DESTINATION ${engine_folder})
 endif()

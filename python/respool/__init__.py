@@ -6,15 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from respool._api import FallbackError, accelerate, explain, register_key, restore
     from respool._explain import Explanation
+    from respool._memory import clear_memory
+    from respool._meta import meta_init, to_meta
+    from respool._weights import CheckpointError, check_meta, load_weights
 
 __all__ = ["Explanation", "FallbackError", "accelerate", "explain", "register_key", "restore"]
+__all__ += ["CheckpointError", "check_meta", "clear_memory", "load_weights", "meta_init", "to_meta"]
+
+# The module of each name that is not in `_api`.
+_HOMES = {
+    "CheckpointError": "_weights",
+    "Explanation": "_explain",
+    "check_meta": "_weights",
+    "clear_memory": "_memory",
+    "load_weights": "_weights",
+    "meta_init": "_meta",
+    "to_meta": "_meta",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line starts without torch.
     if name not in __all__:
         raise AttributeError(f"module 'respool' has no attribute {name!r}")
-    value = getattr(import_module("respool._explain" if name == "Explanation" else "respool._api"), name)
+    value = getattr(import_module("respool." + _HOMES.get(name, "_api")), name)
     globals()[name] = value
     return value
 

@@ -34,6 +34,10 @@ class Bundle:
     def source_root(self) -> Path:
         return self.root / "src"
 
+    def carried_libraries(self) -> list[Path]:
+        """What the core was linked against where the package was built, and this machine may not have."""
+        return sorted((self.root / "carried").glob("lib*"))
+
     def engine_sources(self) -> list[Path]:
         return sorted(self.source_root.rglob("*.cpp"))
 

@@ -75,6 +75,8 @@ def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> 
         for source, target in zip(sources, objects, strict=True)
     }
     link = [*compiler, "-shared", *bundle.link_flags, *map(str, objects), str(bundle.core_library)]
+    link += [str(shutil.copy(library, output.parent)) for library in bundle.carried_libraries()]
+    link += ["-Wl,-rpath,$ORIGIN"]
     link += [f"-L{torch.root / 'lib'}", *(f"-l{name}" for name in bundle.libraries), "-o", str(output)]
 
     progress(f"building the engine for torch {torch.version}, once: {len(sources)} files, {jobs} at a time")

@@ -21,6 +21,9 @@ _SLOT = "_compiled_call_impl"
 # Why a model that `accelerate` was given has no entries.
 unavailable: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
+# Every module and function wrapper that has been given a root entry.
+accelerated: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 @functools.cache
 def engine() -> ModuleType:
@@ -44,6 +47,7 @@ class AcceleratedFunction:
     def __init__(self, function: Callable[..., Any], session: Any) -> None:
         functools.update_wrapper(self, function, updated=())
         self.entry = engine().Entry(function, session, True, None) if session else None
+        accelerated.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self.entry or self.__wrapped__)(*args, **kwargs)
@@ -74,6 +78,7 @@ def install(model: nn.Module, session: Any) -> None:
     remove(model)
     _add_entry(model, session, is_root=True)
     adopt(model, session)
+    accelerated.add(model)
 
 
 def adopt(model: nn.Module, session: Any) -> None:
@@ -95,6 +100,17 @@ def remove(model: nn.Module) -> None:
             del vars(module)[_SLOT]
         else:
             vars(module)[_SLOT] = entry.inner
+
+
+def drop_plans(target: object, matches: Callable[[dict[str, Any]], bool]) -> None:
+    """Starts each region afresh that has such a plan. A call in progress finishes with the old entry."""
+    for _, entry in list(named_entries(target)):
+        if not any(map(matches, entry.describe()["plans"])):
+            continue
+        if isinstance(target, AcceleratedFunction):
+            target.entry = engine().Entry(target.__wrapped__, entry.session, True, None)
+        else:
+            vars(entry.module)[_SLOT] = engine().Entry(entry.module, entry.session, entry.is_root, entry.inner)
 
 
 def models_in(target: object) -> dict[str, nn.Module] | None:

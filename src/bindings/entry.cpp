@@ -134,6 +134,10 @@ PyObject* get_sleepers(PyObject* self, void*) {
   });
 }
 
+PyObject* get_session(PyObject* self, void*) {
+  return from_python([&] { return py::cast(entry_of(self).region->session()); });
+}
+
 PyObject* get_is_root(PyObject* self, void*) { return PyBool_FromLong(entry_of(self).region->is_root()); }
 
 }  // namespace
@@ -144,11 +148,10 @@ void add_entry_type(py::module_& module) {
                                    METH_VARARGS | METH_KEYWORDS, nullptr},
                                   {"__reduce__", reduce, METH_NOARGS, nullptr},
                                   {}};
-  static PyGetSetDef properties[] = {{"inner", get_inner, nullptr, nullptr, nullptr},
-                                     {"module", get_module, nullptr, nullptr, nullptr},
-                                     {"sleepers", get_sleepers, nullptr, nullptr, nullptr},
-                                     {"is_root", get_is_root, nullptr, nullptr, nullptr},
-                                     {}};
+  static PyGetSetDef properties[] = {
+      {"inner", get_inner, nullptr, nullptr, nullptr},       {"module", get_module, nullptr, nullptr, nullptr},
+      {"sleepers", get_sleepers, nullptr, nullptr, nullptr}, {"session", get_session, nullptr, nullptr, nullptr},
+      {"is_root", get_is_root, nullptr, nullptr, nullptr},   {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                                 {Py_tp_call, reinterpret_cast<void*>(call)},
                                 {Py_tp_traverse, reinterpret_cast<void*>(traverse)},

@@ -3,6 +3,7 @@
 #include "bindings/code_set.h"
 #include "bindings/entry.h"
 #include "bindings/session.h"
+#include "bindings/weights.h"
 #include "cuda/disk_cache.h"
 #include "cuda/driver.h"
 #include "cuda/nvrtc.h"
@@ -48,6 +49,7 @@ PYBIND11_MODULE(_engine, module) {
   using namespace respool;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local()).def(py::init(&make_session));
   add_entry_type(module);
+  add_weight_types(module);
   module.def("set_library_folders", &set_library_folders);
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);

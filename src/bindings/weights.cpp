@@ -1,0 +1,142 @@
+#include "bindings/weights.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings/torch_objects.h"
+#include "engine/loading.h"
+#include "weights/error.h"
+
+namespace respool {
+namespace {
+
+using weights::Checkpoint;
+using weights::Fate;
+using weights::Role;
+
+// Runs `body`, and raises its errors as torch would, or as respool.CheckpointError.
+template <typename Body>
+auto translated(Body&& body) {
+  try {
+    return body();
+  } catch (const weights::Error& error) {
+    // A path need not be UTF-8.
+    const py::object message = owned(PyUnicode_DecodeFSDefault(("respool: " + std::string(error.what())).c_str()));
+    PyErr_SetObject(py::module_::import("respool._weights").attr("CheckpointError").ptr(), message.ptr());
+  } catch (...) {
+    raise_in_python(std::current_exception());
+  }
+  throw py::error_already_set();
+}
+
+const at::Tensor& checked_tensor(const py::handle& object) {
+  if (!is_tensor_type(Py_TYPE(object.ptr()))) throw py::type_error("expected a tensor");
+  return tensor_of(object.ptr());
+}
+
+std::shared_ptr<Checkpoint> open_checkpoint(const std::string& path) {
+  return translated([&] {
+    const py::gil_scoped_release unlocked;
+    return std::make_shared<Checkpoint>(path);
+  });
+}
+
+std::vector<std::string> names_in(const Checkpoint& checkpoint) {
+  std::vector<std::string> names;
+  names.reserve(checkpoint.tensors().size());
+  for (const weights::StoredTensor& tensor : checkpoint.tensors()) names.push_back(tensor.name);
+  return names;
+}
+
+// A checkpoint, checked against a model.
+class Load {
+ public:
+  // `slots` are respool._slots.Slot.
+  Load(std::shared_ptr<Checkpoint> checkpoint, const py::list& slots, std::map<std::string, std::string> renamed,
+       std::string base_model, bool strict)
+      : checkpoint_(std::move(checkpoint)) {
+    translated([&] {
+      for (const py::handle slot : slots) add(slot);
+      const py::gil_scoped_release unlocked;
+      assignment_ = assign(slots_, *checkpoint_, {std::move(renamed), std::move(base_model)}, strict);
+    });
+  }
+
+  std::vector<std::string> unused() const {
+    std::vector<std::string> names;
+    names.reserve(assignment_.unused.size());
+    for (const weights::StoredTensor* tensor : assignment_.unused) names.push_back(tensor->name);
+    return names;
+  }
+
+  template <Fate kFate>
+  std::vector<size_t> slots_with() const {
+    std::vector<size_t> indices;
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      if (assignment_.sources[i].fate == kFate) indices.push_back(i);
+    }
+    return indices;
+  }
+
+  py::list read(const std::string& device, bool move_all, const py::handle& ring, int threads,
+                const py::object& progress) const {
+    const auto report = [&](uint64_t done, uint64_t total) {
+      const py::gil_scoped_acquire locked;
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (!progress.is_none()) progress(done, total);
+    };
+    return translated([&] {
+      const LoadOptions options{c10::Device(device), move_all, checked_tensor(ring), threads, report};
+      std::vector<at::Tensor> loaded;
+      {
+        const py::gil_scoped_release unlocked;
+        loaded = load_tensors(tensors_, slots_, assignment_.sources, options);
+      }
+      py::list result;
+      for (const at::Tensor& tensor : loaded) result.append(wrap(tensor));
+      return result;
+    });
+  }
+
+ private:
+  void add(const py::handle& slot) {
+    tensors_.push_back(checked_tensor(slot.attr("tensor")));
+    slots_.push_back({.name = slot.attr("name").cast<std::string>(),
+                      .role = static_cast<Role>(slot.attr("role").cast<int>()),
+                      .is_parameter = slot.attr("is_parameter").cast<bool>(),
+                      .can_untie = slot.attr("can_untie").cast<bool>()});
+    describe_tensor(tensors_.back(), slots_.back());
+  }
+
+  std::shared_ptr<Checkpoint> checkpoint_;
+  std::vector<at::Tensor> tensors_;
+  std::vector<weights::Slot> slots_;
+  weights::Assignment assignment_;
+};
+
+// Rebinds (tensor, contents) and stores (dict, key, value) in one step, which Ctrl-C cannot split.
+void commit(const std::vector<std::pair<py::object, py::object>>& rebinds,
+            const std::vector<std::tuple<py::dict, py::str, py::object>>& stores) {
+  translated([&] {
+    for (const auto& [tensor, contents] : rebinds) rebind(checked_tensor(tensor), checked_tensor(contents));
+    for (const auto& [table, key, value] : stores) table[key] = value;
+  });
+}
+
+}  // namespace
+
+void add_weight_types(py::module_& module) {
+  py::class_<Checkpoint, std::shared_ptr<Checkpoint>>(module, "Checkpoint", py::module_local())
+      .def(py::init(&open_checkpoint))
+      .def("path", [](const Checkpoint& checkpoint) { return py::bytes(checkpoint.path()); })
+      .def("names", &names_in);
+  py::class_<Load>(module, "Load", py::module_local())
+      .def(py::init<std::shared_ptr<Checkpoint>, const py::list&, std::map<std::string, std::string>, std::string,
+                    bool>())
+      .def("unused", &Load::unused)
+      .def("untied", &Load::slots_with<Fate::Untied>)
+      .def("unfilled", &Load::slots_with<Fate::Unfilled>)
+      .def("read", &Load::read);
+  module.def("commit", &commit);
+}
+
+}  // namespace respool

@@ -1,0 +1,229 @@
+#include "engine/loading.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
+
+#include <map>
+
+#include "engine/tensors.h"
+
+namespace respool {
+namespace {
+
+using weights::Fate;
+using weights::StoredTensor;
+using Type = c10::ScalarType;
+
+constexpr std::pair<std::string_view, Type> kTypes[] = {
+    {"BOOL", Type::Bool},
+    {"U8", Type::Byte},
+    {"I8", Type::Char},
+    {"U16", Type::UInt16},
+    {"I16", Type::Short},
+    {"U32", Type::UInt32},
+    {"I32", Type::Int},
+    {"U64", Type::UInt64},
+    {"I64", Type::Long},
+    {"F8_E4M3", Type::Float8_e4m3fn},
+    {"F8_E5M2", Type::Float8_e5m2},
+    {"F8_E4M3FNUZ", Type::Float8_e4m3fnuz},
+    {"F8_E5M2FNUZ", Type::Float8_e5m2fnuz},
+    {"F8_E8M0", Type::Float8_e8m0fnu},
+    {"F16", Type::Half},
+    {"BF16", Type::BFloat16},
+    {"F32", Type::Float},
+    {"F64", Type::Double},
+    {"C64", Type::ComplexFloat},
+    {"F4", Type::Float4_e2m1fn_x2},
+};
+
+Type type_of(const StoredTensor& tensor) {
+  for (const auto& [name, type] : kTypes) {
+    if (name == tensor.type->name) return type;
+  }
+  tensor.fail("torch has no dtype for " + std::string(tensor.type->name));
+}
+
+weights::ElementType element_type_of(Type type) {
+  const int bits = static_cast<int>(8 * c10::elementSize(type));
+  for (const auto& [name, known] : kTypes) {
+    if (known == type) return {name, bits, weights::element_type(name)->kind};
+  }
+  return {c10::toString(type), bits, c10::isComplexType(type) ? weights::Kind::Complex : weights::Kind::Packed};
+}
+
+at::Tensor new_bytes(const at::Tensor& like, c10::Device device) {
+  return at::empty({static_cast<int64_t>(like.storage().nbytes())}, at::TensorOptions(device).dtype(at::kByte));
+}
+
+at::Tensor old_bytes(const at::Tensor& tensor) {
+  return at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
+}
+
+// The view that `like` is of its storage, but of `bytes`.
+at::Tensor view_like(const at::Tensor& like, const at::Tensor& bytes) {
+  const c10::InferenceMode mode(like.is_inference());
+  at::Tensor view = at::empty({0}, bytes.options().dtype(like.dtype()));
+  view.set_(bytes.storage(), like.storage_offset(), like.sizes(), like.strides());
+  view._set_conj(like.is_conj());
+  view._set_neg(like.is_neg());
+  return view;
+}
+
+// Copies a row of values to `to`, from its element `first` on, counted in the order of a contiguous tensor.
+void copy_elements(const at::Tensor& to, int64_t first, const at::Tensor& values) {
+  if (to.is_contiguous()) {
+    to.view(-1).narrow(0, first, values.numel()).copy_(values);
+    return;
+  }
+  const int64_t row = to.numel() / to.size(0);
+  for (int64_t done = 0, count = 0; done < values.numel(); done += count) {
+    const int64_t at = first + done;
+    const int64_t left = values.numel() - done;
+    if (at % row == 0 && left >= row) {
+      const at::Tensor rows = to.narrow(0, at / row, left / row);
+      count = rows.numel();
+      rows.copy_(values.narrow(0, done, count).view(rows.sizes()));
+    } else {
+      count = std::min(left, row - at % row);
+      copy_elements(to.select(0, at / row), at % row, values.narrow(0, done, count));
+    }
+  }
+}
+
+void copy_piece(const at::Tensor& to, int64_t first, const at::Tensor& values) {
+  if (!to.is_cpu()) {
+    // Either copy from the host blocks, so the ring's slot is free afterwards. The device converts and rearranges.
+    copy_elements(to, first, to.is_contiguous() && to.dtype() == values.dtype() ? values : values.to(to.device()));
+    return;
+  }
+  // For a larger copy ATen would start a team of threads under each reader.
+  for (int64_t done = 0; done < values.numel(); done += at::internal::GRAIN_SIZE) {
+    copy_elements(to, first + done, values.slice(0, done, done + at::internal::GRAIN_SIZE));
+  }
+}
+
+// The stream of this thread, for which the allocator has handed out the tensor's memory.
+std::optional<c10::Stream> stream_for(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
+}
+
+weights::Transfer transfer(const StoredTensor& stored, const at::Tensor& to) {
+  const Type type = type_of(stored);
+  if (at::has_internal_overlap(to) == at::MemOverlap::Yes) {
+    stored.fail("the model's tensor is an expanded one, which cannot hold a value for each element");
+  }
+  if (to.is_cpu() && to.is_contiguous() && to.scalar_type() == type && !to.is_conj() && !to.is_neg()) {
+    return {&stored, static_cast<char*>(to.data_ptr())};
+  }
+  return {&stored, nullptr, [to, type, stream = stream_for(to)](uint64_t first, std::span<char> piece) {
+            const c10::InferenceMode mode;
+            const c10::OptionalStreamGuard guard(stream);
+            const size_t width = c10::elementSize(type);
+            const auto count = static_cast<int64_t>(piece.size() / width);
+            copy_piece(to, static_cast<int64_t>(first / width), at::from_blob(piece.data(), {count}, type));
+          }};
+}
+
+void run(std::span<const weights::Transfer> transfers, const LoadOptions& options, const weights::Progress& progress) {
+  const std::span ring(static_cast<char*>(options.ring.data_ptr()), options.ring.nbytes());
+  weights::read_tensors(transfers, ring, options.threads, progress);
+}
+
+// Tensors that were read into the same bytes must have agreed on them.
+void check_overlap(const StoredTensor& stored, const at::Tensor& loaded, const LoadOptions& options) {
+  const at::Tensor alone = at::empty(loaded.sizes(), loaded.options());
+  const weights::Transfer again = transfer(stored, alone);
+  run({&again, 1}, options, [](uint64_t, uint64_t) {});
+  if (!same_bits(alone, loaded)) stored.fail("it shares memory in the model with a tensor that is stored otherwise");
+}
+
+// What is to happen to one storage of the model's.
+struct Renewal {
+  bool needed = false;
+  bool keeps_values = false;  // of the old storage, for some view
+  at::Tensor bytes;
+};
+
+std::vector<at::Tensor> allocate_like(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
+                                      std::span<const weights::Source> sources, const LoadOptions& options) {
+  const auto device_for = [&](const at::Tensor& t) {
+    return options.move_all || t.is_meta() ? options.device : t.device();
+  };
+  std::map<const void*, Renewal> renewals;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    Renewal& renewal = renewals[slots[i].storage];
+    const Fate fate = sources[i].fate;
+    const bool moves = slots[i].role != weights::Role::Attribute && device_for(tensors[i]) != tensors[i].device();
+    renewal.needed |= fate == Fate::Read || fate == Fate::Shared || (fate == Fate::Kept && moves);
+    renewal.keeps_values |= fate == Fate::Kept;
+  }
+  std::vector<at::Tensor> loaded(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& old = tensors[i];
+    Renewal& renewal = renewals[slots[i].storage];
+    if (sources[i].fate == Fate::Untied) {
+      loaded[i] = view_like(old, new_bytes(old, device_for(old)));
+    } else if (renewal.needed && sources[i].fate != Fate::Unfilled) {
+      if (!renewal.bytes.defined()) {
+        renewal.bytes = new_bytes(old, device_for(old));
+        if (renewal.keeps_values) renewal.bytes.copy_(old_bytes(old));
+      }
+      loaded[i] = view_like(old, renewal.bytes);
+    }
+  }
+  return loaded;
+}
+
+}  // namespace
+
+void describe_tensor(const at::Tensor& tensor, weights::Slot& slot) {
+  slot.has_values = !tensor.is_meta();
+  slot.storage = tensor.storage().unsafeGetStorageImpl();
+  slot.type = element_type_of(tensor.scalar_type());
+  slot.offset = tensor.storage_offset();
+  slot.shape = tensor.sizes().vec();
+  slot.strides = tensor.strides().vec();
+}
+
+std::vector<at::Tensor> load_tensors(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
+                                     std::span<const weights::Source> sources, const LoadOptions& options) {
+  std::vector<at::Tensor> loaded = allocate_like(tensors, slots, sources, options);
+  std::vector<weights::Transfer> transfers;
+  std::map<c10::DeviceIndex, c10::Stream> streams;
+  for (size_t i = 0; i < loaded.size(); ++i) {
+    if (!sources[i].tensor) continue;
+    transfers.push_back(transfer(*sources[i].tensor, loaded[i]));
+    if (const auto stream = stream_for(loaded[i])) streams.emplace(stream->device_index(), *stream);
+  }
+  run(transfers, options, options.progress);
+  for (size_t i = 0; i < loaded.size(); ++i) {
+    if (sources[i].overlaps) check_overlap(*sources[i].tensor, loaded[i], options);
+  }
+  // The model may be called on any stream next.
+  for (const auto& [index, stream] : streams) {
+    const c10::StreamGuard guard(stream);
+    stream.synchronize();
+  }
+  return loaded;
+}
+
+void rebind(const at::Tensor& tensor, const at::Tensor& contents) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  // A gradient, a view's base and a history all hold memory where the tensor was.
+  if (tensor.device() != contents.device() || tensor.is_view() || !tensor.is_leaf()) {
+    const bool requires_grad = tensor.requires_grad();
+    const c10::InferenceMode mode(tensor.is_inference());
+    impl.set_autograd_meta(nullptr);
+    if (requires_grad) impl.set_requires_grad(true);
+  }
+  impl.shallow_copy_from(contents.getIntrusivePtr());
+  if (!impl.is_inference()) impl.bump_version();
+}
+
+}  // namespace respool

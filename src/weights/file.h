@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/stat.h>
+
+#include <cstdint>
+#include <string>
+
+namespace respool::weights {
+
+// A file held open, which any number of threads may read. It is never mapped: a mapping turns a truncation into
+// SIGBUS, and lets a later write to the file change a loaded model.
+class File {
+ public:
+  explicit File(std::string path);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  const std::string& path() const { return path_; }
+  uint64_t size() const { return opened_.st_size; }
+
+  // These throw an Error that gives only the cause, so that the caller can say what was being read.
+  void read(uint64_t offset, uint64_t bytes, char* to) const;
+  std::string read(uint64_t offset, uint64_t bytes) const;
+  void check_unchanged() const;
+
+ private:
+  std::string path_;
+  int descriptor_;
+  struct stat opened_ {};
+};
+
+}  // namespace respool::weights

@@ -1,0 +1,84 @@
+#include "weights/names.h"
+
+#include <unordered_map>
+
+namespace respool::weights {
+namespace {
+
+// Left in names by torch.compile and DistributedDataParallel.
+constexpr std::string_view kWrappers[] = {"_orig_mod.", "module."};
+
+// The last parts of names: today's, and as older checkpoints have them.
+constexpr std::pair<std::string_view, std::string_view> kOlderEndings[] = {
+    {"LayerNorm.weight", "LayerNorm.gamma"},
+    {"LayerNorm.bias", "LayerNorm.beta"},
+    {"parametrizations.weight.original0", "weight_g"},
+    {"parametrizations.weight.original1", "weight_v"},
+    {"to_q.weight", "query.weight"},  // the attention of diffusers' first VAEs and UNets
+    {"to_q.bias", "query.bias"},
+    {"to_k.weight", "key.weight"},
+    {"to_k.bias", "key.bias"},
+    {"to_v.weight", "value.weight"},
+    {"to_v.bias", "value.bias"},
+    {"to_out.0.weight", "proj_attn.weight"},
+    {"to_out.0.bias", "proj_attn.bias"},
+};
+
+std::string_view without(std::string_view name, std::string_view prefix) {
+  return name.starts_with(prefix) ? name.substr(prefix.size()) : name;
+}
+
+std::string_view unwrapped(std::string_view name) {
+  for (size_t before = 0; before != name.size();) {
+    before = name.size();
+    for (const std::string_view wrapper : kWrappers) name = without(name, wrapper);
+  }
+  return name;
+}
+
+std::string modernised(std::string_view name) {
+  for (const auto& [today, older] : kOlderEndings) {
+    if (!name.ends_with(older)) continue;
+    const std::string_view start = name.substr(0, name.size() - older.size());
+    if (start.empty() || start.ends_with('.')) return std::string(start).append(today);
+  }
+  return std::string(name);
+}
+
+}  // namespace
+
+std::vector<const StoredTensor*> match_names(std::span<const std::string> wanted, std::span<const StoredTensor> stored,
+                                             const Naming& naming) {
+  std::vector<const StoredTensor*> matches(wanted.size());
+  std::vector<bool> taken(stored.size());
+
+  // Pairs the names still free that `spell` makes equal. Where that leaves a choice, it pairs none.
+  const auto pair_by = [&](auto spell) {
+    struct Candidates {
+      std::vector<size_t> wanted, stored;
+    };
+    std::unordered_map<std::string, Candidates> by_spelling;
+    for (size_t w = 0; w < wanted.size(); ++w) {
+      if (!matches[w]) by_spelling[spell(wanted[w])].wanted.push_back(w);
+    }
+    for (size_t s = 0; s < stored.size(); ++s) {
+      const auto renamed = naming.renamed.find(stored[s].name);
+      const std::string& name = renamed == naming.renamed.end() ? stored[s].name : renamed->second;
+      if (!taken[s]) by_spelling[spell(name)].stored.push_back(s);
+    }
+    for (const auto& [spelling, candidates] : by_spelling) {
+      if (candidates.wanted.size() != 1 || candidates.stored.size() != 1) continue;
+      matches[candidates.wanted[0]] = &stored[candidates.stored[0]];
+      taken[candidates.stored[0]] = true;
+    }
+  };
+  pair_by([](std::string_view name) { return std::string(name); });
+  pair_by([](std::string_view name) { return modernised(unwrapped(name)); });
+  if (!naming.base_model.empty()) {
+    const std::string prefix = naming.base_model + ".";
+    pair_by([&](std::string_view name) { return modernised(without(unwrapped(name), prefix)); });
+  }
+  return matches;
+}
+
+}  // namespace respool::weights

@@ -1,0 +1,117 @@
+"""Folders of transformers and diffusers, loaded into models built under meta_init."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import respool
+from checkpoints import assert_same_model, save
+from twins import Twins, assert_same
+
+pytestmark = pytest.mark.filterwarnings("error:respool")
+
+SMALL = dict(vocab_size=64, hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    """Imported late, so that running only the GPU tests does not pay for it."""
+    import transformers
+
+    return transformers
+
+
+def reloaded(build, folder):
+    with respool.meta_init():
+        model = build()
+    return respool.load_weights(model, folder).eval()
+
+
+def assert_replays(model, reference, make_inputs):
+    twins = Twins(model)
+    twins.plain = reference.eval()
+    twins.settle(make_inputs)
+
+
+def test_w12_a_sharded_llama_has_its_rotary_table_and_its_tie_and_replays(transformers, tmp_path):
+    config = transformers.LlamaConfig(**SMALL, tie_word_embeddings=True)
+    source = transformers.LlamaForCausalLM(config)
+    source.save_pretrained(tmp_path, max_shard_size="5KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    model = reloaded(lambda: transformers.LlamaForCausalLM(config), tmp_path)
+    assert_same_model(model, source)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_replays(model, source, lambda: dict(input_ids=torch.randint(64, (1, 7))))
+
+
+def test_w12_swin_has_its_masks_and_the_names_that_transformers_gives_it(transformers, tmp_path):
+    config = transformers.SwinConfig(image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4)
+    source, x = transformers.SwinForImageClassification(config).eval(), torch.randn(1, 3, 32, 32)
+    source.save_pretrained(tmp_path)
+    model = reloaded(lambda: transformers.SwinForImageClassification(config), tmp_path)
+    assert_same_model(model, source)
+    assert_same(model(x).logits, source(x).logits)
+
+
+def test_a_base_model_and_one_with_a_head_read_each_others_files(transformers, tmp_path):
+    config = transformers.LlamaConfig(**SMALL, tie_word_embeddings=True)
+    source = transformers.LlamaForCausalLM(config)
+    source.save_pretrained(tmp_path / "head")
+    source.model.save_pretrained(tmp_path / "base")
+    assert_same_model(reloaded(lambda: transformers.LlamaModel(config), tmp_path / "head"), source.model)
+    assert_same_model(reloaded(lambda: transformers.LlamaForCausalLM(config), tmp_path / "base"), source)
+
+
+def test_experts_that_are_stored_one_by_one(transformers, tmp_path):
+    config = transformers.MixtralConfig(**SMALL, num_key_value_heads=2, num_local_experts=11)
+    source = transformers.MixtralForCausalLM(config)
+    source.save_pretrained(tmp_path)
+    assert_same_model(reloaded(lambda: transformers.MixtralForCausalLM(config), tmp_path), source)
+
+    stored = load_file(tmp_path / "model.safetensors")
+    del stored["model.layers.1.block_sparse_moe.experts.4.w3.weight"]
+    with pytest.raises(respool.CheckpointError, match="lacks the model's model.layers.1.mlp.experts.gate_up_proj"):
+        reloaded(lambda: transformers.MixtralForCausalLM(config), save(stored, tmp_path / "less.safetensors"))
+
+
+def test_any_other_conversion_is_refused(transformers, tmp_path, monkeypatch):
+    from transformers import conversion_mapping, core_model_loading
+
+    source = transformers.LlamaModel(transformers.LlamaConfig(**SMALL))
+    source.save_pretrained(tmp_path)
+    rule = core_model_loading.WeightConverter("o_proj.weight", "o_proj.weight", [core_model_loading.Transpose(0, 1)])
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda model: [rule])
+    for model in (source, torch.compile(source, backend="eager")):
+        with pytest.raises(respool.CheckpointError, match="o_proj.weight: it needs transformers' conversion Transpose"):
+            respool.load_weights(model, tmp_path)
+
+
+def test_a_diffusers_folder_with_todays_names_and_the_first_ones(tmp_path):
+    from diffusers import AutoencoderKL
+
+    def build():
+        return AutoencoderKL(block_out_channels=(8,), norm_num_groups=2)
+
+    source = build()
+    source.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert_same_model(reloaded(build, tmp_path), source)
+
+    old = source.state_dict()
+    for today, first in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+        old = {name.replace(today, first): tensor for name, tensor in old.items()}
+    assert_same_model(reloaded(build, save(old, tmp_path / "old.safetensors")), source)
+
+
+@pytest.mark.hub
+def test_distilgpt2_as_published(transformers):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"])
+    auto = transformers.AutoModelForCausalLM
+    model = reloaded(lambda: auto.from_config(transformers.AutoConfig.from_pretrained(folder)), folder)
+    reference = auto.from_pretrained(folder)
+    assert_same_model(model, reference)
+    # from_pretrained leaves weights at any offset of a mapped file, and their alignment changes eager's bits.
+    for parameter in reference.parameters():
+        parameter.data = parameter.clone()
+    assert_replays(model, reference, lambda: dict(input_ids=torch.randint(50000, (1, 12))))
