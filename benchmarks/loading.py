@@ -1,9 +1,12 @@
 """Loading a checkpoint: respool.load_weights beside safetensors.torch.load_file, to the CPU and to a GPU.
 
-The file holds a stack of bfloat16 transformer blocks and is in the page cache, unless --cold is given. Each way runs in
-turn in every round, after one round that is not counted; a row is the median. respool's time includes checking the
-checkpoint against a meta model and putting the tensors into it, whereas load_file only returns a dict. GPU times end
-with a synchronisation, and all ways reuse the blocks that torch's allocator has cached.
+The file holds a stack of bfloat16 transformer blocks and is in the page cache, unless --cold is given. In every round
+each way runs twice in a row, and the columns are the medians of the first and of the second runs. They differ where
+memory that has not been used lately is slow to get, as in a virtual machine that returns free pages to its host.
+
+respool's time includes checking the checkpoint against a meta model and putting the tensors into it, whereas load_file
+only returns a dict. GPU times end with a synchronisation, and all ways reuse the blocks that torch's allocator has
+cached. One load by respool comes before the rounds: it starts the device, and its bits are compared with load_file's.
 
 On the CPU, load_file maps the file and reads nothing, so it has three more rows: touching each page once, which the
 first forward would otherwise pay for, and two ways to get tensors that no longer depend on the file, as respool's do.
@@ -71,31 +74,33 @@ def ways(model: nn.Module, path: Path, device: str) -> dict[str, Callable[[], ob
     return found
 
 
-def compare(model: nn.Module, path: Path, device: str, rounds: int, cold: bool) -> bool:
-    """Prints a table, and returns whether the bits are equal."""
-    times: dict[str, list[float]] = {}
-    for _ in range(rounds + 1):
-        for name, load in ways(model, path, device).items():
-            if cold:
-                evict(path)
-            start = time.perf_counter()
-            result = load()
-            if device != "cpu":
-                torch.cuda.synchronize()
-            times.setdefault(name, []).append(time.perf_counter() - start)
-            del result
-            respool.to_meta(model)
-    print(f"to {device_name(torch.device(device))}")
-    for name, (first, *counted) in times.items():
-        median = statistics.median(counted)
-        rate = path.stat().st_size / median / 1e9
-        print(f"  {name:28} {median * 1e3:8.1f} ms {rate:7.1f} GB/s   (first round {first * 1e3:.0f} ms)")
+def same_bits(model: nn.Module, path: Path, device: str) -> bool:
     state = respool.load_weights(model, path, device, progress=False).state_dict()
-    same = all(
-        torch.equal(t.view(torch.int16), state[name].view(torch.int16)) for name, t in load_file(path, device).items()
-    )
     respool.to_meta(model)
-    return same
+    expected = load_file(path, device)
+    return all(
+        torch.equal(tensor.view(torch.int16), expected[name].view(torch.int16)) for name, tensor in state.items()
+    )
+
+
+def compare(model: nn.Module, path: Path, device: str, rounds: int, cold: bool) -> None:
+    times: dict[str, list[float]] = {}
+    for _ in range(rounds):
+        for name, load in ways(model, path, device).items():
+            for _ in range(2):
+                if cold:
+                    evict(path)
+                start = time.perf_counter()
+                result = load()
+                if device != "cpu":
+                    torch.cuda.synchronize()
+                times.setdefault(name, []).append(time.perf_counter() - start)
+                del result
+                respool.to_meta(model)
+    print(f"{'to ' + device_name(torch.device(device)):32}{'first':>8}{'second':>12}")
+    for name, runs in times.items():
+        first, second = statistics.median(runs[::2]), statistics.median(runs[1::2])
+        print(f"  {name:30}{first * 1e3:8.1f} ms {second * 1e3:8.1f} ms {path.stat().st_size / second / 1e9:6.1f} GB/s")
 
 
 def main() -> int:
@@ -103,7 +108,7 @@ def main() -> int:
         prog="python -m benchmarks.loading", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--megabytes", type=positive, default=2000, help="the file's size (default: %(default)s)")
-    parser.add_argument("--rounds", type=positive, default=5, help="counted rounds (default: %(default)s)")
+    parser.add_argument("--rounds", type=positive, default=5, help="rounds (default: %(default)s)")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="only this one")
     parser.add_argument("--cold", action="store_true", help="drop the file from the page cache before each load")
     parser.add_argument("--folder", help="where to write the file (default: the temporary folder)")
@@ -121,7 +126,9 @@ def main() -> int:
             f"{path.stat().st_size / 1e9:.2f} GB in {len(model.state_dict())} tensors, {state}; "
             f"torch {torch.__version__} on {torch.get_num_threads()} threads, safetensors {safetensors.__version__}"
         )
-        same = [compare(model, path, device, args.rounds, args.cold) for device in devices]
+        same = [same_bits(model, path, device) for device in devices]
+        for device in devices:
+            compare(model, path, device, args.rounds, args.cold)
     print(f"bits {'equal' if all(same) else 'differ'}")
     return int(not all(same))
 

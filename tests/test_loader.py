@@ -97,6 +97,16 @@ def package(tmp_path, monkeypatch):
     return Package(tmp_path, monkeypatch)
 
 
+def test_a_rebuilt_engine_takes_along_the_libraries_that_the_package_carries(package):
+    package.write("src/engine/answer.cpp", "int carried(); int answer() { return carried(); }")
+    package.write("carried/source", "int carried() { return 7; }")
+    command = [*find_compiler(), "-shared", "-fPIC", "-Wl,-soname,libcarried.so.1", "-o", "libcarried.so.1"]
+    subprocess.run([*command, "-xc++", "source"], cwd=package.root / "carried", check=True)
+    package.build()
+    (package.root / "carried/libcarried.so.1").unlink()
+    assert _loader.load().answer == 7
+
+
 @pytest.mark.parametrize("version", ["2.11.0", "2.13.1+cpu", "2.16.0+cu132", "2.16.0a0+git1234"])
 def test_supported_versions_get_keys_that_name_them(version):
     torch = TORCH._replace(version=version)

@@ -1,6 +1,7 @@
 #include "weights/checkpoint.h"
 
 #include <fmt/format.h>
+#include <strings.h>
 
 #include <algorithm>
 #include <cstring>
@@ -15,7 +16,7 @@ namespace fs = std::filesystem;
 Checkpoint::Checkpoint(const fs::path& path) {
   std::error_code ignored;  // opening reports it
   const File& file = files_.emplace_back(fs::is_directory(path, ignored) ? find_checkpoint(path) : path);
-  if (file.path().ends_with(".json")) {
+  if (strcasecmp(fs::path(file.path()).extension().c_str(), ".json") == 0) {
     open_shards(file);
   } else {
     tensors_ = read_header(file);

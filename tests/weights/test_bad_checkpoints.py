@@ -158,7 +158,7 @@ def test_an_index_as_an_editor_saves_it(tmp_path):
     source = layers()
     index = save_sharded(source, tmp_path)
     index.write_text(json.dumps(json.loads(index.read_text()), indent="\t"), encoding="utf-8-sig", newline="\r\n")
-    assert_same_model(respool.load_weights(layers(), tmp_path), source)
+    assert_same_model(respool.load_weights(layers(), index.rename(tmp_path / "INDEX.JSON")), source)
 
 
 def test_folders(tmp_path):

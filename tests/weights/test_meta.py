@@ -1,7 +1,9 @@
 """meta_init, to_meta, check_meta and clear_memory."""
 
+import gc
 import threading
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -193,6 +195,29 @@ def test_clear_memory_empties_the_list_and_collects_cycles(devices):
     respool.clear_memory(tensors, devices)
     assert tensors == [] and tensor() is None
     assert torch.cuda.is_initialized() == started
+
+
+@pytest.mark.parametrize(
+    ("devices", "cleared"), [(None, [1, 2]), ("cuda", [2]), (1, [1]), (["cuda:0", "cuda:1"], [1]), ("cpu", [])]
+)
+def test_w13_clear_memory_touches_only_gpus_that_are_named_and_in_use(monkeypatch, devices, cleared):
+    """Three mock GPUs, of which the first is idle and the last is current."""
+    calls = []
+    mocks = dict(
+        is_initialized=lambda: True,
+        device_count=lambda: 3,
+        current_device=lambda: 2,
+        memory_reserved=lambda index: index * 1024,
+        device=lambda device: nullcontext(calls.append(device.index)),
+        empty_cache=lambda: calls.append("empty"),
+    )
+    for name, mock in mocks.items():
+        monkeypatch.setattr(torch.cuda, name, mock)
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: calls.append(f"wait {device.index}"))
+    monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
+    monkeypatch.setattr(gc, "collect", lambda: calls.append("collect"))
+    respool.clear_memory(devices=devices)
+    assert calls == [*(f"wait {i}" for i in cleared), "collect", *(call for i in cleared for call in (i, "empty"))]
 
 
 def test_clear_memory_checks_its_arguments_first():
