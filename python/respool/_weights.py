@@ -21,7 +21,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _Path = str | os.PathLike[str]
 
 _RING_BYTES = 32 << 20  # a power of two, to which torch rounds pinned memory
-_THREADS = 8
+_THREADS = min(8, max(2, len(os.sched_getaffinity(0))))
 
 
 class CheckpointError(RuntimeError):
