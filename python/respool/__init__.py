@@ -8,10 +8,38 @@ if TYPE_CHECKING:
     from respool._api import FallbackError, accelerate, explain, register_key, restore
     from respool._explain import Explanation
     from respool._holders import take
+    from respool._memory import clear_memory
+    from respool._meta import meta_init, to_meta
+    from respool._weights import CheckpointError, check_meta, load_weights
 
-__all__ = ["Explanation", "FallbackError", "accelerate", "explain", "kernels", "register_key", "restore", "take"]
+__all__ = [
+    "CheckpointError",
+    "Explanation",
+    "FallbackError",
+    "accelerate",
+    "check_meta",
+    "clear_memory",
+    "explain",
+    "kernels",
+    "load_weights",
+    "meta_init",
+    "register_key",
+    "restore",
+    "take",
+    "to_meta",
+]
 
-_HOMES = {"Explanation": "respool._explain", "take": "respool._holders"}
+# The module of each name that is not in `_api`.
+_HOMES = {
+    "CheckpointError": "_weights",
+    "Explanation": "_explain",
+    "check_meta": "_weights",
+    "clear_memory": "_memory",
+    "load_weights": "_weights",
+    "meta_init": "_meta",
+    "take": "_holders",
+    "to_meta": "_meta",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -20,7 +48,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'respool' has no attribute {name!r}")
     if name == "kernels":
         return import_module("respool.kernels")
-    value = getattr(import_module(_HOMES.get(name, "respool._api")), name)
+    value = getattr(import_module("respool." + _HOMES.get(name, "_api")), name)
     globals()[name] = value
     return value
 

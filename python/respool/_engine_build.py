@@ -80,6 +80,8 @@ def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> 
         included = [flag for source in others for flag in ("-include", str(bundle.source_root / source))]
         compilations[name] = [*command, *included, "-c", str(bundle.source_root / last), "-o", str(target)]
     link = [*compiler, "-shared", *bundle.link_flags, *map(str, objects), str(bundle.core_library)]
+    link += [str(shutil.copy(library, output.parent)) for library in bundle.carried_libraries()]
+    link += ["-Wl,-rpath,$ORIGIN"]
     link += [f"-L{torch.root / 'lib'}", *(f"-l{name}" for name in bundle.libraries), "-o", str(output)]
 
     progress(f"building the engine for torch {torch.version}, once: {len(units)} parts, {jobs} at a time")

@@ -4,6 +4,7 @@
 #include "bindings/entry.h"
 #include "bindings/named_kernels.h"
 #include "bindings/session.h"
+#include "bindings/weights.h"
 #include "cuda/disk_cache.h"
 #include "cuda/driver.h"
 #include "cuda/nvrtc.h"
@@ -49,6 +50,7 @@ PYBIND11_MODULE(_engine, module) {
   py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local()).def(py::init(&make_session));
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
+  add_weight_types(module);
   module.def("set_library_folders", &set_library_folders);
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);

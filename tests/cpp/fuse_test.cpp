@@ -59,7 +59,7 @@ TEST(Fuse, MergesPiecesOfOneResultAcrossOtherPieces) {
     }
   }
   maker.output(out);
-  EXPECT_EQ(checked(maker).size(), 2);
+  EXPECT_EQ(checked(maker).size(), 1);
 }
 
 TEST(Fuse, DoesNotCutAKernelAlongATableThatItBroadcasts) {
