@@ -176,7 +176,10 @@ py::set CodeSet::attribute_names() const {
   py::set names = computed_names_.attr("copy")();
   for (const Member& member : members_) {
     member.collect(Role::Attribute, names);
-    member.collect(Role::Text, names);
+    // Slicing a ModuleList runs this. It only fills a new module, and names all of torch's bookkeeping to do so.
+    const bool fills_module =
+        !member.info->is_model && text_of(code_of(*member.info)->co_qualname) == "Module.__init__";
+    if (!fills_module) member.collect(Role::Text, names);
   }
   return names;
 }

@@ -9,9 +9,7 @@
 namespace respool {
 namespace {
 
-using weights::Checkpoint;
 using weights::Fate;
-using weights::Role;
 
 // Runs `body`, and raises its errors as torch would, or as respool.CheckpointError.
 template <typename Body>
@@ -33,14 +31,14 @@ const at::Tensor& checked_tensor(const py::handle& object) {
   return tensor_of(object.ptr());
 }
 
-std::shared_ptr<Checkpoint> open_checkpoint(const std::string& path) {
+std::shared_ptr<weights::Checkpoint> open_checkpoint(const std::string& path) {
   return translated([&] {
     const py::gil_scoped_release unlocked;
-    return std::make_shared<Checkpoint>(path);
+    return std::make_shared<weights::Checkpoint>(path);
   });
 }
 
-std::vector<std::string> names_in(const Checkpoint& checkpoint) {
+std::vector<std::string> names_in(const weights::Checkpoint& checkpoint) {
   std::vector<std::string> names;
   names.reserve(checkpoint.tensors().size());
   for (const weights::StoredTensor& tensor : checkpoint.tensors()) names.push_back(tensor.name);
@@ -51,8 +49,8 @@ std::vector<std::string> names_in(const Checkpoint& checkpoint) {
 class Load {
  public:
   // `slots` are respool._slots.Slot.
-  Load(std::shared_ptr<Checkpoint> checkpoint, const py::list& slots, std::map<std::string, std::string> renamed,
-       std::string base_model, bool strict)
+  Load(std::shared_ptr<weights::Checkpoint> checkpoint, const py::list& slots,
+       std::map<std::string, std::string> renamed, std::string base_model, bool strict)
       : checkpoint_(std::move(checkpoint)) {
     translated([&] {
       for (const py::handle slot : slots) add(slot);
@@ -101,13 +99,13 @@ class Load {
   void add(const py::handle& slot) {
     tensors_.push_back(checked_tensor(slot.attr("tensor")));
     slots_.push_back({.name = slot.attr("name").cast<std::string>(),
-                      .role = static_cast<Role>(slot.attr("role").cast<int>()),
+                      .role = static_cast<weights::Role>(slot.attr("role").cast<int>()),
                       .is_parameter = slot.attr("is_parameter").cast<bool>(),
                       .can_untie = slot.attr("can_untie").cast<bool>()});
     describe_tensor(tensors_.back(), slots_.back());
   }
 
-  std::shared_ptr<Checkpoint> checkpoint_;
+  std::shared_ptr<weights::Checkpoint> checkpoint_;
   std::vector<at::Tensor> tensors_;
   std::vector<weights::Slot> slots_;
   weights::Assignment assignment_;
@@ -125,13 +123,13 @@ void commit(const std::vector<std::pair<py::object, py::object>>& rebinds,
 }  // namespace
 
 void add_weight_types(py::module_& module) {
-  py::class_<Checkpoint, std::shared_ptr<Checkpoint>>(module, "Checkpoint", py::module_local())
+  py::class_<weights::Checkpoint, std::shared_ptr<weights::Checkpoint>>(module, "Checkpoint", py::module_local())
       .def(py::init(&open_checkpoint))
-      .def("path", [](const Checkpoint& checkpoint) { return py::bytes(checkpoint.path()); })
+      .def("path", [](const weights::Checkpoint& checkpoint) { return py::bytes(checkpoint.path()); })
       .def("names", &names_in);
   py::class_<Load>(module, "Load", py::module_local())
-      .def(py::init<std::shared_ptr<Checkpoint>, const py::list&, std::map<std::string, std::string>, std::string,
-                    bool>())
+      .def(py::init<std::shared_ptr<weights::Checkpoint>, const py::list&, std::map<std::string, std::string>,
+                    std::string, bool>())
       .def("unused", &Load::unused)
       .def("untied", &Load::slots_with<Fate::Untied>)
       .def("unfilled", &Load::slots_with<Fate::Unfilled>)

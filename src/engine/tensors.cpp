@@ -5,6 +5,7 @@
 #include <ATen/ops/equal.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <sys/mman.h>
 
 namespace respool {
 
@@ -88,8 +89,17 @@ at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count) {
 }
 
 c10::Storage allocate(Device device, int64_t bytes) {
-  if (device.is_cpu()) return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
-  return at::empty({bytes}, at::TensorOptions(torch_device(device)).dtype(at::kByte)).storage();
+  if (!device.is_cpu()) return at::empty({bytes}, at::TensorOptions(torch_device(device)).dtype(at::kByte)).storage();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true);
+  // malloc maps a block this large afresh, and faulting it in by small pages takes longer than a kernel's work.
+  constexpr int64_t kAlwaysMapped = 32 << 20;
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes >= kAlwaysMapped) {
+    auto* start = static_cast<char*>(storage.mutable_data());
+    const uintptr_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+    madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice, so it may fail
+  }
+  return storage;
 }
 
 c10::Storage borrow(Device device, char* address, int64_t bytes) {

@@ -63,7 +63,7 @@ class Runs {
 class Tiles {
  public:
   Tiles(const Kernel& kernel, std::span<char* const> addresses) : kernel_(kernel), addresses_(addresses) {
-    scratch_.memory.resize(std::max(scratch_.memory.size(), kernel.nodes.size() * kTile));
+    scratch_.memory.resize(std::max(scratch_.memory.size(), kernel.nodes.size()));
     scratch_.values.resize(kernel.nodes.size());
   }
 
@@ -75,7 +75,7 @@ class Tiles {
     scratch_.runs.cover(kernel_.sizes, at, count);
     for (size_t n = 0; n < kernel_.nodes.size(); ++n) {
       const Node& node = kernel_.nodes[n];
-      char* tile = reinterpret_cast<char*>(scratch_.memory.data() + n * kTile);
+      char* tile = scratch_.memory[n].bytes.data();
       scratch_.values[n] = tile;
       if (node.code == Opcode::Load) {
         scratch_.values[n] = load(node.access, tile);
@@ -97,8 +97,13 @@ class Tiles {
   }
 
  private:
+  // With room to spare, so that the tiles do not all start in one set of the cache.
+  struct alignas(64) Tile {
+    std::array<char, kTile * sizeof(double) + 320> bytes;
+  };
+
   struct Scratch {
-    std::vector<double> memory;
+    std::vector<Tile> memory;
     std::vector<const char*> values;  // by node
     Runs runs;
   };
