@@ -8,7 +8,7 @@
 namespace respool {
 namespace {
 
-constexpr int64_t kTile = 512;       // elements
+constexpr int64_t kTile = 1024;      // elements
 constexpr int64_t kBatch = 1 << 13;  // elements of the rows that go through all stages together
 
 // The runs along the last dimension, whole or in part, that make up a tile.
@@ -43,7 +43,7 @@ class Runs {
   }
 
   // Where the tile lies in memory, if it does so in one piece.
-  const char* in_place(const Access& access, char* buffer) const {
+  char* in_place(const Access& access, char* buffer) const {
     return lengths_.size() == 1 && rank_ > 0 && access.strides.back() == 1 ? start_of(0, access, buffer) : nullptr;
   }
 
@@ -63,19 +63,19 @@ class Runs {
 class Tiles {
  public:
   Tiles(const Kernel& kernel, std::span<char* const> addresses) : kernel_(kernel), addresses_(addresses) {
-    scratch_.memory.resize(std::max(scratch_.memory.size(), kernel.nodes.size()));
     scratch_.values.resize(kernel.nodes.size());
+    assign_tiles();
   }
 
   // Evaluates a tile that starts at index `at`, and returns its length.
   int64_t evaluate_from(int64_t at, int64_t end) {
     int64_t count = std::min(kTile, end - at);
     const int64_t run = kernel_.sizes.empty() ? 1 : kernel_.sizes.back();
-    if (run >= kTile / 2) count = std::min(count, run - at % run);
+    if (run >= kTile / 4) count = std::min(count, run - at % run);
     scratch_.runs.cover(kernel_.sizes, at, count);
     for (size_t n = 0; n < kernel_.nodes.size(); ++n) {
       const Node& node = kernel_.nodes[n];
-      char* tile = scratch_.memory[n].bytes.data();
+      char* tile = destination(n);
       scratch_.values[n] = tile;
       if (node.code == Opcode::Load) {
         scratch_.values[n] = load(node.access, tile);
@@ -93,7 +93,9 @@ class Tiles {
   const char* value(int node) const { return node < 0 ? nullptr : scratch_.values[node]; }
 
   void store(const Store& store) const {
-    scratch_.runs.transfer(store.access, addresses_[store.access.buffer], const_cast<char*>(value(store.node)), false);
+    char* buffer = addresses_[store.access.buffer];
+    if (value(store.node) == scratch_.runs.in_place(store.access, buffer)) return;
+    scratch_.runs.transfer(store.access, buffer, const_cast<char*>(value(store.node)), false);
   }
 
  private:
@@ -104,13 +106,53 @@ class Tiles {
 
   struct Scratch {
     std::vector<Tile> memory;
-    std::vector<const char*> values;  // by node
+    std::vector<const char*> values;  // by node, like the next two
+    std::vector<int> tile_of;
+    std::vector<size_t> needed_until;
+    std::vector<int> free;
     Runs runs;
   };
 
   static Scratch& of_thread() {
     thread_local Scratch scratch;
     return scratch;
+  }
+
+  // A tile is used again once its value is dead, which keeps a long chain within the first cache.
+  void assign_tiles() {
+    const std::vector<Node>& nodes = kernel_.nodes;
+    std::vector<size_t>& until = scratch_.needed_until;
+    until.assign(nodes.size(), 0);
+    for (size_t n = 0; n < nodes.size(); ++n) {
+      for (int operand : nodes[n].in) {
+        if (operand >= 0) until[operand] = nodes[operand].code == Opcode::Constant ? nodes.size() : n;
+      }
+    }
+    for (const Store& store : kernel_.stores) until[store.node] = nodes.size();
+
+    int tiles = 0;
+    scratch_.free.clear();
+    scratch_.tile_of.resize(nodes.size());
+    for (size_t n = 0; n < nodes.size(); ++n) {
+      const bool reuses = !scratch_.free.empty() && nodes[n].code != Opcode::Constant;
+      scratch_.tile_of[n] = reuses ? scratch_.free.back() : tiles++;
+      if (reuses) scratch_.free.pop_back();
+      for (int operand : nodes[n].in) {
+        if (operand < 0 || until[operand] != n) continue;
+        scratch_.free.push_back(scratch_.tile_of[operand]);
+        until[operand] = 0;
+      }
+    }
+    scratch_.memory.resize(std::max<size_t>(scratch_.memory.size(), tiles));
+  }
+
+  // The last operation writes straight to memory, where all loads from there have been copied.
+  char* destination(size_t n) const {
+    const Store& store = kernel_.stores[0];
+    const bool is_result = n + 1 == kernel_.nodes.size() && kernel_.stores.size() == 1 && !kernel_.reduction &&
+                           kernel_.nodes[n].in[0] >= 0;
+    char* memory = is_result ? scratch_.runs.in_place(store.access, addresses_[store.access.buffer]) : nullptr;
+    return memory ? memory : scratch_.memory[scratch_.tile_of[n]].bytes.data();
   }
 
   const char* load(const Access& access, char* tile) const {
@@ -135,12 +177,29 @@ void run_pointwise(const Kernel& kernel, std::span<char* const> addresses, int64
   }
 }
 
+float* start_of_row(const Kernel& kernel, const Access& access, std::span<char* const> addresses, int64_t row) {
+  int64_t offset = access.offset;
+  for (size_t d = kernel.outer_rank(); d-- > 0; row /= kernel.sizes[d])
+    offset += row % kernel.sizes[d] * access.strides[d];
+  return reinterpret_cast<float*>(addresses[access.buffer]) + offset;
+}
+
 void run_reduction(const Kernel& kernel, std::span<char* const> addresses, int64_t begin, int64_t end) {
+  const auto reduce = [&](int64_t row, const float* values) {
+    const std::array<float, 2> statistics = reduce_on_cpu(kernel.reduction, values);
+    for (const Store& store : kernel.stores)
+      *start_of_row(kernel, store.access, addresses, row) = statistics[store.statistic];
+  };
   const int64_t length = kernel.reduction.length;
-  const int64_t batch = std::max<int64_t>(1, kBatch / length);
-  const size_t rank = kernel.outer_rank();
+  const Node& value = kernel.nodes[kernel.stores[0].node];
+  if (value.code == Opcode::Load && kernel.sizes.back() == length && value.access.strides.back() == 1) {
+    for (int64_t row = begin; row < end; ++row) reduce(row, start_of_row(kernel, value.access, addresses, row));
+    return;
+  }
+
+  const int64_t batch = std::max<int64_t>(1, kTile / length);
   thread_local std::vector<float> values;
-  values.resize(batch * length);
+  values.resize(std::max<size_t>(values.size(), batch * length));
   Tiles tiles(kernel, addresses);
   for (int64_t first = begin; first < end; first += batch) {
     const int64_t rows = std::min(batch, end - first);
@@ -149,16 +208,7 @@ void run_reduction(const Kernel& kernel, std::span<char* const> addresses, int64
       copy_strided(DType::F32, values.data() + done, 1, tiles.value(kernel.stores[0].node), 1, count);
       done += count;
     }
-    for (int64_t row = 0; row < rows; ++row) {
-      const std::array<float, 2> statistics = reduce_on_cpu(kernel.reduction, values.data() + row * length);
-      for (const Store& store : kernel.stores) {
-        int64_t offset = store.access.offset;
-        int64_t rest = first + row;
-        for (size_t d = rank; d-- > 0; rest /= kernel.sizes[d])
-          offset += rest % kernel.sizes[d] * store.access.strides[d];
-        reinterpret_cast<float*>(addresses[store.access.buffer])[offset] = statistics[store.statistic];
-      }
-    }
+    for (int64_t row = 0; row < rows; ++row) reduce(first + row, values.data() + row * length);
   }
 }
 

@@ -104,6 +104,8 @@ RESPOOL_VECTORISED void copy_strided(DType dtype, void* to, int64_t to_stride, c
     } else if (to_stride == 1 && from_stride == 0) {
       std::memcpy(&value, from, sizeof(T));
       std::fill_n(static_cast<T*>(to), count, value);
+    } else if (to_stride == 1 && from_stride == 2) {  // the pairs of a rotary embedding
+      for (int64_t i = 0; i < count; ++i) static_cast<T*>(to)[i] = static_cast<const T*>(from)[i * 2];
     } else {
       for (int64_t i = 0; i < count; ++i)
         static_cast<T*>(to)[i * to_stride] = static_cast<const T*>(from)[i * from_stride];
