@@ -133,15 +133,22 @@ def test_layouts(device, dtype, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_batch_norm_joins_the_activation_after_it(memory_format):
+@pytest.mark.parametrize(
+    ("op", "dtype", "memory_format"),
+    [
+        ("native_batch_norm", torch.bfloat16, torch.contiguous_format),
+        ("native_batch_norm", torch.bfloat16, torch.channels_last),
+        ("cudnn_batch_norm", torch.float32, torch.contiguous_format),
+    ],
+)
+def test_batch_norm_joins_the_activation_after_it(op, dtype, memory_format):
     norm = nn.BatchNorm2d(48)
     for tensor in (norm.weight, norm.bias, norm.running_mean):
         tensor.normal_()
     norm.running_var.uniform_(0.1, 3)
-    twins = Twins(nn.Sequential(norm, nn.ReLU()).to("cuda", torch.bfloat16).eval())
-    twins.settle(lambda: (torch.randn(16, 48, 98, 98, device="cuda").bfloat16().to(memory_format=memory_format),))
-    assert fused_ops(twins.fast) == {"native_batch_norm", "relu"}
+    twins = Twins(nn.Sequential(norm, nn.ReLU()).to("cuda", dtype).eval())
+    twins.settle(lambda: (torch.randn(16, 48, 98, 98, device="cuda").to(dtype, memory_format=memory_format),))
+    assert fused_ops(twins.fast) == {op, "relu"}
 
 
 def test_the_cpu_leaves_transcendental_functions_and_16_bit_types_to_aten():

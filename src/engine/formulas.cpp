@@ -158,7 +158,7 @@ int fill(Operands& op) {
   return op.kernel.integer(kValue, op.result().dtype);
 }
 
-// ATen's own inference kernel for dense inputs. cuDNN's, which torch prefers except for bfloat16, is not covered.
+// ATen's own inference kernel for dense inputs.
 int batch_norm(Operands& op) {
   const View& input = op.view(0);
   Operands::require(op.on_cuda && !op.plain(5).toBool() && input.sizes.size() == 4);
@@ -175,6 +175,12 @@ int batch_norm(Operands& op) {
   };
   const Value inverse_deviation = (channel(4) + op.plain(7).toDouble()).apply(Rsqrt);
   return (channel(1) * (x - channel(3))).apply(Fma, inverse_deviation, channel(2)).node;
+}
+
+// For contiguous inputs cuDNN computes the same, and adds the result to a 0. For channels-last ones it has many forms.
+void cudnn_batch_norm(Operands& op) {
+  Operands::require(op.view(0).strides == contiguous_strides(op.view(0).sizes));
+  op.kernel.store(op.result(), (Value{&op.kernel, batch_norm(op)} + 0).node);
 }
 
 }  // namespace
@@ -237,6 +243,7 @@ const Formula* find_formula(std::string_view name) {
       {"bitwise_not", {Computes, negation}},
       {"logical_not", {Computes, negation}},
       {"native_batch_norm", {PerChannel, batch_norm}},
+      {"cudnn_batch_norm", {Whole, nullptr, cudnn_batch_norm}},
   };
   const auto found = formulas.find(name);
   return found == formulas.end() ? nullptr : &found->second;

@@ -340,7 +340,8 @@ ODD_TENSORS = {
 
 
 def arithmetic(x, y):
-    results = [x * y + x, -(x - y) / 2, (x + 0) * 1, (x * 0).abs() + 1, torch.where(x == y, x, -y), (x + y).sum()]
+    results = [x * y + x, -(x - y) / 2, (x + 0) * 1, (x * 0).abs() + 1, torch.where(x == y, x, -y)]
+    results.append((x + y).sum().nan_to_num(7.0))  # different NaNs meet in it
     if not x.is_complex():
         results += [(x * 1).relu(), torch.maximum(x, -y), (-x).clamp(0, 1), (x / y).float().sqrt()]
     return results
@@ -364,7 +365,7 @@ def test_r21_special_values_that_warm_up_never_saw(dtype, device):
 )
 def test_r21_two_different_nans_give_a_nan(dtype, device):
     """Which of them is not promised: ATen's own choice differs between its vector code and its scalar tail."""
-    twins = Twins(lambda x, y: (x + -y, x - -y, x * -y))
+    twins = Twins(lambda x, y: (x + -y, x - -y, x * -y, torch.cat([x, -y]).sum()))
     twins.settle(lambda: [torch.randn(100, dtype=dtype, device=device) for _ in range(2)])
     results = twins.fast(*(torch.full((100,), torch.nan, dtype=dtype, device=device) for _ in range(2)))
     assert all(result.isnan().all() for result in results)
