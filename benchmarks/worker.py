@@ -112,7 +112,9 @@ class Workload:
         return median
 
 
-def main(model: str, runners: list[str], mode: str, small: bool, device: str | None, out: str, lock: int | None) -> None:
+def main(
+    model: str, runners: list[str], mode: str, small: bool, device: str | None, out: str, lock: int | None
+) -> None:
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if target.type == "cuda" and not torch.cuda.is_available():
         sys.exit("--device cuda: torch sees no GPU")

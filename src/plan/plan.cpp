@@ -54,7 +54,7 @@ int64_t peak_scratch(const Plan& plan) {
 }
 
 bool is_launch_bound(const Plan& plan) {
-  constexpr int64_t kSmallStep = 1 << 18;  // bytes
+  constexpr int64_t kSmallStep = 4 << 20;  // bytes, which a device moves in about the time of a launch
   int64_t bytes = 0;
   size_t on_host = 0;
   for (const Step& step : plan.steps) {

@@ -176,6 +176,17 @@ TEST(Backoff, RestsLongerEachTimeUntilReplaysPayItBack) {
   EXPECT_EQ(rest_length(backoff), 32);
 }
 
+TEST(Plan, IsLaunchBoundOnlyIfItsStepsAreSmallAndOnTheDevice) {
+  const auto chain = [](int64_t elements, Traits traits) {
+    TapeMaker maker(Device::Kind::Cuda);
+    maker.output(maker.opaque(maker.opaque(maker.input({elements}), traits)));
+    return make_plan(maker.tape, {});
+  };
+  EXPECT_TRUE(is_launch_bound(chain(1 << 16, {})));
+  EXPECT_FALSE(is_launch_bound(chain(1 << 22, {})));
+  EXPECT_FALSE(is_launch_bound(chain(1 << 16, {.syncs = true})));
+}
+
 TEST(Payoff, KeepsAPlanWhoseTimedReplaysBeatTheEstimate) {
   Payoff payoff;
   payoff.verified(50);
