@@ -128,6 +128,12 @@ def test_a_tensor_that_is_split_and_put_together_again_stays_in_the_kernel(devic
     assert ["add", "cat", "native_layer_norm"] in launches(twins.fast)
 
 
+def test_a_forward_that_enters_inference_mode_by_itself_fuses(device):
+    twins = Twins(torch.inference_mode()(lambda x, y: F.layer_norm(x * y - y, [96]).sum(-1) + 1))
+    twins.settle(lambda: [torch.randn(50, 96, device=device) for _ in range(2)])
+    assert launches(twins.fast) == [["mul", "sub", "native_layer_norm", "sum", "add"]]
+
+
 def test_the_statistics_that_a_norm_returns_are_eagers(device):
     twins = Twins(lambda x: torch.native_layer_norm(x * 2, [96], None, None, 1e-5))
     twins.settle(lambda: (torch.randn(50, 96, device=device),))

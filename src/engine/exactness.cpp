@@ -31,7 +31,7 @@ bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
   if (same_bits(a, b)) return true;
   if (a.is_complex()) return b.is_complex() && same_but_for_nans(at::view_as_real(a), at::view_as_real(b));
   const at::Tensor nans = a.isnan();
-  return same_bits(nans, b.isnan()) && same_bits(a.masked_fill_(nans, 0), b.masked_fill_(nans, 0));
+  return same_bits(nans, b.isnan()) && same_bits(a.masked_fill(nans, 0), b.masked_fill(nans, 0));
 }
 
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates) {

@@ -29,7 +29,7 @@ std::unique_ptr<Trial> make_shape_trial();
 Op element_form(const Candidate& candidate, bool widen);
 Op shape_form(const Candidate& candidate, bool widen);
 
-// Which NaN comes out depends on the order that a compiler gives the operands, in ATen as well. May change both.
+// Which NaN comes out depends on the order that a compiler gives the operands, in ATen as well.
 bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b);
 
 }  // namespace respool
