@@ -114,3 +114,8 @@ install_test_dependencies() {
   [[ $2 != "${oldest_torch%.*}"* ]] || transformers=5.17.0
   install_into "$1" "torch==$2" "transformers==$transformers" -r pyproject.toml --extra test
 }
+
+# run_pytest VENV ARGUMENT...: a process for each of up to four cores, with whole files to each.
+run_pytest() {
+  OMP_WAIT_POLICY=passive "$1/bin/python" -m pytest --numprocesses "$((jobs < 4 ? jobs : 4))" --dist loadfile "${@:2}"
+}

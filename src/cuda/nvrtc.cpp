@@ -7,7 +7,7 @@
 namespace respool::cuda {
 namespace {
 
-struct Api {
+struct Nvrtc {
   int (*version)(int*, int*);
   const char* (*error_string)(int);
   int (*create)(void**, const char*, const char*, int, const char* const*, const char* const*);
@@ -19,11 +19,11 @@ struct Api {
   int (*cubin)(void*, char*);
 };
 
-const Api& api() {
-  static const Api loaded = [] {
+const Nvrtc& nvrtc() {
+  static const Nvrtc loaded = [] {
     // Torch's own copy has the math library that its kernels were built with.
     const Library library("libnvrtc.so", "libnvrtc.so");
-    Api api{};
+    Nvrtc api{};
     library.bind(api.version, "nvrtcVersion");
     library.bind(api.error_string, "nvrtcGetErrorString");
     library.bind(api.create, "nvrtcCreateProgram");
@@ -39,7 +39,7 @@ const Api& api() {
 }
 
 void check(int status) {
-  if (status != 0) throw Error(fmt::format("NVRTC failed: {}", api().error_string(status)));
+  if (status != 0) throw Error(fmt::format("NVRTC failed: {}", nvrtc().error_string(status)));
 }
 
 std::string fetch(void* program, int (*size_of)(void*, size_t*), int (*read)(void*, char*)) {
@@ -56,7 +56,7 @@ const std::string& compiler_version() {
   static const std::string version = [] {
     int major = 0;
     int minor = 0;
-    check(api().version(&major, &minor));
+    check(nvrtc().version(&major, &minor));
     return fmt::format("{}.{}", major, minor);
   }();
   return version;
@@ -68,15 +68,15 @@ std::vector<std::string> compiler_flags(int architecture) {
 
 std::string compile(const std::string& source, const std::vector<std::string>& flags) {
   void* program = nullptr;
-  check(api().create(&program, source.c_str(), "respool.cu", 0, nullptr, nullptr));
-  const std::shared_ptr<void> owner(program, [](void* handle) { api().destroy(&handle); });
+  check(nvrtc().create(&program, source.c_str(), "respool.cu", 0, nullptr, nullptr));
+  const std::shared_ptr<void> owner(program, [](void* handle) { nvrtc().destroy(&handle); });
   std::vector<const char*> options;
   options.reserve(flags.size());
   for (const std::string& flag : flags) options.push_back(flag.c_str());
-  if (api().compile(program, static_cast<int>(options.size()), options.data()) != 0) {
-    throw Error(fmt::format("NVRTC rejected a kernel: {}", fetch(program, api().log_size, api().log).c_str()));
+  if (nvrtc().compile(program, static_cast<int>(options.size()), options.data()) != 0) {
+    throw Error(fmt::format("NVRTC rejected a kernel: {}", fetch(program, nvrtc().log_size, nvrtc().log).c_str()));
   }
-  return fetch(program, api().cubin_size, api().cubin);
+  return fetch(program, nvrtc().cubin_size, nvrtc().cubin);
 }
 
 }  // namespace respool::cuda

@@ -15,12 +15,9 @@ namespace {
 constexpr int64_t kEightLanesFrom = 1 << 16;
 constexpr int64_t kFourLanesFrom = 1 << 13;
 
-constexpr int64_t kWarp = 32;
 constexpr int64_t kLargestTeam = 512;
 constexpr int64_t kElementsInFlight = 16;  // for each thread, where there are rows enough to fill the device
 constexpr int64_t kElementsARound = 8;     // for each thread, in a row that takes several rounds
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 bool streams(const Kernel& kernel, const Access& access) {
   return bytes_touched(kernel.sizes, access) == kernel.numel() * size_of(access.dtype);

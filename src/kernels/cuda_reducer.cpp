@@ -8,7 +8,7 @@ namespace respool {
 namespace {
 
 // Each rounding and each fused multiply-add is spelled out, as they are in the machine code of ATen's kernels.
-constexpr std::string_view kPrelude = R"(struct State { float s0, s1, n; };  // two statistics and a count
+constexpr std::string_view kReducers = R"(struct State { float s0, s1, n; };  // two statistics and a count
 struct Sum {
   static constexpr bool kMoments = false;
   static __device__ State empty() { return {0, 0, 0}; }
@@ -143,7 +143,7 @@ std::string_view name_of(Reduction::Method method) {
 
 }  // namespace
 
-std::string_view cuda_reducer_prelude() { return kPrelude; }
+std::string_view cuda_reducer_prelude() { return kReducers; }
 
 std::string cuda_reducer(const Reduction& r, int64_t team) {
   return fmt::format("Reducer<{}, {}, {}, {}, {}, {}, {}, {}>", name_of(r.method), r.length, r.width, r.height,

@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <bit>
 
+#include "tape/view.h"
+
 namespace respool {
 namespace {
 
 using Method = Reduction::Method;
 
-constexpr int kWarp = 32;
 constexpr int kLargestBlock = 512;
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int power_of_two_in(int64_t count) {
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::min<int64_t>(count, kLargestBlock))));

@@ -5,6 +5,8 @@
 
 namespace respool {
 
+inline constexpr int kWarp = 32;  // threads
+
 // How a row of floats is reduced. Floating-point sums depend on their order, so each method is one of ATen's.
 struct Reduction {
   // The moments have two statistics: the mean, and the sum of squared deviations from it.

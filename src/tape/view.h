@@ -26,6 +26,8 @@ struct View {
   bool operator==(const View&) const = default;
 };
 
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 int64_t product(const Dims& sizes);
 
 // The elements from the first to one past the last that a layout reaches; 0 if it is empty.

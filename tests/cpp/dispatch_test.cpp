@@ -8,7 +8,7 @@ namespace respool {
 namespace {
 
 using enum Precision;
-using testing::ElementsAre;
+using ::testing::ElementsAre;
 
 constexpr Processor kCpu{Processor::Kind::Cpu};
 constexpr Processor kRadeon{Processor::Kind::Hip, 110};
@@ -68,7 +68,7 @@ TEST(Eligibility, LeavesGradientsAndSubclassesToPytorch) {
   EXPECT_THAT(Registry().offers(0, {.needs_grad = true}, {}), ElementsAre(Offer{kPytorch}));
 }
 
-class Dispatch : public testing::Test {
+class Dispatch : public ::testing::Test {
  protected:
   Dispatch() {
     registry.add(0, mine, {Exact});

@@ -6,7 +6,7 @@
 namespace respool::testing {
 namespace {
 
-using enum Reduction::Method;
+using Method = Reduction::Method;
 
 struct State {
   float first;
@@ -14,22 +14,22 @@ struct State {
   float count = 0;
 };
 
-State add(Reduction::Method method, State a, float x) {
-  if (method == Sum) return {a.first + x};
-  if (method == SumOfSquares) return {std::fma(x, x, a.first)};
-  if (method == Max) return {std::fmax(a.first, x)};
+State add(Method method, State a, float x) {
+  if (method == Method::Sum) return {a.first + x};
+  if (method == Method::SumOfSquares) return {std::fma(x, x, a.first)};
+  if (method == Method::Max) return {std::fmax(a.first, x)};
   const float count = a.count + 1;
   const float step = x - a.first;
-  const float mean = method == LayerMoments ? std::fma(step, 1 / count, a.first) : a.first + step / count;
+  const float mean = method == Method::LayerMoments ? std::fma(step, 1 / count, a.first) : a.first + step / count;
   return {mean, std::fma(step, x - mean, a.second), count};
 }
 
-State join(Reduction::Method method, State a, State b) {
-  if (method < LayerMoments) return add(method == Max ? Max : Sum, a, b.first);
+State join(Method method, State a, State b) {
+  if (method < Method::LayerMoments) return add(method == Method::Max ? Method::Max : Method::Sum, a, b.first);
   const float count = a.count + b.count;
   const float gap = b.first - a.first;
   if (count == 0) return {0};
-  if (method == LayerMoments) {
+  if (method == Method::LayerMoments) {
     const float share = a.count * (1 / count);
     return {std::fma(b.first, b.count * (1 / count), share * a.first),
             std::fma(share, gap * gap * b.count, a.second + b.second), count};
@@ -39,7 +39,7 @@ State join(Reduction::Method method, State a, State b) {
           count};
 }
 
-State halve(Reduction::Method method, std::vector<State> states) {
+State halve(Method method, std::vector<State> states) {
   for (size_t half = states.size() / 2; half > 0; half /= 2) {
     for (size_t i = 0; i < half; ++i) states[i] = join(method, states[i], states[i + half]);
   }
@@ -49,7 +49,7 @@ State halve(Reduction::Method method, std::vector<State> states) {
 }  // namespace
 
 std::array<float, 2> reduce_plainly(const Reduction& r, const float* row) {
-  const State empty{r.method == Max ? -INFINITY : 0};
+  const State empty{r.method == Method::Max ? -INFINITY : 0};
   std::vector<State> groups;
   for (int64_t y = 0; y < r.height; ++y) {
     std::vector<State> threads;
