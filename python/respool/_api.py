@@ -1,7 +1,6 @@
 """accelerate, explain, restore and register_key."""
 
 import inspect
-import os
 import reprlib
 import warnings
 import weakref
@@ -13,7 +12,7 @@ from torch import nn
 
 from respool import _entries
 from respool._explain import Explanation, fallback_message
-from respool._loader import EngineUnavailable
+from respool._loader import EngineUnavailable, is_disabled
 
 _Target = TypeVar("_Target")
 _Key = TypeVar("_Key", bound=Callable[[], object])
@@ -41,7 +40,7 @@ def accelerate(
     models = _entries.models_in(target)
     if models is None and (not callable(target) or isinstance(target, type)):
         raise TypeError(f"respool.accelerate takes a torch.nn.Module, a pipeline or a function, not {_name(target)}")
-    if os.environ.get("RESPOOL_DISABLE", "0") not in ("", "0"):
+    if is_disabled():
         return target
 
     problem = _engine_problem(fallback)

@@ -96,3 +96,7 @@ def _import(path: Path) -> ModuleType:
     loader.exec_module(module)
     sys.modules[_MODULE_NAME] = module
     return module
+
+
+def is_disabled() -> bool:
+    return os.environ.get("RESPOOL_DISABLE", "0") not in ("", "0")

@@ -1,7 +1,6 @@
 """Runs a call by the implementation that the engine chooses, or by its definition where there is no engine."""
 
 import logging
-import os
 import threading
 import warnings
 import weakref
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from respool import _entries
 from respool._holders import take
-from respool._loader import EngineUnavailable
+from respool._loader import EngineUnavailable, is_disabled
 from respool.kernels._adapters import ADAPTERS
 from respool.kernels._catalog import KERNELS, PRECISIONS, Kernel, families
 from respool.kernels._implementation import Implementation
@@ -77,7 +76,7 @@ def run(kernel: Kernel, arguments: tuple[Any, ...], in_place: bool) -> Tensor:
 
 
 def _attach() -> Any:
-    if os.environ.get("RESPOOL_DISABLE", "0") not in ("", "0"):
+    if is_disabled():
         return False
     try:
         loaded = _entries.engine().kernels
