@@ -16,7 +16,7 @@ include(cmake/dependencies.cmake)
 
 # The core: everything that needs neither torch nor Python.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-  src/tape/*.cpp src/cuda/*.cpp src/kernels/*.cpp src/plan/*.cpp src/weights/*.cpp)
+  src/tape/*.cpp src/cuda/*.cpp src/kernels/*.cpp src/plan/*.cpp src/weights/*.cpp src/stream/*.cpp)
 add_library(respool_core STATIC ${core_sources})
 respool_group_by_folder(respool_core ${core_sources})
 respool_use_simdjson(respool_core)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from respool import kernels
     from respool._api import FallbackError, accelerate, explain, register_key, restore
+    from respool._budget import BudgetError
     from respool._explain import Explanation
     from respool._holders import take
     from respool._memory import clear_memory
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from respool._weights import CheckpointError, check_meta, load_weights
 
 __all__ = [
+    "BudgetError",
     "CheckpointError",
     "Explanation",
     "FallbackError",
@@ -31,6 +33,7 @@ __all__ = [
 
 # The module of each name that is not in `_api`.
 _HOMES = {
+    "BudgetError": "_budget",
     "CheckpointError": "_weights",
     "Explanation": "_explain",
     "check_meta": "_weights",

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import nn
 
-from respool import _entries
+from respool import _budget, _entries
 from respool._explain import Explanation, fallback_message
 from respool._loader import EngineUnavailable, is_disabled
 
@@ -28,20 +28,32 @@ def accelerate(
     target: _Target,
     precision: Literal["exact", "strict", "fast"] = "exact",
     *,
+    budget: _budget.Amount | None = None,
+    host_budget: _budget.Amount | None = None,
+    device: _budget.Device | None = None,
     fallback: Literal["eager", "error"] = "eager",
 ) -> _Target:
     """Makes a module, the modules of a pipeline, or a function replay once it has been called a few times.
 
     A module or a pipeline is changed in place and returned; a function gets a wrapper. Every kernel gives eager's
     bits, which meets all three precisions. With `fallback="error"`, what would run eager raises FallbackError.
+
+    With a `budget` (bytes, "6GB", "80%" or "auto"), the model computes on `device` in that much memory, and the weights
+    that do not fit are streamed. At most `host_budget` is pinned for that. Either of those two implies "auto".
     """
     _check_choice("precision", precision, ("exact", "strict", "fast"))
     _check_choice("fallback", fallback, ("eager", "error"))
     models = _entries.models_in(target)
     if models is None and (not callable(target) or isinstance(target, type)):
         raise TypeError(f"respool.accelerate takes a torch.nn.Module, a pipeline or a function, not {_name(target)}")
+    wants_budget = not (budget is None and host_budget is None and device is None)
+    request = _budget.Request.of(budget, host_budget, device) if wants_budget else None
+    if request and models is None:
+        raise TypeError(f"a budget is for the weights of a torch.nn.Module or a pipeline, not for {_name(target)}")
     if is_disabled():
         return target
+    if request and models:
+        return _accelerate_within(request, target, models, fallback)
 
     problem = _engine_problem(fallback)
     if models is None:
@@ -55,8 +67,32 @@ def accelerate(
         if problem:
             _entries.unavailable[model] = problem
         else:
-            _entries.install(model, _new_session(model, name, fallback))
+            install(model, name, fallback, _budget.kept_budget(model))
     return target
+
+
+def _accelerate_within(
+    request: _budget.Request, target: _Target, models: dict[str, nn.Module], fallback: str
+) -> _Target:
+    _budget.refuse_meta(models.values())
+    native = _budget.create(request, target, list(models.values()))
+    try:
+        _budget.attach(native, list(models.values()))
+        for name, model in models.items():
+            install(model, name, fallback, native)
+    except BaseException:
+        restore(target)
+        raise
+    return target
+
+
+def install(model: nn.Module, name: str, fallback: str, budget: Any) -> None:
+    session = _new_session(model, name, fallback)
+    if budget is not None:
+        if model not in budget.front.homes:
+            _budget.attach(budget, [model])  # a wrapper around a model that has one
+        session.budget = budget
+    _entries.install(model, session)
 
 
 def explain(target: object) -> Explanation:
@@ -65,15 +101,20 @@ def explain(target: object) -> Explanation:
     parts = _parts("explain", target)
     problem = next((_entries.unavailable[part] for part in parts if part in _entries.unavailable), None)
     regions = [(path, entry.is_root, entry.describe()) for path, entry in _entries.named_entries(target)]
-    return Explanation(_title(target), regions, problem)
+    budgets = _budget.budgets_of(part for part in parts if isinstance(part, nn.Module))
+    return Explanation(_title(target), regions, problem, [budget.describe() for budget in budgets])
 
 
 def restore(target: _Target) -> _Target:
-    """Undoes `accelerate` and frees its plans. Returns the module or the pipeline, or the original function."""
+    """Undoes `accelerate` and frees its plans. Returns the module or the pipeline, or the original function.
+
+    Weights under a budget go back to where they were, or to the CPU if that device has no room for them.
+    """
     for part in _parts("restore", target):
         _entries.unavailable.pop(part, None)
         if isinstance(part, nn.Module):
             _entries.remove(part)
+            _budget.detach(part)
         elif isinstance(part, _entries.AcceleratedFunction):
             part.entry = None
     torch.cuda.empty_cache()  # does nothing if CUDA is not in use

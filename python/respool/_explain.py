@@ -3,7 +3,10 @@
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
+
+from respool._sizes import show
 
 _MOST_FALLBACK_LINES = 8
 
@@ -33,7 +36,14 @@ def _time(microseconds: float) -> str:
 class Explanation:
     """The state of an accelerated model at the moment of `respool.explain`."""
 
-    def __init__(self, title: str, regions: list[tuple[str, bool, Description]], problem: str | None) -> None:
+    def __init__(
+        self,
+        title: str,
+        regions: list[tuple[str, bool, Description]],
+        problem: str | None,
+        budgets: Sequence[Description] = (),
+    ) -> None:
+        self._budgets = budgets
         self._title = title
         self._problem = problem
         self._roots = [region for _, is_root, region in regions if is_root]
@@ -59,7 +69,6 @@ class Explanation:
         ]
         if self._problem:
             regions = [{"module": "", "mode": "eager", "reason": self._problem, "where": ""}]
-        resident = sum(max((p["state_bytes"] for p in r["plans"]), default=0) for r in self._regions.values())
         return {
             "calls": sum(root["calls"] for root in self._roots),
             "replayed_calls": sum(root["replayed_calls"] for root in self._roots),
@@ -71,13 +80,19 @@ class Explanation:
                  "precision": "exact", "ops": list(ops), "launches": count}
                 for ops, count in launches.most_common()
             ],
-            "memory": {
-                "device_peak_bytes": resident + max((plan["scratch_bytes"] for plan in self._plans), default=0),
-                "resident_bytes": resident,
-                "streamed_bytes": 0,
-                "pinned_bytes": 0,
-            },
+            "memory": self._memory(),
         }  # fmt: skip
+
+    def _memory(self) -> dict[str, int]:
+        if self._budgets:
+            return {key: sum(budget[key] for budget in self._budgets) for key in self._budgets[0]}
+        resident = sum(max((p["state_bytes"] for p in r["plans"]), default=0) for r in self._regions.values())
+        return {
+            "device_peak_bytes": resident + max((plan["scratch_bytes"] for plan in self._plans), default=0),
+            "resident_bytes": resident,
+            "streamed_bytes": 0,
+            "pinned_bytes": 0,
+        }
 
     @staticmethod
     def _reason(region: Description) -> str:
@@ -95,7 +110,7 @@ class Explanation:
             f"{self._title} replayed {summary['replayed_calls']} of {_count(summary['calls'], 'call')} whole, "
             f"and {summary['replayed_op_share']:.0%} of the ops of the last one."
         ]
-        lines += self._gain_lines() + self._fallback_lines()
+        lines += self._gain_lines() + self._budget_lines() + self._fallback_lines()
         if warming := [path for path, region in self._regions.items() if _mode(region) == "warming"]:
             subject = f"{warming[0] or self._title} is" if len(warming) == 1 else f"{len(warming)} modules are"
             lines.append(f"{subject} warming up: replay starts with the fourth call of a kind.")
@@ -127,6 +142,21 @@ class Explanation:
             f"{_count(ops, 'op')} in {_count(steps, 'step')}, {kernels} of them fused kernels; "
             f"{_time(replay)} where eager took {_time(eager)}."
         )
+
+    def _budget_lines(self) -> list[str]:
+        lines = []
+        for budget in self._budgets:
+            size = {key.removesuffix("_bytes"): show(count) for key, count in budget.items()}
+            uses = {"resident": "resident weights", "staging": "staging", "activation": "activations",
+                    "library": "CUDA's libraries and graphs"}  # fmt: skip
+            shares = ", ".join(f"{size[key]} {use}" for key, use in uses.items() if budget[key + "_bytes"])
+            lines.append(f"budget {size['budget']}: {shares}; the peak so far is {size['device_peak']}.")
+            if budget["streamed_bytes"]:
+                lines.append(
+                    f"{size['streamed']} of weights are streamed, with {size['pinned']} of pinned memory; "
+                    f"the last call uploaded {size['uploaded']}."
+                )
+        return lines
 
     def _fallback_lines(self) -> list[str]:
         alike: dict[tuple[str, str], list[str]] = defaultdict(list)

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from respool import _conventions, _loader
-from respool._api import _name
+from respool import _budget, _conventions, _loader
+from respool._api import _name, install
 from respool._progress import ProgressBar
 from respool._slots import Role, Slot, dressed_as, is_plain, slots_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_Report = Callable[[int, int], object]
 _Path = str | os.PathLike[str]
 
 _RING_BYTES = 32 << 20  # a power of two, to which torch rounds pinned memory
@@ -32,6 +33,8 @@ def load_weights(
     model: _Model,
     path: _Path,
     device: torch.device | str | int | None = None,
+    budget: _budget.Amount | None = None,
+    host_budget: _budget.Amount | None = None,
     *,
     strict: bool = True,
     progress: bool | Callable[[int, int], object] | None = None,
@@ -41,25 +44,34 @@ def load_weights(
     Each tensor keeps its dtype, strides and ties. With a `device`, the whole model ends up there. With `strict=False`,
     what the checkpoint lacks stays as it is. `progress` is whether to draw a bar (by default on a terminal), or a
     function of the bytes done and the bytes in all. After any exception the model is as it was.
+
+    With a `budget` or a `host_budget` the model is also accelerated within it, and is never whole on the device.
+    With a `host_budget`, the weights that exceed both stay in the file. A model that has a budget keeps it.
     """
     _check_model("load_weights", model)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True, False, None or a function of (done, total), not {_name(progress)}")
+    request = None if budget is None and host_budget is None else _budget.Request.of(budget, host_budget, device)
     load = _Load(model, path, strict)
-    target = _resolve(device) if device is not None else _home(load.slots)
+    kept = _budget.kept_budget(model) if not request else None
+    native = _budget.create(request, model, [model]) if request and not _loader.is_disabled() else kept
+    if kept and device is not None and _resolve(device) != kept.front.device:
+        raise ValueError(f"the model has a budget on {kept.front.device}. To load it to {device}, restore it first.")
     load.warn()
 
     with ExitStack() as stack:
         if progress is True or (progress is None and sys.stderr is not None and sys.stderr.isatty()):
             progress = stack.enter_context(closing(ProgressBar(f"Loading {type(model).__name__}")))
-        ring = _ring([target] + [slot.tensor.device for slot in load.slots if device is None])
         report = progress if callable(progress) else None
-        loaded = load.native.read(str(target), device is not None, ring, _THREADS, report)
-    load.commit(loaded, target if device is not None else None)
+        load.within(native, report) if native else load.to(device, report)
 
+    if native:
+        _budget.attach(native, [model], native.front.device)
+    if native and not kept:
+        install(model, "", "eager", native)
     torch.clear_autocast_cache()
     for module in model.modules():
-        if isinstance(module, nn.RNNBase):
+        if isinstance(module, nn.RNNBase) and not native:
             module.flatten_parameters()  # as after `.to()`: cuDNN wants them in one block
     return model
 
@@ -87,7 +99,7 @@ def check_meta(model: nn.Module, path: _Path | None = None) -> list[str]:
 
 
 class _Load:
-    """A checkpoint that has been opened and checked against a model. Only `commit` changes the model."""
+    """A checkpoint that has been opened and checked against a model. The model changes last of all."""
 
     def __init__(self, model: nn.Module, path: _Path, strict: bool) -> None:
         self._engine = _loader.load()
@@ -139,7 +151,17 @@ class _Load:
                 stacklevel=3,
             )
 
-    def commit(self, loaded: list[Tensor | None], device: torch.device | None) -> None:
+    def to(self, device: torch.device | str | int | None, report: _Report | None) -> None:
+        target = _resolve(device) if device is not None else _home(self.slots)
+        ring = _ring([target] + [slot.tensor.device for slot in self.slots if device is None])
+        loaded = self.native.read(str(target), device is not None, ring, _THREADS, report, None, False)
+        self._commit(loaded, target if device is not None else None)
+
+    def within(self, budget: Any, report: _Report | None) -> None:
+        loaded = self.native.read("cpu", True, _ring([]), _THREADS, report, budget, budget.front.has_host_budget)
+        self._commit(loaded, None)
+
+    def _commit(self, loaded: list[Tensor | None], device: torch.device | None) -> None:
         untied = set(self.native.untied())
         rebinds: dict[int, tuple[Tensor, Tensor]] = {}
         stores: list[tuple[Any, str, Tensor]] = []

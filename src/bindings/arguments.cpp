@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "bindings/builtin_rules.h"
+#include "engine/paged_storage.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -123,6 +124,10 @@ void Flattened::add_tensor(PyObject* object, bool in_object) {
   const at::Tensor& tensor = tensor_of(object);
   if (const char* kind = unsupported_kind(tensor)) {
     objection = {std::string("an argument is ") + kind, "", {}};
+    return;
+  }
+  if (is_paged(tensor)) {
+    objection = {"an argument is a weight under a budget", "", {}};
     return;
   }
   append_layout(object, signature.words);

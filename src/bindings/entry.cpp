@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "bindings/budgeted_module.h"
 #include "bindings/region.h"
 
 namespace respool {
@@ -13,6 +14,7 @@ struct Entry {
   PyObject* module;  // a weak reference, so that deleting a model frees it at once; null for a function
   PyObject* inner;   // the function, or what replaced the module's call before; may be null
   Region* region;
+  BudgetedModule* budgeted;  // null without a budget
 };
 
 Entry& entry_of(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
@@ -60,7 +62,8 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
       return entry.inner ? owned(PyObject_Call(entry.inner, args, kwargs)) : call_module(target.ptr(), args, kwargs);
     };
     if (entry.module && target.ptr() != referent_of(entry.module)) return run_python();
-    return entry.region->call({target.ptr(), args, kwargs, std::ref(run_python)});
+    const Invocation invocation{target.ptr(), args, kwargs, std::ref(run_python)};
+    return entry.budgeted ? entry.budgeted->call(*entry.region, invocation) : entry.region->call(invocation);
   });
 }
 
@@ -77,6 +80,7 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
     if (is_module_type(Py_TYPE(target))) {
       entry.module = owned(PyWeakref_NewRef(target, nullptr)).release().ptr();
       entry.inner = inner == Py_None ? nullptr : Py_NewRef(inner);
+      if (entry.region->session()->budget) entry.budgeted = new BudgetedModule;
     } else {
       entry.inner = Py_NewRef(target);
     }
@@ -98,6 +102,7 @@ void destroy(PyObject* self) {
   {
     const py::error_scope pending;
     delete entry.region;
+    delete entry.budgeted;
   }
   Py_XDECREF(entry.module);
   Py_XDECREF(entry.inner);

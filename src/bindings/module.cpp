@@ -2,6 +2,7 @@
 
 #include "bindings/code_set.h"
 #include "bindings/entry.h"
+#include "bindings/model_budget.h"
 #include "bindings/named_kernels.h"
 #include "bindings/session.h"
 #include "bindings/weights.h"
@@ -47,7 +48,10 @@ std::shared_ptr<Session> make_session(py::object keys, py::object adopt, py::obj
 
 PYBIND11_MODULE(_engine, module) {
   using namespace respool;
-  py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local()).def(py::init(&make_session));
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local())
+      .def(py::init(&make_session))
+      .def_readwrite("budget", &Session::budget);
+  add_budget_type(module);
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
   add_weight_types(module);

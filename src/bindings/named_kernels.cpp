@@ -13,6 +13,7 @@
 #include "bindings/torch_objects.h"
 #include "engine/modes.h"
 #include "engine/native_kernel.h"
+#include "engine/paged_storage.h"
 #include "engine/recorder.h"
 #include "engine/replayer.h"
 #include "engine/tensors.h"
@@ -51,7 +52,8 @@ State& state() {
 
 bool is_plain_tensor(PyObject* object) {
   static const PyTypeObject* const parameter = type_named("torch.nn", "Parameter");
-  return (is_exactly_tensor(object) || Py_TYPE(object) == parameter) && !unsupported_kind(tensor_of(object));
+  return (is_exactly_tensor(object) || Py_TYPE(object) == parameter) && !unsupported_kind(tensor_of(object)) &&
+         !is_paged(tensor_of(object));
 }
 
 // A default device does not count, since no definition makes a tensor from nothing.

@@ -30,6 +30,7 @@ class Region {
   const std::shared_ptr<Session>& session() const { return session_; }
   // The entries of submodules that are taken off them until this root's rest ends, so that their calls cost nothing.
   const std::vector<py::object>& sleepers() const { return sleepers_; }
+  bool replayed_last_call() const { return last_replayed_; }
   bool is_root() const { return is_root_; }
 
  private:

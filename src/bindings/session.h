@@ -8,6 +8,8 @@
 
 namespace respool {
 
+class ModelBudget;
+
 // What the regions of one accelerated model share.
 struct Session {
   py::object keys;         // the list of callables from `register_key`
@@ -15,6 +17,7 @@ struct Session {
   py::object on_fallback;  // (module or function, reason, advice, where), or None
   PlanOptions plan_options;
   std::shared_ptr<MemoryPools> pools = make_cuda_pools();
+  std::shared_ptr<ModelBudget> budget;  // may be null; a pipeline's models share it
   int32_t regions = 0;
   double last_share = 0;  // of the last outermost call's ops that were replayed
 };

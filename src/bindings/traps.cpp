@@ -17,6 +17,7 @@ struct Patch {
 
 std::array<Patch, kTrapped.size()> patches;
 int threads_trapping = 0;
+Traps::Wrapper lasting_wrapper = nullptr;
 thread_local Traps::Listener* armed = nullptr;
 
 template <typename... Arguments>
@@ -27,7 +28,8 @@ PyObject* call_original(size_t index, Arguments... arguments) {
 template <size_t kIndex, typename... Arguments>
 PyObject* trapped_method(PyObject* self, Arguments... arguments) {
   if (armed) armed->on_raw_access(kTrapped[kIndex], self);
-  return call_original(kIndex, self, arguments...);
+  const auto original = [&] { return call_original(kIndex, self, arguments...); };
+  return lasting_wrapper ? lasting_wrapper(kTrapped[kIndex], self, original) : original();
 }
 
 template <size_t kIndex>
@@ -68,6 +70,11 @@ void install_all(std::index_sequence<kIndices...>) {
 Traps::Traps(Listener& listener) {
   if (threads_trapping++ == 0) install_all(std::make_index_sequence<kTrapped.size()>());
   armed = &listener;
+}
+
+void Traps::wrap_for_good(Wrapper wrapper) {
+  if (std::exchange(lasting_wrapper, wrapper)) return;
+  if (threads_trapping++ == 0) install_all(std::make_index_sequence<kTrapped.size()>());
 }
 
 Traps::~Traps() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "bindings/python.h"
 
 namespace respool {
@@ -16,6 +18,10 @@ class Traps {
     // getattr and its kin, whose name may have been computed.
     virtual void on_attribute(PyObject* name) = 0;
   };
+
+  // From now on every thread calls those tensor methods through this.
+  using Wrapper = PyObject* (*)(std::string_view method, PyObject* tensor, c10::function_ref<PyObject*()> original);
+  static void wrap_for_good(Wrapper wrapper);
 
   explicit Traps(Listener& listener);
   Traps(const Traps&) = delete;

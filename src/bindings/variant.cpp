@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <map>
 
+#include "bindings/model_budget.h"
 #include "engine/modes.h"
+#include "engine/paged_storage.h"
 #include "engine/rehearsal.h"
 #include "engine/stopwatch.h"
 #include "engine/tensors.h"
@@ -18,6 +20,22 @@ void bump_version(PyObject* tensor) {
   if (!impl->is_inference()) impl->bump_version();
 }
 
+void check_paged_weights(const Recording& recording, const Residency* residency) {
+  for (const Source& source : recording.sources) {
+    const std::shared_ptr<PagedWeight> weight = paged_weight(source);
+    if (!weight || &weight->residency() == residency) continue;
+    throw Refusal{"it uses weights that are under another model's budget", "", source.first_use};
+  }
+  for (const View& output : recording.outputs) {
+    if (paged_weight(recording.sources[output.buffer])) throw Refusal{"it returns a weight under a budget", "", {}};
+  }
+  for (const Op& op : recording.tape.ops) {
+    for (BufferId b : op.writes()) {
+      if (paged_weight(recording.sources[b])) throw Refusal{"it writes to a weight under a budget", "", op.site};
+    }
+  }
+}
+
 }  // namespace
 
 Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder& recorder, const Session& session)
@@ -28,9 +46,12 @@ Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder&
   if (const auto& objection = state_.objection()) throw Refusal(*objection);
   if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
   check_sources(recorder.recording());
+  const std::shared_ptr<Residency> residency = session.budget ? session.budget->residency() : nullptr;
+  check_paged_weights(recorder.recording(), residency.get());
   try {
     const py::gil_scoped_release unlocked;
-    replayer_ = std::make_unique<Replayer>(recorder.take(), key.inputs(), session.plan_options, session.pools);
+    replayer_ =
+        std::make_unique<Replayer>(recorder.take(), key.inputs(), session.plan_options, session.pools, residency);
   } catch (const std::exception& error) {
     throw Refusal{"planning failed: " + summary_of(error), "", {}};
   }
@@ -168,6 +189,7 @@ Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, con
   Outcome outcome;
   try {
     const py::gil_scoped_release unlocked;
+    TORCH_CHECK(replayer_->make_room_to_rehearse(), "the budget has no room to verify it");
     outcome = rehearsal.emplace(program, key.inputs(), [&](Frame& frame) { return program.run(frame); }).outcome();
   } catch (const std::exception& error) {
     outcome = {Outcome::Kind::Failed, {}, summary_of(error)};

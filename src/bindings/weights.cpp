@@ -2,34 +2,16 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/model_budget.h"
 #include "bindings/torch_objects.h"
+#include "bindings/translated.h"
+#include "engine/adoption.h"
 #include "engine/loading.h"
-#include "weights/error.h"
 
 namespace respool {
 namespace {
 
 using weights::Fate;
-
-// Runs `body`, and raises its errors as torch would, or as respool.CheckpointError.
-template <typename Body>
-auto translated(Body&& body) {
-  try {
-    return body();
-  } catch (const weights::Error& error) {
-    // A path need not be UTF-8.
-    const py::object message = owned(PyUnicode_DecodeFSDefault(("respool: " + std::string(error.what())).c_str()));
-    PyErr_SetObject(py::module_::import("respool._weights").attr("CheckpointError").ptr(), message.ptr());
-  } catch (...) {
-    raise_in_python(std::current_exception());
-  }
-  throw py::error_already_set();
-}
-
-const at::Tensor& checked_tensor(const py::handle& object) {
-  if (!is_tensor_type(Py_TYPE(object.ptr()))) throw py::type_error("expected a tensor");
-  return tensor_of(object.ptr());
-}
 
 std::shared_ptr<weights::Checkpoint> open_checkpoint(const std::string& path) {
   return translated([&] {
@@ -76,18 +58,19 @@ class Load {
   }
 
   py::list read(const std::string& device, bool move_all, const py::handle& ring, int threads,
-                const py::object& progress) const {
+                const py::object& progress, const std::shared_ptr<ModelBudget>& budget, bool from_file) const {
     const auto report = [&](uint64_t done, uint64_t total) {
       const py::gil_scoped_acquire locked;
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
       if (!progress.is_none()) progress(done, total);
     };
     return translated([&] {
-      const LoadOptions options{c10::Device(device), move_all, checked_tensor(ring), threads, report};
+      const LoadOptions options{c10::Device(device), move_all, checked_tensor(ring), threads, report, from_file};
       std::vector<at::Tensor> loaded;
       {
         const py::gil_scoped_release unlocked;
         loaded = load_tensors(tensors_, slots_, assignment_.sources, options);
+        if (budget) page(loaded, budget->residency(), from_file);
       }
       py::list result;
       for (const at::Tensor& tensor : loaded) result.append(wrap(tensor));
@@ -96,6 +79,18 @@ class Load {
   }
 
  private:
+  void page(const std::vector<at::Tensor>& loaded, const std::shared_ptr<Residency>& residency, bool from_file) const {
+    ModelTensors tensors;
+    for (size_t i = 0; i < loaded.size(); ++i) {
+      if (!loaded[i].defined()) continue;
+      (slots_[i].role == weights::Role::Attribute ? tensors.followers : tensors.weights).push_back(loaded[i]);
+      const weights::Source& source = assignment_.sources[i];
+      if (!from_file || !is_stored_verbatim(loaded[i], source)) continue;
+      tensors.stored[loaded[i].storage().unsafeGetStorageImpl()] = {checkpoint_, source.tensor};
+    }
+    put_under_budget(tensors, residency);
+  }
+
   void add(const py::handle& slot) {
     tensors_.push_back(checked_tensor(slot.attr("tensor")));
     slots_.push_back({.name = slot.attr("name").cast<std::string>(),

@@ -37,6 +37,7 @@ struct Api {
   int (*attribute)(int*, int, int);
   int (*retain_context)(void**, int);
   int (*set_context)(void*);
+  int (*get_context)(void**);
   int (*load_module)(void**, const void*);
   int (*get_function)(Function*, void*, const char*);
   int (*version)(int*);
@@ -49,6 +50,7 @@ struct Api {
   int (*destroy_event)(CUevent_st*);
   int (*record_event)(CUevent_st*, Stream);
   int (*wait_event)(Stream, CUevent_st*, unsigned);
+  int (*await_event)(CUevent_st*);
   int (*begin_capture)(Stream, int);
   int (*end_capture)(Stream, void**);
   int (*instantiate)(CUgraphExec_st**, void*, unsigned long long);
@@ -65,6 +67,7 @@ Api load_api() {
   library.bind(api.attribute, "cuDeviceGetAttribute");
   library.bind(api.retain_context, "cuDevicePrimaryCtxRetain");
   library.bind(api.set_context, "cuCtxSetCurrent");
+  library.bind(api.get_context, "cuCtxGetCurrent");
   library.bind(api.load_module, "cuModuleLoadData");
   library.bind(api.get_function, "cuModuleGetFunction");
   library.bind(api.version, "cuDriverGetVersion");
@@ -77,6 +80,7 @@ Api load_api() {
   library.bind(api.destroy_event, "cuEventDestroy_v2");
   library.bind(api.record_event, "cuEventRecord");
   library.bind(api.wait_event, "cuStreamWaitEvent");
+  library.bind(api.await_event, "cuEventSynchronize");
   library.bind(api.begin_capture, "cuStreamBeginCapture_v2");
   library.bind(api.end_capture, "cuStreamEndCapture");
   library.bind(api.instantiate, "cuGraphInstantiateWithFlags");
@@ -92,14 +96,14 @@ const Api& api() {
   return loaded;
 }
 
+}  // namespace
+
 void check(int status, const char* doing) {
   if (status == 0) return;
   const char* text = nullptr;
   api().error_string(status, &text);
   throw Error(fmt::format("CUDA error while {}: {}", doing, text ? text : "unknown"));
 }
-
-}  // namespace
 
 void require_driver() { api(); }
 
@@ -110,6 +114,15 @@ void use_device(int device) {
   void*& context = contexts[device];
   if (!context) check(api().retain_context(&context, device), "opening the device");
   check(api().set_context(context), "selecting the device");
+}
+
+DeviceScope::DeviceScope(int device) {
+  check(api().get_context(&outer_), "reading the current device");
+  use_device(device);
+}
+
+DeviceScope::~DeviceScope() {
+  if (outer_) api().set_context(outer_);
 }
 
 int architecture(int device) {
@@ -166,6 +179,8 @@ Event::Event() {
 void Event::record(Stream stream) { check(api().record_event(event_.get(), stream), "recording an event"); }
 
 void Event::block(Stream waiter) const { check(api().wait_event(waiter, event_.get(), 0), "waiting for an event"); }
+
+void Event::synchronize() const { check(api().await_event(event_.get()), "waiting for an event"); }
 
 void Graph::launch(Stream stream) const { check(api().launch_graph(exec_.get(), stream), "launching a graph"); }
 

@@ -15,6 +15,21 @@ using Function = struct CUfunc_st*;
 // Makes the device's primary context current on this thread, as the runtime does on a thread's first call.
 void use_device(int device);
 
+// As `use_device`, for a scope: the thread's current device is then the one that it was.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  void* outer_ = nullptr;
+};
+
+// Throws for any status of the driver's but success. `doing` completes "CUDA error while".
+void check(int status, const char* doing);
+
 // 90 for compute capability 9.0.
 int architecture(int device);
 
@@ -38,6 +53,7 @@ class Event {
   Event();
   void record(Stream stream);
   void block(Stream waiter) const;
+  void synchronize() const;
 
  private:
   std::shared_ptr<struct CUevent_st> event_;

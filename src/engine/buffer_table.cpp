@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "engine/paged_storage.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -24,18 +25,18 @@ BufferTable::Entry& BufferTable::add(const c10::Storage& storage, Buffer buffer,
   if (buffer.kind == Buffer::Kind::Constant) source.constant = storage;
   if (buffer.kind == Buffer::Kind::State) {
     source.state = storage.getWeakStorageImpl();
-    source.address = address_of(*key);
+    source.address = lasting_address(*key);
   }
   const auto id = static_cast<BufferId>(recording_.tape.buffers.size());
   recording_.tape.buffers.push_back(buffer);
   recording_.sources.push_back(std::move(source));
-  return entries_.emplace(key, Entry{storage.getWeakStorageImpl(), id, base, address_of(*key)}).first->second;
+  return entries_.emplace(key, Entry{storage.getWeakStorageImpl(), id, base, lasting_address(*key)}).first->second;
 }
 
 View BufferTable::view_of(const at::TensorBase& tensor, Buffer::Kind kind_if_new, Site site) {
   if (const char* kind = unsupported_kind(tensor)) throw Unrecordable{std::string("it uses ") + kind, ""};
   const c10::Storage& storage = tensor.storage();
-  const char* address = address_of(*storage.unsafeGetStorageImpl());
+  const char* address = lasting_address(*storage.unsafeGetStorageImpl());
   const auto bytes = static_cast<int64_t>(storage.nbytes());
   const auto alignment = static_cast<int32_t>(std::gcd(reinterpret_cast<uintptr_t>(address), uintptr_t{16}));
   const auto found = entries_.find(storage.unsafeGetStorageImpl());

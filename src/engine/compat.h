@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <c10/core/DispatchKey.h>
+#include <c10/core/StorageImpl.h>
 
 #include <cstdint>
 #include <vector>
@@ -21,6 +22,23 @@ void append_newer_settings(Context& context, std::vector<int64_t>& key) {
   if constexpr (requires { context.preferCublasltGroupedGemm(); }) key.push_back(context.preferCublasltGroupedGemm());
   if constexpr (requires { context.cudnnDepthwiseKernel(); }) {
     key.push_back(static_cast<int64_t>(context.cudnnDepthwiseKernel()));
+  }
+}
+
+// An explicit instantiation may name a private member.
+bool c10::StorageImpl::*access_error_flag();
+template <bool c10::StorageImpl::*kFlag>
+struct AccessErrorFlag {
+  friend bool c10::StorageImpl::*access_error_flag() { return kFlag; }
+};
+
+// Undoes `release_data_and_set_meta_custom_data_ptr_error_msg_`, for which older versions have no method.
+template <typename Storage>
+void clear_access_error(Storage& storage) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    storage.clear_data_ptr_access_error_msg_();
+  } else {
+    storage.*access_error_flag() = false;
   }
 }
 

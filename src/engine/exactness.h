@@ -17,4 +17,7 @@ struct Candidate {
 // is run beside ATen once in a process; trial.h says how.
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates);
 
+// About the most memory that checking the kernels of this tape takes at once.
+int64_t trial_bytes(const Tape& tape);
+
 }  // namespace respool

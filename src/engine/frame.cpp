@@ -40,7 +40,7 @@ void Frame::adopt(BufferId id, const c10::Storage& storage) {
 
 char* Frame::address(BufferId buffer) {
   const Binding& slot = binding(buffer);
-  return address_of(*slot.storage.unsafeGetStorageImpl()) + slot.base;
+  return static_cast<char*>(slot.storage.data_ptr().get()) + slot.base;  // which throws for a weight that is away
 }
 
 at::Tensor Frame::tensor(const View& view) {

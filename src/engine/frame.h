@@ -24,6 +24,7 @@ class Frame {
   // Takes over the memory of an op's result, or copies it if the buffer is placed.
   void adopt(BufferId buffer, const c10::Storage& storage);
   void release(BufferId buffer) { bound_[buffer] = {}; }
+  bool is_bound(BufferId buffer) const { return static_cast<bool>(bound_[buffer].storage); }
 
   const c10::Storage& storage(BufferId buffer) { return binding(buffer).storage; }
   char* address(BufferId buffer);

@@ -3,8 +3,10 @@
 #include <c10/core/StreamGuard.h>
 
 #include <algorithm>
+#include <list>
 #include <map>
 
+#include "engine/paged_storage.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -41,6 +43,7 @@ Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule,
       copied_in_.push_back(b);
       if (std::count(program.changed_buffers().begin(), program.changed_buffers().end(), b)) copied_out_.push_back(b);
     }
+    bind_resident_weights(plan, frame);
     const ReplayScope scope;
     capture(plan, schedule, frame);
     for (BufferId b = 0; b < std::ssize(buffers); ++b) {
@@ -49,6 +52,18 @@ Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule,
       copied_out_.push_back(b);
     }
   });
+}
+
+void Graph::bind_resident_weights(const Plan& plan, Frame& frame) {
+  for (size_t step = 0; step < plan.steps.size(); ++step) {
+    for (BufferId b : program_.paged_weights(step)) {
+      if (plan.steps[step].on_host || frame.is_bound(b)) continue;
+      char* home = home_of(program_.sources()[b]);
+      TORCH_CHECK(home, "a weight left the device while its graph was captured");
+      frame.bind(b, borrow(device_, home, plan.tape.buffers[b].bytes));
+      resident_.emplace_back(b, home);
+    }
+  }
 }
 
 void Graph::note_address(BufferId buffer, Frame& frame) { addresses_[buffer] = frame.address(buffer); }
@@ -104,13 +119,20 @@ cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t 
 
 bool Graph::accepts(std::span<const Input> inputs) const {
   return std::all_of(in_place_.begin(), in_place_.end(),
-                     [&](const auto& input) { return inputs[input.first].address() == input.second; });
+                     [&](const auto& input) { return inputs[input.first].address() == input.second; }) &&
+         std::all_of(resident_.begin(), resident_.end(),
+                     [&](const auto& weight) { return home_of(program_.sources()[weight.first]) == weight.second; });
 }
 
 Outcome Graph::run(Frame& frame) const {
   cuda::Stream stream = current_stream(device_);
   lanes_.begin_turn(stream);
   Outcome outcome = program_.guard(frame, [&](size_t& step) {
+    std::list<Lease> leases;
+    for (const auto& [b, home] : resident_) {
+      std::shared_ptr<PagedWeight> weight = paged_weight(program_.sources()[b]);
+      TORCH_CHECK(weight && leases.emplace_back(std::move(weight)).address() == home, "a weight has moved");
+    }
     for (BufferId b : copied_in_)
       cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);
     frame.place(addresses_);

@@ -15,11 +15,12 @@ struct Uncapturable {
 class Graph {
  public:
   // Runs nothing. An input is read at its present address if `in_place` says so, and is copied in and out otherwise.
-  // `plan` is the program's, with any further steps marked for the host. Throws Uncapturable.
+  // `plan` is the program's, with any further steps marked for the host, such as those whose weights are streamed.
+  // Throws Uncapturable.
   Graph(const Program& program, const Plan& plan, const Schedule& schedule, std::span<const Input> inputs,
         const std::vector<bool>& in_place, MemoryPools& pools);
 
-  // True if the inputs that are read in place are where they were.
+  // True if the inputs that are read in place, and the weights under a budget, are where they were.
   bool accepts(std::span<const Input> inputs) const;
 
   // Leaves the outputs in the frame, in memory of their own.
@@ -33,6 +34,7 @@ class Graph {
 
   void capture(const Plan& plan, const Schedule& schedule, Frame& frame);
   cuda::Graph capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame);
+  void bind_resident_weights(const Plan& plan, Frame& frame);
   void note_address(BufferId buffer, Frame& frame);
   void collect(Frame& frame, cuda::Stream stream) const;
 
@@ -43,6 +45,7 @@ class Graph {
   std::vector<Segment> segments_;
   std::vector<char*> addresses_;  // by buffer: where in the pool the host needs to find it
   std::vector<std::pair<BufferId, char*>> in_place_;
+  std::vector<std::pair<BufferId, char*>> resident_;  // the weights under a budget that the graphs read
   std::vector<BufferId> copied_in_;
   std::vector<BufferId> copied_out_;
 };

@@ -64,16 +64,6 @@ at::Tensor old_bytes(const at::Tensor& tensor) {
   return at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
 }
 
-// The view that `like` is of its storage, but of `bytes`.
-at::Tensor view_like(const at::Tensor& like, const at::Tensor& bytes) {
-  const c10::InferenceMode mode(like.is_inference());
-  at::Tensor view = at::empty({0}, bytes.options().dtype(like.dtype()));
-  view.set_(bytes.storage(), like.storage_offset(), like.sizes(), like.strides());
-  view._set_conj(like.is_conj());
-  view._set_neg(like.is_neg());
-  return view;
-}
-
 // Copies a row of values to `to`, from its element `first` on, counted in the order of a contiguous tensor.
 void copy_elements(const at::Tensor& to, int64_t first, const at::Tensor& values) {
   if (to.is_contiguous()) {
@@ -113,14 +103,16 @@ std::optional<c10::Stream> stream_for(const at::Tensor& tensor) {
   return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
 }
 
+bool is_laid_out_as(const StoredTensor& stored, const at::Tensor& tensor) {
+  return tensor.is_contiguous() && tensor.scalar_type() == type_of(stored) && !tensor.is_conj() && !tensor.is_neg();
+}
+
 weights::Transfer transfer(const StoredTensor& stored, const at::Tensor& to) {
   const Type type = type_of(stored);
   if (at::has_internal_overlap(to) == at::MemOverlap::Yes) {
     stored.fail("the model's tensor is an expanded one, which cannot hold a value for each element");
   }
-  if (to.is_cpu() && to.is_contiguous() && to.scalar_type() == type && !to.is_conj() && !to.is_neg()) {
-    return {&stored, static_cast<char*>(to.data_ptr())};
-  }
+  if (to.is_cpu() && is_laid_out_as(stored, to)) return {&stored, static_cast<char*>(to.data_ptr())};
   return {&stored, nullptr, [to, type, stream = stream_for(to)](uint64_t first, std::span<char> piece) {
             const c10::InferenceMode mode;
             const c10::OptionalStreamGuard guard(stream);
@@ -168,19 +160,32 @@ std::vector<at::Tensor> allocate_like(std::span<const at::Tensor> tensors, std::
     const at::Tensor& old = tensors[i];
     Renewal& renewal = renewals[slots[i].storage];
     if (sources[i].fate == Fate::Untied) {
-      loaded[i] = view_like(old, new_bytes(old, device_for(old)));
+      loaded[i] = view_like(old, new_bytes(old, device_for(old)).storage());
     } else if (renewal.needed && sources[i].fate != Fate::Unfilled) {
       if (!renewal.bytes.defined()) {
         renewal.bytes = new_bytes(old, device_for(old));
         if (renewal.keeps_values) renewal.bytes.copy_(old_bytes(old));
       }
-      loaded[i] = view_like(old, renewal.bytes);
+      loaded[i] = view_like(old, renewal.bytes.storage());
     }
   }
   return loaded;
 }
 
 }  // namespace
+
+at::Tensor view_like(const at::Tensor& like, const c10::Storage& storage) {
+  const c10::InferenceMode mode(like.is_inference());
+  at::Tensor view = make_tensor(storage, 0, layout_of(like));
+  view._set_conj(like.is_conj());
+  view._set_neg(like.is_neg());
+  return view;
+}
+
+bool is_stored_verbatim(const at::Tensor& tensor, const weights::Source& source) {
+  return source.tensor && !source.overlaps && is_laid_out_as(*source.tensor, tensor) &&
+         tensor.storage().nbytes() == source.tensor->bytes;
+}
 
 void describe_tensor(const at::Tensor& tensor, weights::Slot& slot) {
   slot.has_values = !tensor.is_meta();
@@ -197,7 +202,7 @@ std::vector<at::Tensor> load_tensors(std::span<const at::Tensor> tensors, std::s
   std::vector<weights::Transfer> transfers;
   std::map<c10::DeviceIndex, c10::Stream> streams;
   for (size_t i = 0; i < loaded.size(); ++i) {
-    if (!sources[i].tensor) continue;
+    if (!sources[i].tensor || (options.skip_verbatim && is_stored_verbatim(loaded[i], sources[i]))) continue;
     transfers.push_back(transfer(*sources[i].tensor, loaded[i]));
     if (const auto stream = stream_for(loaded[i])) streams.emplace(stream->device_index(), *stream);
   }

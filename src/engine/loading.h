@@ -19,12 +19,19 @@ struct LoadOptions {
   at::Tensor ring;                 // bytes on the host, pinned if that is of use
   int threads = 1;
   weights::Progress progress;
+  bool skip_verbatim = false;  // such tensors get a storage but no values, since they are to be read from the file
 };
+
+// True if the stored bytes are exactly those of the tensor's whole storage.
+bool is_stored_verbatim(const at::Tensor& tensor, const weights::Source& source);
 
 // What each tensor is to become, laid out as it is and over new storages that are shared as the old ones are.
 // Undefined for one that stays as it is. The given tensors are only read.
 std::vector<at::Tensor> load_tensors(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
                                      std::span<const weights::Source> sources, const LoadOptions& options);
+
+// The view that `like` is of its own storage, but of this one.
+at::Tensor view_like(const at::Tensor& like, const c10::Storage& storage);
 
 // `tensor.data = contents`, but also to and from the meta device. The two must be strided, and alike in being
 // inference tensors or not.

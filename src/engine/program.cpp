@@ -1,8 +1,12 @@
 #include "engine/program.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
+#include <list>
 
 #include "engine/lowering.h"
+#include "engine/paged_storage.h"
 #include "engine/tensors.h"
 #include "tape/add_once.h"
 
@@ -13,10 +17,11 @@ std::string summary_of(const std::exception& error) {
   return text.substr(0, text.find('\n'));
 }
 
-Program::Program(Recording recording, PlanOptions options) : recording_(std::move(recording)) {
+Program::Program(Recording recording, PlanOptions options, std::string not_to_fuse)
+    : recording_(std::move(recording)), fusion_problem_(std::move(not_to_fuse)) {
   const ReplayScope scope;
   try {
-    options.lower = lower;
+    if (fusion_problem_.empty()) options.lower = lower;
     compile(options);
   } catch (const cuda::Error& error) {
     fusion_problem_ = summary_of(error);
@@ -26,6 +31,7 @@ Program::Program(Recording recording, PlanOptions options) : recording_(std::mov
   recording_.tape = {};
   run_prologue();
   find_effects();
+  find_paged_weights();
 }
 
 void Program::compile(const PlanOptions& options) {
@@ -80,6 +86,16 @@ void Program::find_effects() {
   }
 }
 
+void Program::find_paged_weights() {
+  for (const Step& step : plan_.steps) {
+    paged_.emplace_back();
+    for (BufferId b : step.reads(plan_.tape)) {
+      if (plan_.tape.buffers[b].kind == Buffer::Kind::State && paged_weight(recording_.sources[b]))
+        add_once(paged_.back(), b);
+    }
+  }
+}
+
 void Program::wait() const { std::for_each(accelerators_.begin(), accelerators_.end(), synchronize); }
 
 bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
@@ -96,6 +112,23 @@ bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
 }
 
 bool Program::run_step(size_t step, Frame& frame) const {
+  if (paged_[step].empty()) return launch_step(step, frame);
+  std::list<Lease> leases;
+  std::vector<BufferId> bound;
+  const auto unbind = c10::make_scope_exit([&] {
+    for (BufferId b : bound) frame.release(b);
+  });
+  for (BufferId b : paged_[step]) {
+    std::shared_ptr<PagedWeight> weight = frame.is_bound(b) ? nullptr : paged_weight(recording_.sources[b]);
+    if (!weight) continue;
+    const Buffer& buffer = plan_.tape.buffers[b];
+    frame.bind(b, borrow(buffer.device, leases.emplace_back(std::move(weight)).address(), buffer.bytes));
+    bound.push_back(b);
+  }
+  return launch_step(step, frame);
+}
+
+bool Program::launch_step(size_t step, Frame& frame) const {
   if (kernel_of_[step] < 0) return run_op(plan_.tape.ops[plan_.steps[step].op], frame);
   kernels_[kernel_of_[step]].run(frame);
   return true;

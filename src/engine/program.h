@@ -32,7 +32,8 @@ struct Outcome {
 // A recording, planned and compiled. It does not change, so any number of threads may run it.
 class Program {
  public:
-  Program(Recording recording, PlanOptions options);
+  // With a reason `not_to_fuse`, it has only ATen's kernels.
+  Program(Recording recording, PlanOptions options, std::string not_to_fuse = "");
 
   Frame frame(std::span<const Input> inputs) const { return {plan_.tape, recording_.sources, inputs}; }
 
@@ -43,7 +44,11 @@ class Program {
   // A divergence or an error is undone. An error that comes after a write that was not saved is thrown on.
   Outcome guard(Frame& frame, c10::function_ref<bool(size_t&)> body) const;
 
+  // It brings the step's paged weights to the device, except for those that the frame has bound.
   bool run_step(size_t step, Frame& frame) const;
+
+  // The weights under a budget that a step reads.
+  const std::vector<BufferId>& paged_weights(size_t step) const { return paged_[step]; }
 
   // Until its devices have done all that this thread's streams hold.
   void wait() const;
@@ -67,11 +72,14 @@ class Program {
   void compile(const PlanOptions& options);
   void run_prologue();
   void find_effects();
+  void find_paged_weights();
+  bool launch_step(size_t step, Frame& frame) const;
 
   Recording recording_;  // without its tape, which is in the plan
   Plan plan_;
   std::vector<ReadyKernel> kernels_;
-  std::vector<int> kernel_of_;  // by step
+  std::vector<int> kernel_of_;                // by step
+  std::vector<std::vector<BufferId>> paged_;  // by step
   std::vector<Device> accelerators_;
   std::vector<BufferId> changed_;        // inputs and state that it writes
   std::vector<BufferId> changed_early_;  // those that it writes before its last host read

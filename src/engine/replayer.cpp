@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "engine/exactness.h"
 #include "engine/graph.h"
+#include "engine/paged_storage.h"
 #include "engine/rehearsal.h"
 #include "engine/tensors.h"
 
@@ -23,11 +25,18 @@ constexpr int64_t kRunsThatRepayCapture = 32;
 // it is left out for the small plans of which a model can have hundreds.
 constexpr int64_t kLargeScratch = 1 << 20;
 
+Program make_program(Recording recording, const PlanOptions& options, Residency* residency) {
+  const bool has_room = !residency || residency->budget().make_room(trial_bytes(recording.tape), 0);
+  return {std::move(recording), options, has_room ? "" : "the budget has no room to check the fused kernels"};
+}
+
 }  // namespace
 
 Replayer::Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
-                   std::shared_ptr<MemoryPools> pools)
-    : program_(std::move(recording), options), pools_(std::move(pools)) {
+                   std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency)
+    : residency_(std::move(residency)),
+      program_(make_program(std::move(recording), options, residency_.get())),
+      pools_(std::move(pools)) {
   note_addresses(inputs);
   // Another thread may run the program on another stream, and must find its constants there.
   program_.wait();
@@ -42,6 +51,40 @@ bool Replayer::caller_is_capturing(Device device) {
 void Replayer::note_addresses(std::span<const Input> inputs) {
   last_addresses_.clear();
   for (const Input& input : inputs) last_addresses_.push_back(input.address());
+}
+
+// A rehearsal keeps its results, and the state from before and after, while the call runs again.
+bool Replayer::make_room_to_rehearse() const {
+  if (!residency_) return true;
+  const Plan& plan = program_.plan();
+  int64_t kept = 0;
+  for (const Buffer& buffer : plan.tape.buffers) kept += buffer.escapes ? buffer.bytes : 0;
+  for (BufferId b : program_.changed_buffers()) kept += 2 * plan.tape.buffers[b].bytes;
+  return residency_->budget().make_room(peak_scratch(plan), kept + kept / 8);
+}
+
+Plan Replayer::plan_to_capture() const {
+  Plan plan = program_.plan();
+  bool changed = false;
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const std::vector<BufferId>& weights = program_.paged_weights(i);
+    const bool streams =
+        std::any_of(weights.begin(), weights.end(), [&](BufferId b) { return !home_of(program_.sources()[b]); });
+    if (!streams && !std::count(uncapturable_.begin(), uncapturable_.end(), plan.tape.ops[plan.steps[i].op].name))
+      continue;
+    plan.steps[i].on_host = changed = true;
+  }
+  if (changed) reschedule(plan, kLanes);
+  return plan;
+}
+
+// The pool's memory is taken from the weights, which is worth it only while few steps wait for an upload.
+bool Replayer::budget_allows_graph() {
+  if (!residency_) return true;
+  const std::vector<Step> steps = plan_to_capture().steps;
+  const auto on_host = std::count_if(steps.begin(), steps.end(), [](const Step& step) { return step.on_host; });
+  claim_ = on_host * 4 <= std::ssize(steps) ? residency_->budget().claim_for_graphs() : nullptr;
+  return claim_ != nullptr;
 }
 
 Outcome Replayer::run(Frame& frame) {
@@ -70,15 +113,20 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
   const Plan& plan = program_.plan();
   double best = 0;
   try {
+    if (!make_room_to_rehearse()) {
+      device_time_ = 1;  // unknown, and not to be tuned again
+      return {};
+    }
     Rehearsal reference(program_, inputs, by_steps);
     if (!reference.outcome().done()) return reference.outcome();
     best = reference.time(by_steps);
     // Where a graph is sure to pay, times do not decide: other work on the device can stretch any of them.
     const bool sure = is_launch_bound(plan);
-    if (plan.steps.size() >= kFewestSteps && (sure || best < kLongStep * static_cast<double>(plan.steps.size()))) {
+    if (plan.steps.size() >= kFewestSteps && (sure || best < kLongStep * static_cast<double>(plan.steps.size())) &&
+        budget_allows_graph()) {
       reference.move_outputs_to_host();
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
-      const bool branches = lanes_used(plan.parallel) > 1;
+      const bool branches = lanes_used(plan.parallel) > 1 && !residency_;  // each stream has a workspace
       for (int parallel = 0; parallel <= static_cast<int>(branches); ++parallel) {
         std::unique_ptr<Graph> graph = checked_graph(parallel != 0, inputs, reference);
         const double time = reference.time([&](Frame& frame) { return graph->run(frame); });
@@ -93,6 +141,7 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
     graph_problem_ = summary_of(error);
   }
   uses_graph_ = graph_ != nullptr;
+  if (!graph_) claim_.reset();
   device_time_ = best;
   return {};
 }
@@ -105,7 +154,7 @@ std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, std::span<const In
     in_place.push_back(is_kept && inputs[b].address() == last_addresses_[b]);
   }
   for (int attempt = 0;; ++attempt) {
-    const Plan& plan = adjusted_plan_ ? *adjusted_plan_ : program_.plan();
+    const Plan plan = plan_to_capture();
     try {
       auto graph =
           std::make_unique<Graph>(program_, plan, parallel ? plan.parallel : plan.serial, inputs, in_place, *pools_);
@@ -115,10 +164,7 @@ std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, std::span<const In
     } catch (const Uncapturable& failure) {
       const std::string name = plan.tape.ops[plan.steps[failure.step].op].name;
       TORCH_CHECK(attempt < kMostUncapturable, name, " cannot be captured: ", failure.error);
-      Plan adjusted = plan;
-      for (Step& step : adjusted.steps) step.on_host |= plan.tape.ops[step.op].name == name;
-      reschedule(adjusted, kLanes);
-      adjusted_plan_ = std::move(adjusted);
+      uncapturable_.push_back(name);
     }
   }
 }
@@ -127,6 +173,12 @@ void Replayer::recapture(std::span<const Input> inputs) {
   patience_ = graph_runs_ >= kRunsThatRepayCapture ? 2 : patience_ * 4;
   misses_ = graph_runs_ = 0;
   try {
+    if (!make_room_to_rehearse() || !budget_allows_graph()) {
+      graph_.reset();
+      claim_.reset();
+      uses_graph_ = false;
+      return;
+    }
     Rehearsal reference(program_, inputs, [&](Frame& frame) { return program_.run(frame); });
     if (!reference.outcome().done()) return;
     reference.move_outputs_to_host();

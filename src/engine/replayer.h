@@ -10,17 +10,21 @@ namespace respool {
 
 class Graph;
 class Rehearsal;
+class Residency;
 
 // Runs a program in the fastest way that was found to give its bits: step by step, or as CUDA graphs on one stream
 // or several. Call it without the GIL.
 class Replayer {
  public:
   Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
-           std::shared_ptr<MemoryPools> pools);
+           std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency = nullptr);
   ~Replayer();
 
   // The first run on CUDA also captures, checks and times the graphs.
   Outcome run(Frame& frame);
+
+  // Under a budget, frees what a rehearsal takes. False if the budget does not have that much.
+  bool make_room_to_rehearse() const;
 
   const Program& program() const { return program_; }
   bool uses_graph() const { return uses_graph_; }
@@ -35,9 +39,12 @@ class Replayer {
  private:
   Outcome tune(std::span<const Input> inputs);
   std::unique_ptr<Graph> checked_graph(bool parallel, std::span<const Input> inputs, Rehearsal& reference);
+  Plan plan_to_capture() const;
+  bool budget_allows_graph();
   void recapture(std::span<const Input> inputs);
   void note_addresses(std::span<const Input> inputs);
 
+  std::shared_ptr<Residency> residency_;  // null without a budget
   Program program_;
   std::shared_ptr<MemoryPools> pools_;
   std::atomic<bool> uses_graph_ = false;
@@ -46,7 +53,8 @@ class Replayer {
 
   // The rest is guarded by the mutex of the device's lanes.
   std::unique_ptr<Graph> graph_;
-  std::optional<Plan> adjusted_plan_;  // with the steps that could not be captured on the host
+  std::shared_ptr<void> claim_;            // on the budget, for the graph's pool
+  std::vector<std::string> uncapturable_;  // ops
   bool parallel_ = false;
   std::vector<char*> last_addresses_;  // of the inputs
   int64_t graph_runs_ = 0;             // since the capture

@@ -121,6 +121,19 @@ Op shape_form(const Candidate& candidate, bool widen) {
   return op;
 }
 
+int64_t trial_bytes(const Tape& tape) {
+  constexpr int64_t kTensorsAtOnce = 6;        // the samples, both results, and what comparing them takes
+  constexpr int64_t kForElements = 256 << 10;  // on the CPU; on a GPU they are within the margin of a budget
+  int64_t largest = 0;
+  for (const Op& op : tape.ops) {
+    const std::string_view name = std::string_view(op.name).substr(0, op.name.find('.'));
+    if (op.args.empty() || !find_row_formula(name)) continue;
+    const View& input = op.args[0];
+    largest = std::max(largest, input.end_byte() * (is_half(input.dtype) && input.numel() < kEnoughToShow ? 2 : 1));
+  }
+  return std::max(kForElements, kTensorsAtOnce * largest);
+}
+
 std::unique_ptr<Trial> make_shape_trial() { return std::make_unique<ShapeTrial>(); }
 
 }  // namespace respool

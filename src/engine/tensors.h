@@ -29,8 +29,11 @@ c10::Storage allocate(Device device, int64_t bytes);
 // A storage over memory that someone else owns.
 c10::Storage borrow(Device device, char* address, int64_t bytes);
 
-// The address of a storage's bytes, without counting as a write to it.
-inline char* address_of(const c10::StorageImpl& storage) { return static_cast<char*>(storage.data_ptr().get()); }
+// A storage's pointer, without torch's checks and without counting as a write to it.
+inline c10::DataPtr& pointer_of(const c10::StorageImpl& storage) {
+  return const_cast<c10::StorageImpl&>(storage)._mutable_data_ptr_no_checks();
+}
+inline char* address_of(const c10::StorageImpl& storage) { return static_cast<char*>(pointer_of(storage).get()); }
 
 bool same_bits(const at::Tensor& a, const at::Tensor& b);
 

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "bindings/python.h"
+#include "engine/residency.h"
+
+namespace respool {
+
+// The budget of one model or pipeline, and what its calls need from Python.
+class ModelBudget {
+ public:
+  // `front` is a respool._budget.Budget, which holds no model alive.
+  ModelBudget(std::shared_ptr<Residency> residency, py::object front)
+      : residency_(std::move(residency)), front_(std::move(front)) {}
+
+  const std::shared_ptr<Residency>& residency() const { return residency_; }
+  const py::object& front() const { return front_; }
+
+  // Raises or warns if the budget is less than that.
+  void check(const py::handle& module, const stream::Minimum& minimum) const;
+
+  // Outermost calls take turns, so that only one has activations.
+  std::mutex turn;
+  std::atomic<std::thread::id> caller;
+
+ private:
+  std::shared_ptr<Residency> residency_;
+  py::object front_;
+};
+
+void add_budget_type(py::module_& module);
+
+}  // namespace respool

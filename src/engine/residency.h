@@ -1,0 +1,33 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "stream/budget.h"
+
+namespace respool {
+
+// What only tests change.
+struct TestSettings {
+  stream::LinkFaults faults;  // on the CPU
+  bool reads_driver = true;   // whose figures are of no use while other tests share the GPU
+};
+
+// A budget on one of torch's devices. It lives as long as any of its weights.
+class Residency {
+ public:
+  // The device is the CPU or a CUDA device with its index.
+  Residency(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings);
+
+  c10::Device device() const { return device_; }
+  stream::Budget& budget() { return budget_; }
+  stream::Pager& pager() { return budget_.pager(); }
+
+  // This thread's stream. Throws if it is being captured, since a graph would keep a weight's address.
+  stream::Queue queue() const;
+
+ private:
+  c10::Device device_;
+  stream::Budget budget_;
+};
+
+}  // namespace respool

@@ -1,0 +1,95 @@
+#include "engine/weight_watch.h"
+
+#include <ATen/record_function.h>
+
+#include <list>
+
+#include "engine/op_rules.h"
+#include "engine/paged_storage.h"
+#include "engine/program.h"
+#include "engine/tensor_arguments.h"
+#include "tape/names.h"
+
+namespace respool {
+namespace {
+
+struct OpWeights final : at::ObserverContext {
+  std::list<Exposure> exposures;
+};
+
+// False where an op of ATen's only looks at the argument's shape, or views it. One that may have to copy, as `to`
+// does, calls another op for that.
+bool touches_values(const c10::OperatorHandle& handle, size_t position) {
+  if (!handle.operator_name().name.starts_with("aten::")) return true;
+  const std::string_view name = base_name(handle);
+  if (name.ends_with("_like") || name.starts_with("new_") || name.starts_with("sym_") ||
+      is_one_of(name, {"_has_compatible_shallow_copy_type", "result_type", "is_same_size", "is_set_to", "set_",
+                       "set_data", "requires_grad_", "record_stream", "_unsafe_view"})) {
+    return false;
+  }
+  const c10::AliasInfo* alias = handle.schema().arguments()[position].alias_info();
+  return !alias || (alias->isWrite() && (!handle.hasTag(at::Tag::inplace_view) || name.starts_with("resize")));
+}
+
+// The rows of a matmul, or the pixels of a convolution.
+double reuse_of(const at::Tensor& weight, int64_t largest_activation) {
+  return weight.dim() < 2
+             ? 1
+             : std::max(1.0, static_cast<double>(largest_activation) / static_cast<double>(weight.size(1)));
+}
+
+// Torch swallows what an observer throws. A weight that cannot be had stays sealed, and the op raises the cause.
+std::unique_ptr<at::ObserverContext> bring_weights(const at::RecordFunction& function) {
+  bool has_weights = false;
+  int64_t largest_activation = 0;
+  for (const c10::IValue& value : function.inputs()) {
+    for_each_dense_tensor(value, [&](const at::Tensor& tensor) {
+      has_weights |= is_paged(tensor);
+      if (is_paged(tensor) || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return;
+      largest_activation = std::max(largest_activation, tensor.numel());
+    });
+  }
+  const std::optional<c10::OperatorName> name = has_weights ? function.operator_name() : std::nullopt;
+  const std::optional<c10::OperatorHandle> handle =
+      name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  if (!handle || function.inputs().size() < handle->schema().arguments().size()) return nullptr;
+
+  // A boxed call shows its whole stack.
+  const c10::ArrayRef<c10::IValue> arguments(function.inputs().end() - handle->schema().arguments().size(),
+                                             function.inputs().end());
+  auto weights = std::make_unique<OpWeights>();
+  for (size_t position = 0; position < arguments.size(); ++position) {
+    for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      if (!is_paged(tensor) || !touches_values(*handle, position)) return;
+      try {
+        weights->exposures.emplace_back(tensor.storage(), writes_argument(*handle, arguments, position),
+                                        reuse_of(tensor, largest_activation));
+      } catch (const std::exception& error) {
+        seal_with_error(*tensor.storage().unsafeGetStorageImpl(), summary_of(error));
+      }
+    });
+  }
+  return weights;
+}
+
+void release_weights(const at::RecordFunction&, at::ObserverContext* weights) {
+  if (weights) static_cast<OpWeights*>(weights)->exposures.clear();
+}
+
+}  // namespace
+
+void count_watched_weights(int change) {
+  static std::mutex mutex;
+  static int64_t count = 0;
+  static at::CallbackHandle callback = 0;
+  const std::lock_guard lock(mutex);
+  if (count == 0) {
+    callback = at::addGlobalCallback(at::RecordFunctionCallback(bring_weights, release_weights)
+                                         .needsInputs(true)
+                                         .scopes({at::RecordScope::FUNCTION}));
+  }
+  count += change;
+  if (count == 0) at::removeCallback(callback);
+}
+
+}  // namespace respool

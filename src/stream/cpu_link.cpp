@@ -1,0 +1,73 @@
+#include <atomic>
+#include <cstring>
+
+#include "stream/link.h"
+#include "stream/pages.h"
+#include "stream/workers.h"
+
+namespace respool::stream {
+namespace {
+
+// An op on the CPU is over when it returns, so only uploads have marks.
+class CpuLink final : public Link {
+ public:
+  CpuLink(int64_t most_bytes, LinkFaults faults) : arena_(most_bytes), faults_(faults) { arena_.limit_access(0); }
+
+  char* arena() const override { return arena_.data(); }
+  int64_t granule() const override { return 1; }
+
+  int64_t resize(int64_t bytes) override {
+    bytes = std::min(bytes, arena_.size());
+    const int64_t end = round_up(bytes, Pages::page_size());
+    arena_.discard(end);
+    arena_.limit_access(end);
+    return bytes;
+  }
+
+  bool pin(char*, int64_t bytes) override {
+    if ((pinned_ += bytes) <= faults_.pin_limit) return true;
+    pinned_ -= bytes;
+    return false;
+  }
+
+  void unpin(char*, int64_t bytes) override { pinned_ -= bytes; }
+
+  Mark upload(char* to, const char* from, int64_t bytes) override {
+    auto done = std::make_shared<std::atomic<bool>>(false);
+    copier_.post([=, delay = faults_.delay](int) {
+      if (delay.count() > 0) {
+        std::memset(to, 0xff, bytes);
+        std::this_thread::sleep_for(delay);
+      }
+      std::memcpy(to, from, bytes);
+      *done = true;
+      done->notify_all();
+    });
+    return done;
+  }
+
+  Mark move(char* to, const char* from, int64_t bytes) override { return upload(to, from, bytes); }
+  void download(char* to, const char* from, int64_t bytes, Queue) override { std::memcpy(to, from, bytes); }
+
+  Mark mark(Queue) override { return nullptr; }
+  void delay_uploads(const Mark&) override {}
+  void delay_queue(Queue, const Mark& until) override { wait(until); }
+
+  void wait(const Mark& mark) override {
+    if (mark) static_cast<std::atomic<bool>*>(mark.get())->wait(false);
+  }
+
+ private:
+  Pages arena_;
+  LinkFaults faults_;
+  std::atomic<int64_t> pinned_ = 0;
+  Workers copier_{1};
+};
+
+}  // namespace
+
+std::unique_ptr<Link> make_cpu_link(int64_t most_bytes, LinkFaults faults) {
+  return std::make_unique<CpuLink>(most_bytes, faults);
+}
+
+}  // namespace respool::stream

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstring>
+#include <memory>
+
+#include "stream/pages.h"
+#include "weights/format.h"
+
+namespace respool::stream {
+
+// A weight's bytes off the device: in pages of their own, in a checkpoint, or in both. The file is never written.
+class HostCopy {
+ public:
+  // Without `stored`, the caller fills it through `overwrite`. Wherever the weight lies, its address is `skew` bytes
+  // past an aligned one, since kernels go by that.
+  HostCopy(int64_t bytes, int64_t skew, std::shared_ptr<const weights::StoredTensor> stored = nullptr)
+      : pages_(skew + bytes), bytes_(bytes), skew_(skew), stored_(std::move(stored)) {}
+
+  int64_t bytes() const { return bytes_; }
+  int64_t skew() const { return skew_; }
+  const Pages& pages() const { return pages_; }
+  // The same for as long as this lives. The bytes are there if it is in memory.
+  char* address() const { return pages_.data() + skew_; }
+  bool is_in_memory() const { return !stored_ || cached_; }
+
+  void read(int64_t first, int64_t count, char* to) const {
+    if (!is_in_memory()) return stored_->read(first, count, to);
+    std::memcpy(to, address() + first, count);
+  }
+
+  void cache() {
+    if (!is_in_memory()) stored_->read(0, bytes_, address());
+    cached_ = true;
+  }
+
+  // Frees the memory if the file has the same bytes.
+  void uncache() {
+    if (stored_) pages_.discard();
+    cached_ = false;
+  }
+
+  // For a caller that changes some of the bytes, or all of them. The file no longer counts.
+  char* edit() {
+    cache();
+    return overwrite();
+  }
+  char* overwrite() {
+    stored_.reset();
+    return address();
+  }
+
+ private:
+  Pages pages_;
+  int64_t bytes_;
+  int64_t skew_;
+  std::shared_ptr<const weights::StoredTensor> stored_;
+  bool cached_ = false;
+};
+
+}  // namespace respool::stream

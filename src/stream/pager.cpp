@@ -1,0 +1,258 @@
+#include "stream/pager.h"
+
+#include <utility>
+
+#include "tape/add_once.h"
+#include "weights/error.h"
+
+namespace respool::stream {
+namespace {
+
+// As torch's allocator aligns.
+constexpr int64_t kWeightAlignment = 512;
+
+}  // namespace
+
+Pager::Pager(std::unique_ptr<Link> link, int64_t pin_limit, Spill spill)
+    : link_(std::move(link)),
+      pin_limit_(pin_limit),
+      spill_(std::move(spill)),
+      uploader_(std::make_unique<Uploader>(*link_, pin_limit)) {}
+
+WeightId Pager::add(std::shared_ptr<HostCopy> host) {
+  const std::lock_guard lock(mutex_);
+  if (unused_ids_.empty()) {
+    unused_ids_.push_back(static_cast<WeightId>(weights_.size()));
+    weights_.emplace_back();
+  }
+  const WeightId id = unused_ids_.back();
+  unused_ids_.pop_back();
+  weights_[id].footprint = round_up(host->skew() + host->bytes(), kWeightAlignment);
+  usage_.weights += host->bytes();
+  weights_[id].host = std::move(host);
+  forecast_.note(id);
+  smallest_arena_ = considered_.first = -1;
+  return id;
+}
+
+void Pager::remove(WeightId id) {
+  const std::lock_guard lock(mutex_);
+  Weight& weight = weights_[id];
+  drop(weight);
+  link_->wait(weight.sent);
+  unpin(weight);
+  usage_.weights -= weight.host->bytes();
+  if (weight.home) usage_.resident -= weight.host->bytes();
+  weight = {};
+  unused_ids_.push_back(id);
+  smallest_arena_ = considered_.first = -1;
+}
+
+char* Pager::acquire(WeightId id, Queue queue, double reuse) {
+  const std::lock_guard lock(mutex_);
+  Weight& weight = weights_[id];
+  add_once(queues_, queue);
+  if (weight.holds == 0 && phase_ != Phase::Idle) note_use(id);
+  if (weight.holds == 0 && reuse > 0) weight.reuse = reuse;
+  if (!weight.place && !fetch(id, true)) spill(weight, queue);
+  hold(weight);
+  try {
+    prefetch();
+    if (weight.ready_for != queue) link_->delay_queue(queue, weight.upload->issued());
+  } catch (...) {
+    let_go(weight);
+    if (weight.holds == 0) drop(weight);
+    throw;
+  }
+  weight.ready_for = queue;
+  return weight.place + weight.host->skew();
+}
+
+void Pager::release(WeightId id, Queue queue, bool written) {
+  const std::lock_guard lock(mutex_);
+  Weight& weight = weights_[id];
+  let_go(weight);
+  if (weight.home) {
+    weight.edited |= written;
+    return;
+  }
+  if (written)
+    link_->download(weight.host->overwrite(), weight.place + weight.host->skew(), weight.host->bytes(), queue);
+  if (weight.done_on != queue) link_->delay_uploads(weight.done);
+  weight.done = link_->mark(queue);
+  weight.done_on = queue;
+  if (weight.spilled) link_->wait(weight.done);  // its memory goes back to the queue that allocated it
+  if (weight.holds > 0) return;
+  if (weight.spilled) drop(weight);
+  prefetch();
+}
+
+void Pager::hold(Weight& weight) {
+  ++holds_;
+  if (weight.holds++ > 0 || weight.home) return;
+  held_bytes_ += weight.footprint;
+  if (phase_ == Phase::Idle || held_bytes_ <= std::max(together_, weight.footprint)) return;
+  together_ = held_bytes_;
+  smallest_arena_ = considered_.first = -1;
+}
+
+void Pager::let_go(Weight& weight) {
+  --holds_;
+  if (--weight.holds == 0 && !weight.home) held_bytes_ -= weight.footprint;
+}
+
+void Pager::note_use(WeightId id) {
+  if (!forecast_.note(id)) prepare_anew();
+  weights_[id].last_use = forecast_.end() - 1;
+}
+
+void Pager::prepare_anew() {
+  prepared_until_ = 0;
+  for (Weight& weight : weights_) weight.next_use = -1;
+}
+
+// False if the ring has no room. Only a weight that is needed `now` displaces others that have been prepared.
+bool Pager::fetch(WeightId id, bool now) {
+  Weight& weight = weights_[id];
+  if (weight.home) {
+    start_upload(weight, weight.home);
+    return true;
+  }
+  const auto stays = [&](WeightId other) {
+    return weights_[other].holds > 0 || (!now && weights_[other].next_use >= forecast_.end());
+  };
+  const std::optional<int64_t> offset = ring_.find(weight.footprint, stays, now);
+  if (!offset) return false;
+  for (const WeightId other : ring_.occupants(*offset, weight.footprint)) {
+    // Otherwise it would be missing in its turn, and displace the next, and so on for ever.
+    if (weights_[other].next_use >= forecast_.end()) prepare_anew();
+    drop(weights_[other]);
+  }
+  if (phase_ == Phase::Calling) pin(weight);
+  start_upload(weight, ring_start_ + *offset);
+  ring_.put(id, *offset, weight.footprint);
+  return true;
+}
+
+void Pager::spill(Weight& weight, Queue queue) {
+  std::shared_ptr<char> memory = spill_(weight.footprint);
+  link_->delay_uploads(link_->mark(queue));  // the queue may still be using it for something else
+  start_upload(weight, memory.get());
+  weight.spilled = std::move(memory);
+  usage_.spilled += weight.host->bytes();
+}
+
+void Pager::start_upload(Weight& weight, char* place) {
+  weight.upload = uploader_->start(*weight.host, weight.pinned, place + weight.host->skew());
+  weight.place = place;
+  weight.ready_for.reset();
+  usage_.uploaded += weight.host->bytes();
+}
+
+void Pager::prefetch() {
+  if (phase_ == Phase::Idle) return;
+  const int64_t horizon = forecast_.end() + forecast_.period();
+  for (prepared_until_ = std::max(prepared_until_, forecast_.end()); prepared_until_ < horizon; ++prepared_until_) {
+    const WeightId id = forecast_.at(prepared_until_);
+    if (!weights_[id].host) continue;
+    if (!weights_[id].place && !fetch(id, false)) return;
+    weights_[id].next_use = prepared_until_;
+  }
+}
+
+// Forgets its copy on the device. Later uploads wait for its users.
+void Pager::drop(Weight& weight) {
+  if (!weight.place) return;
+  weight.sent = std::exchange(weight.upload, nullptr)->cancel();
+  link_->delay_uploads(std::exchange(weight.done, nullptr));
+  if (weight.spilled) {
+    link_->wait(weight.sent);
+    weight.spilled.reset();
+  } else if (!weight.home) {
+    ring_.remove(weight.place - ring_start_);
+  }
+  weight.place = nullptr;
+  weight.edited = false;
+}
+
+void Pager::write_back(Weight& weight) {
+  if (!weight.edited) return;
+  finish_work();
+  link_->download(weight.host->overwrite(), weight.place + weight.host->skew(), weight.host->bytes(), queues_[0]);
+  weight.edited = false;
+}
+
+void Pager::finish_work() {
+  for (Queue queue : queues_) link_->wait(link_->mark(queue));
+}
+
+void Pager::pin(Weight& weight) {
+  const Pages& pages = weight.host->pages();
+  if (weight.pinned || pinning_failed_ || pages.size() > pin_limit_ - uploader_->ring_bytes() - usage_.pinned) return;
+  try {
+    weight.host->cache();
+    weight.pinned = link_->pin(pages.data(), pages.size());
+  } catch (const weights::Error&) {  // its upload fails in the same way, and is reported if the weight is used
+  }
+  pinning_failed_ = !weight.pinned;
+  if (weight.pinned) usage_.pinned += pages.size();
+  if (!weight.pinned) weight.host->uncache();
+}
+
+// It must have no upload that is being issued.
+void Pager::unpin(Weight& weight) {
+  if (!weight.pinned) return;
+  link_->wait(weight.upload ? weight.upload->issued() : weight.sent);
+  link_->unpin(weight.host->pages().data(), weight.host->pages().size());
+  usage_.pinned -= weight.host->pages().size();
+  weight.pinned = false;
+  weight.host->uncache();
+}
+
+char* Pager::home_of(WeightId id) const {
+  const std::lock_guard lock(mutex_);
+  return weights_[id].home ? weights_[id].home + weights_[id].host->skew() : nullptr;
+}
+
+void Pager::hand_over(WeightId id) {
+  const std::lock_guard lock(mutex_);
+  Weight& weight = weights_[id];
+  write_back(weight);
+  if (weight.holds == 0) drop(weight);
+  link_->wait(weight.sent);
+  unpin(weight);
+}
+
+char* Pager::lend(WeightId id, bool device_will_do) {
+  const std::lock_guard lock(mutex_);
+  Weight& weight = weights_[id];
+  const bool is_home = weight.home && weight.place && weight.ready_for;
+  if (weight.holds > 0 || (device_will_do && is_home)) {
+    weight.edited |= is_home;
+    return weight.place + weight.host->skew();
+  }
+  write_back(weight);
+  drop(weight);
+  link_->wait(weight.sent);
+  return weight.host->edit();
+}
+
+void Pager::set_phase(Phase phase) {
+  const std::lock_guard lock(mutex_);
+  phase_ = phase;
+}
+
+int64_t Pager::position() const {
+  const std::lock_guard lock(mutex_);
+  return forecast_.end();
+}
+
+Pager::Usage Pager::usage() const {
+  const std::lock_guard lock(mutex_);
+  Usage usage = usage_;
+  usage.ring = ring_.bytes();
+  usage.pinned += uploader_->pinned_bytes();
+  return usage;
+}
+
+}  // namespace respool::stream

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <mutex>
+
+#include "stream/placement.h"
+#include "stream/ring.h"
+#include "stream/uploader.h"
+
+namespace respool::stream {
+
+// Brings weights to a device when they are needed, and before that if it can foresee it. Its arena holds the
+// resident weights and then the ring. Any thread may call it.
+class Pager {
+ public:
+  // Memory outside the arena, for an op whose weights do not fit in the ring together.
+  using Spill = std::function<std::shared_ptr<char>(int64_t bytes)>;
+
+  // Why a weight is used. Only calls teach the order and upload ahead.
+  enum class Phase : uint8_t { Idle, Probing, Calling };
+
+  struct Usage {
+    int64_t weights = 0;   // all of them
+    int64_t resident = 0;  // those with a place of their own
+    int64_t arena = 0;
+    int64_t ring = 0;  // of the arena
+    int64_t pinned = 0;
+    int64_t uploaded = 0;  // ever
+    int64_t spilled = 0;   // ever
+  };
+
+  Pager(std::unique_ptr<Link> link, int64_t pin_limit, Spill spill);
+
+  // The order of adding is the first guess at the order of use.
+  WeightId add(std::shared_ptr<HostCopy> host);
+  void remove(WeightId weight);
+
+  // The address at which `queue` finds the weight until it is released. `reuse` is roughly how often the op uses
+  // each element, or 0 if unknown.
+  char* acquire(WeightId weight, Queue queue, double reuse = 0);
+  void release(WeightId weight, Queue queue, bool written);
+
+  // Its address if it is resident, or null.
+  char* home_of(WeightId weight) const;
+  // Brings its host copy up to date and unpins it, so that it can pass to another owner.
+  void hand_over(WeightId weight);
+  // An address through which the weight can be read and written until its next use: on the device if it is there
+  // and `device_will_do`, else on the host.
+  char* lend(WeightId weight, bool device_will_do);
+
+  void set_phase(Phase phase);
+  // The count of uses so far.
+  int64_t position() const;
+
+  // The least that the arena can do with.
+  int64_t smallest_arena() const;
+
+  // Lays the arena out within `capacity`, for the weights that were used from position `since` on. If it is within
+  // that already, only for a gain. It waits for the device, and does nothing while a weight is held. Weights that
+  // are `giving_way` to another model are expected back, and stay pinned when they come.
+  void arrange(int64_t capacity, int64_t since, bool giving_way = false);
+  // Gives back the arena and all pinned memory, until the next `arrange`.
+  void close();
+
+  Usage usage() const;
+
+ private:
+  struct Weight {
+    std::shared_ptr<HostCopy> host;  // null once it is removed
+    int64_t footprint = 0;           // on the device
+    double reuse = 1;
+    int64_t last_use = -1;
+    int64_t next_use = -1;  // the latest that is expected and has been prepared for
+
+    char* home = nullptr;
+    char* place = nullptr;  // where it is or is arriving: at home, in the ring or spilled
+    std::shared_ptr<char> spilled;
+    std::shared_ptr<Upload> upload;
+    std::optional<Queue> ready_for;  // a queue that has waited for the upload
+    Mark sent;                       // the link has read the host copy
+    Mark done;                       // its last user is done with its place in the ring
+    Queue done_on = nullptr;
+
+    int holds = 0;
+    bool edited = false;  // at home, and not on the host
+    bool pinned = false;
+    bool gave_way = false;
+  };
+
+  struct Demand {
+    std::vector<WeightId> order;
+    std::vector<Candidate> candidates;
+  };
+
+  // In pager.cpp: what happens to one weight.
+  void hold(Weight& weight);
+  void let_go(Weight& weight);
+  void note_use(WeightId weight);
+  void prepare_anew();
+  bool fetch(WeightId weight, bool now);
+  void spill(Weight& weight, Queue queue);
+  void start_upload(Weight& weight, char* place);
+  void prefetch();
+  void drop(Weight& weight);
+  void write_back(Weight& weight);
+  void pin(Weight& weight);
+  void unpin(Weight& weight);
+  void finish_work();
+
+  // In arrange.cpp: the layout of the arena.
+  Demand demand_since(int64_t since) const;
+  void lay_out(const Demand& demand, const Placement& placement, bool giving_way);
+  char* compact();
+
+  mutable std::mutex mutex_;
+  std::unique_ptr<Link> link_;
+  int64_t pin_limit_;
+  Spill spill_;
+  std::vector<Weight> weights_;
+  std::vector<WeightId> unused_ids_;
+  std::unique_ptr<Uploader> uploader_;
+  std::vector<Queue> queues_;  // that have used the arena
+
+  Forecast forecast_;
+  int64_t prepared_until_ = 0;  // a position
+  Phase phase_ = Phase::Idle;
+  int holds_ = 0;
+  int64_t held_bytes_ = 0;  // of streamed weights
+  int64_t together_ = 0;    // the most that several have come to in a call
+
+  Ring ring_;
+  char* ring_start_ = nullptr;
+  Usage usage_;
+  bool pinning_failed_ = false;                     // since the last layout
+  mutable int64_t smallest_arena_ = -1;             // if it is known
+  std::pair<int64_t, int64_t> considered_{-1, -1};  // the last capacity and count of uses that changed nothing
+};
+
+}  // namespace respool::stream
