@@ -109,6 +109,12 @@ def test_doctor_finds_this_install_healthy(capsys):
     assert all(part in output for part in (torch.__version__, engine.__file__, "kernel cache", "No problems"))
 
 
+@pytest.mark.parametrize(("value", "disables"), [("1", True), ("yes", True), ("0", False), ("", False)])
+def test_doctor_warns_of_every_value_that_disables(value, disables, monkeypatch):
+    monkeypatch.setenv("RESPOOL_DISABLE", value)
+    assert (f"RESPOOL_DISABLE={value} turns" in str(_doctor.diagnose())) == disables
+
+
 def test_doctor_gives_the_fix_for_an_unsupported_torch(monkeypatch, capsys):
     monkeypatch.setattr(torch, "__version__", "2.4.0")
     assert main(["doctor"]) == 1

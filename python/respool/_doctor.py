@@ -13,7 +13,7 @@ from types import ModuleType
 from respool._cache_paths import engines_dir
 from respool._engine_build import find_compiler, find_python_headers
 from respool._engine_key import EngineUnavailable, supported_torch
-from respool._loader import load_existing
+from respool._loader import is_disabled, load_existing
 
 
 @dataclass
@@ -31,8 +31,9 @@ def diagnose() -> Diagnosis:
     found = Diagnosis()
     found.facts["respool"] = _installed_version()
     found.facts["python"] = f"{platform.python_version()} ({sys.executable})"
-    if os.environ.get("RESPOOL_DISABLE") == "1":
-        found.problems.append("RESPOOL_DISABLE=1 turns accelerate() into a no-op. Unset it.")
+    if is_disabled():
+        value = os.environ["RESPOOL_DISABLE"]
+        found.problems.append(f"RESPOOL_DISABLE={value} turns accelerate() into a no-op. Unset it.")
     try:
         torch = supported_torch()
     except EngineUnavailable as error:
