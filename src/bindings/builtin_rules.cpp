@@ -124,7 +124,7 @@ bool is_getter(PyObject* builtin) {
 
 py::object ask(const py::object& getter) {
   auto answer = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(getter.ptr()));
-  if (!answer) PyErr_Clear();
+  if (!answer) clear_error();
   return answer && is_value(answer.ptr()) ? answer : py::object();
 }
 

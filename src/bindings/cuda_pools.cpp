@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "bindings/python_errors.h"
+
 namespace respool {
 namespace {
 
@@ -11,17 +13,21 @@ namespace py = pybind11;
 
 using PoolId = std::pair<uint64_t, uint64_t>;
 
+// Looked up, since an import could run a hook.
+py::object torch_function(const char* name) {
+  return py::handle(PyDict_GetItemString(PyImport_GetModuleDict(), "torch._C")).attr(name);
+}
+
 // Calls a function of torch._C. The engine runs without the GIL.
 template <typename Result = void, typename... Args>
 Result call_torch(const char* name, Args... args) {
   const py::gil_scoped_acquire gil;
   try {
-    // Looked up, since an import could run a hook.
-    const py::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch._C");
-    const py::object result = module.attr(name)(args...);
+    const py::object result = torch_function(name)(args...);
     if constexpr (!std::is_void_v<Result>) return result.cast<Result>();
-  } catch (py::error_already_set& error) {
-    throw std::runtime_error(py::str(error.value()));
+  } catch (const py::error_already_set&) {
+    translate_python_error();
+    throw;
   }
 }
 
@@ -43,8 +49,8 @@ class Pool final : public MemoryPool {
     const py::gil_scoped_acquire gil;
     const py::error_scope pending;  // a model can be freed while an exception unwinds
     try {
-      call_torch("_cuda_releasePool", device_, id_);
-    } catch (const std::exception&) {  // the device has failed, which the next op reports
+      torch_function("_cuda_releasePool")(device_, id_);  // reading its error would run the handlers of signals
+    } catch (const std::exception&) {                     // the device has failed, which the next op reports
     }
   }
 

@@ -27,7 +27,7 @@ bool watch(PyObject* dict) {
       if (!repeats) ring[written++ % ring.size()] = change;
       return 0;
     });
-    if (id < 0) PyErr_Clear();  // other libraries have taken all the watchers
+    if (id < 0) clear_error();  // other libraries have taken all the watchers
     return id;
   }();
   // From 3.13 on, an object's attributes can change without its dict being told.

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "bindings/budgeted_module.h"
+#include "bindings/python_errors.h"
 #include "bindings/region.h"
 
 namespace respool {

@@ -13,7 +13,7 @@ void read_entries(PyObject* dict, const NameFilter& filter, Reading& out) {
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
-    if ((Py_TYPE(value) == entry_type && key == entry_attribute()) || !passes(filter, key)) continue;
+    if ((is_entry(value) && key == entry_attribute()) || !passes(filter, key)) continue;
     out.objects.push_back(key);
     out.objects.push_back(value);
   }
@@ -192,5 +192,7 @@ PyObject* entry_attribute() {
 }
 
 void set_entry_type(PyTypeObject* type) { entry_type = type; }
+
+bool is_entry(PyObject* object) { return Py_TYPE(object) == entry_type; }
 
 }  // namespace respool

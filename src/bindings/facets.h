@@ -44,5 +44,6 @@ bool probe_facet(PyObject* object, Kind kind, Facet facet, TensorExtras extras, 
 // The attribute through which torch lets a module's call be replaced. What respool puts there is not the model's state.
 PyObject* entry_attribute();
 void set_entry_type(PyTypeObject* type);
+bool is_entry(PyObject* object);
 
 }  // namespace respool

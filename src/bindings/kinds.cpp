@@ -85,7 +85,7 @@ Kind classify(PyTypeObject* native) {
     if (PyType_IsSubtype(native, base)) return kind;
   }
   if (is_generator_type(native)) return Kind::Generator;
-  if (PyObject_HasAttrString(as_object(native), "__entries")) return Kind::Token;  // an enum of pybind11's
+  if (_PyType_Lookup(native, py::str("__entries").ptr())) return Kind::Token;  // an enum of pybind11's
   return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? Kind::Bytes : Kind::Opaque;
 }
 
@@ -148,7 +148,7 @@ bool same_value(PyObject* a, PyObject* b) {
     PyObject** y = &PyTuple_GET_ITEM(b, 0);
     return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b), same_value);
   }
-  return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+  return py::handle(a).equal(py::handle(b));
 }
 
 std::vector<PyObject*> held_by(PyObject* holder) {
@@ -164,7 +164,7 @@ std::vector<PyObject*> held_by(PyObject* holder) {
 bool append_bytes(PyObject* object, std::vector<int64_t>& key) {
   Py_buffer view;
   if (PyObject_GetBuffer(object, &view, PyBUF_RECORDS_RO) != 0) {
-    PyErr_Clear();
+    clear_error();
     return false;
   }
   const std::string_view format = view.format ? view.format : "B";

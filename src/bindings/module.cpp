@@ -4,11 +4,13 @@
 #include "bindings/entry.h"
 #include "bindings/model_budget.h"
 #include "bindings/named_kernels.h"
+#include "bindings/python_errors.h"
 #include "bindings/session.h"
 #include "bindings/weights.h"
 #include "cuda/disk_cache.h"
 #include "cuda/driver.h"
 #include "cuda/nvrtc.h"
+#include "engine/interrupt.h"
 #include "engine/recorder.h"
 
 namespace respool {
@@ -52,6 +54,7 @@ PYBIND11_MODULE(_engine, module) {
       .def(py::init(&make_session))
       .def_readwrite("budget", &Session::budget);
   add_budget_type(module);
+  translate_op_error = translate_python_error;
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
   add_weight_types(module);

@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "bindings/arguments.h"
+#include "bindings/python_errors.h"
 #include "bindings/torch_objects.h"
 #include "engine/modes.h"
 #include "engine/native_kernel.h"

@@ -83,7 +83,10 @@ class OutputTemplate::Reader {
   void read_entries(PyObject* dict, std::vector<Part>& parts, int depth) {
     for (PyObject* key : ordered_keys(dict)) {
       parts.push_back(read(key, depth));
-      parts.push_back(read(PyDict_GetItem(dict, key), depth));
+      PyObject* value = PyDict_GetItemWithError(dict, key);  // the key's hash may be Python's
+      if (PyErr_Occurred()) clear_error();
+      if (!value) return refuse("a dict with a key that it cannot find");
+      parts.push_back(read(value, depth));
     }
   }
 

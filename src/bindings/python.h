@@ -17,6 +17,15 @@ inline py::object owned(PyObject* object) {
   return py::reinterpret_steal<py::object>(object);
 }
 
+// KeyboardInterrupt, SystemExit and their like. Any code that runs Python or checks signals can raise one.
+inline bool is_interrupt(const py::error_already_set& error) { return !error.matches(PyExc_Exception); }
+
+// Drops the error that is set, but throws an interrupt.
+inline void clear_error() {
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+  PyErr_Clear();
+}
+
 inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
 
 // The reference is kept for good.
@@ -29,7 +38,7 @@ inline std::string_view text_of(PyObject* object) {
   Py_ssize_t size = 0;
   const char* text = object && PyUnicode_Check(object) ? PyUnicode_AsUTF8AndSize(object, &size) : "";
   if (text) return {text, static_cast<size_t>(size)};
-  PyErr_Clear();
+  clear_error();
   return {};
 }
 

@@ -4,6 +4,7 @@
 
 #include <list>
 
+#include "bindings/python_errors.h"
 #include "bindings/torch_objects.h"
 #include "bindings/traps.h"
 #include "engine/adoption.h"

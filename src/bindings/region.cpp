@@ -136,7 +136,7 @@ void Region::fall_asleep(const Invocation& call) {
   Region* root = thread.resting_root;
   if (is_root_ || !root || root->session_ != session_ || session_->budget) return;  // a budget has to see each call
   const py::object entry = borrowed(PyDict_GetItem(dict_of(call.target), entry_attribute()));
-  if (!entry || !py::getattr(entry, "inner", py::bool_(true)).is_none()) return;
+  if (!entry || !is_entry(entry.ptr()) || !entry.attr("inner").is_none()) return;
   root->sleepers_.push_back(entry);
   PyDict_DelItem(dict_of(call.target), entry_attribute());
   backoff().end_rest();

@@ -1,7 +1,6 @@
 #include "bindings/torch_objects.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -108,16 +107,6 @@ std::vector<PyObject*> function_modes() {
   std::vector<PyObject*> modes;
   for (int64_t i = 0; i < Modes::stack_len(); ++i) modes.push_back(Modes::get_stack_at(i)->ptr(getPyInterpreter()));
   return modes;
-}
-
-void raise_in_python(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (py::error_already_set& python_error) {
-    python_error.restore();
-  } catch (...) {
-    torch::translate_exception_to_python(error);
-  }
 }
 
 }  // namespace respool

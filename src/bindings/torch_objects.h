@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <exception>
 #include <vector>
 
 #include "bindings/probes.h"
@@ -47,8 +46,5 @@ bool probe_tensor(PyObject* tensor, Probes& probes);
 
 // The TorchFunctionModes that are active, such as a default device.
 std::vector<PyObject*> function_modes();
-
-// Sets the Python error that torch would set for a C++ exception.
-void raise_in_python(const std::exception_ptr& error);
 
 }  // namespace respool

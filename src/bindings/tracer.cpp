@@ -1,7 +1,5 @@
 #include "bindings/tracer.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 
 #include "bindings/builtin_rules.h"
@@ -15,7 +13,52 @@ struct Hook {
   py::object state;
 };
 
+// What Python tells a profiler and a debugger.
+struct Hooks {
+  Hook profiler;
+  Hook debugger;
+};
+
 thread_local Tracer* tracing = nullptr;
+
+// Audit hooks run before a hook is set, and can raise. PyEval_SetProfile and PyEval_SetTrace only print that error.
+bool try_to_set(const Hooks& hooks) {
+  PyThreadState* thread = PyThreadState_Get();
+  const auto& [profiler, debugger] = hooks;
+  const auto has_profiler = [&] {
+    return thread->c_profilefunc == hooks.profiler.function && thread->c_profileobj == hooks.profiler.state.ptr();
+  };
+  const auto has_debugger = [&] {
+    return thread->c_tracefunc == hooks.debugger.function && thread->c_traceobj == hooks.debugger.state.ptr();
+  };
+#if PY_VERSION_HEX < 0x030d0000
+  return (has_profiler() || _PyEval_SetProfile(thread, profiler.function, profiler.state.ptr()) == 0) &&
+         (has_debugger() || _PyEval_SetTrace(thread, debugger.function, debugger.state.ptr()) == 0);
+#else
+  // Nothing here reports the error, so the signals that have come in C++ are handled first.
+  if (PyErr_CheckSignals() != 0) return false;
+  if (!has_profiler()) PyEval_SetProfile(profiler.function, profiler.state.ptr());
+  if (!has_debugger()) PyEval_SetTrace(debugger.function, debugger.state.ptr());
+  return has_profiler() && has_debugger();
+#endif
+}
+
+// False if an audit hook forbids it. An error that a further try does not repeat is no such ban: it comes from a
+// signal's handler, and is kept in `raised` like any interrupt.
+bool set_hooks(const Hooks& hooks, std::exception_ptr& raised) {
+  constexpr int kTries = 3;
+  std::exception_ptr passing;
+  for (int tries = 0; tries < kTries; ++tries) {
+    if (try_to_set(hooks)) {
+      if (passing) raised = passing;
+      return true;
+    }
+    if (!PyErr_Occurred()) continue;
+    const py::error_already_set error;
+    (is_interrupt(error) ? raised : passing) = std::make_exception_ptr(error);
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -70,6 +113,11 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
     } else if (event == PyTrace_C_CALL) {
       tracer->on_builtin(argument);
     }
+  } catch (py::error_already_set& error) {
+    tracer->recorder_.refuse({std::string("tracing failed with ") + Py_TYPE(error.value().ptr())->tp_name, "", {}});
+    if (!is_interrupt(error)) return 0;
+    error.restore();
+    return -1;
   } catch (const std::exception& error) {
     tracer->recorder_.refuse({std::string("tracing failed: ") + error.what(), "", {}});
   }
@@ -90,22 +138,27 @@ py::object Tracer::run(const std::function<py::object()>& call) {
   PyThreadState* thread = PyThreadState_Get();
   // Inside a debugger's or a profiler's own callback, Python reports nothing.
   if (thread->tracing) recorder_.refuse({"it is called from a debugger's prompt", "", {}, true});
-  const Hook profiler{thread->c_profilefunc, borrowed(thread->c_profileobj)};
-  const Hook debugger{thread->c_tracefunc, borrowed(thread->c_traceobj)};
+  const Hooks others{{thread->c_profilefunc, borrowed(thread->c_profileobj)},
+                     {thread->c_tracefunc, borrowed(thread->c_traceobj)}};
   const bool collects = PyGC_Disable() != 0;  // a collection would run finalizers that are not the model's
-  const auto leave = c10::make_scope_exit([&] {
-    const py::error_scope pending;
-    PyEval_SetProfile(profiler.function, profiler.state.ptr());
-    PyEval_SetTrace(debugger.function, debugger.state.ptr());
-    tracing = nullptr;
-    frames_.clear();
-    recorder_.stop();
-    if (collects) PyGC_Enable();
-  });
-  PyEval_SetProfile(on_event, nullptr);
-  PyEval_SetTrace(on_line, nullptr);
+  py::object result;
+  std::exception_ptr raised;
+  if (!set_hooks({{on_event, {}}, {on_line, {}}}, raised)) {
+    recorder_.refuse({"an audit hook forbids tracing it", "", {}, true});
+  }
   tracing = this;
-  return call();
+  try {
+    if (!raised) result = call();
+  } catch (...) {
+    raised = std::current_exception();
+  }
+  tracing = nullptr;
+  frames_.clear();
+  recorder_.stop();
+  set_hooks(others, raised);
+  if (collects) PyGC_Enable();
+  if (raised) std::rethrow_exception(raised);
+  return result;
 }
 
 }  // namespace respool

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "bindings/python_errors.h"
 #include "bindings/torch_objects.h"
 #include "weights/error.h"
 

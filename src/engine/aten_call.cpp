@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "engine/compat.h"
+#include "engine/interrupt.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -81,7 +82,14 @@ torch::jit::Stack AtenCall::invoke(c10::function_ref<at::Tensor(int)> tensor) co
   }
   torch::jit::Stack stack = arguments;
   for (const Hole& hole : holes) stack[hole.position] = fill(hole, tensors);
-  handle.callBoxed(stack);
+  try {
+    handle.callBoxed(stack);
+  } catch (const c10::Error&) {
+    throw;
+  } catch (const std::exception&) {
+    if (translate_op_error) translate_op_error();
+    throw;
+  }
   return stack;
 }
 

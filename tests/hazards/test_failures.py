@@ -1,9 +1,14 @@
 """R18: a failure reaches the caller as it would have, and leaves the model and the process usable."""
 
+import contextlib
 import gc
+import os
 import signal
+import subprocess
 import sys
 import time
+import traceback
+import warnings
 
 import pytest
 import torch
@@ -75,25 +80,187 @@ def test_r18_a_failure_of_the_python_at_each_stage(failure, stage, device):
     assert twins.replayed >= 2
 
 
+def interrupt(call, delay):
+    """Makes calls until an interrupt comes. Returns False if Python dropped it in a finalizer or a callback that is
+    not respool's, as it would in any program. Any other loss fails, and names the place."""
+    arrivals, drops = [], []
+
+    def handler(number, frame):
+        arrivals.append(traceback.extract_stack(frame))
+        raise KeyboardInterrupt
+
+    def on_unraisable(report):
+        if report.exc_type is not KeyboardInterrupt:
+            return old_hook(report)
+        # The object is the finalizer or the callback. There is none when an audit hook's error is dropped.
+        files = [frame.filename for frame in traceback.extract_tb(report.exc_traceback)]
+        is_foreign = report.object is not None and not any(f.startswith(respool.__path__[0]) for f in files)
+        drops.append((is_foreign, f"{report.err_msg or 'Exception ignored in'} {report.object!r}"))
+
+    old_handler = signal.signal(signal.SIGALRM, handler)
+    old_hook, sys.unraisablehook = sys.unraisablehook, on_unraisable
+    deadline = time.monotonic() + 5
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while not arrivals and time.monotonic() < deadline:
+            call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, old_handler)
+        sys.unraisablehook = old_hook
+    assert arrivals, "the signal's handler never ran"
+    is_foreign, report = drops[0] if drops else (False, "nothing was reported")
+    assert is_foreign, f"an interrupt was lost ({report}). It arrived at:\n{''.join(arrivals[0].format()[-8:])}"
+    return False
+
+
 def test_r18_ctrl_c_at_any_moment(device):
     x = torch.randn(4, 16, device=device)
     Twins(layers().to(device)).settle(lambda: (x,))
-    gc.collect()  # Python drops an interrupt that arrives in a finalizer
-    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.collect()
     kept = []
-    try:
-        for step in range(20):
+    for step in range(20):
+        for _ in range(5):
             kept.append(twins := Twins(layers().to(device)))
-            deadline = time.monotonic() + 5
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 2e-4 * 1.33**step)
-                while time.monotonic() < deadline:
-                    twins.fast(x)
+            arrived = interrupt(lambda twins=twins: twins.fast(x), 2e-4 * 1.33**step)
             assert_no_hook_is_left()
             twins.settle(lambda: (x.normal_(),))
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, handler)
+            if arrived:
+                break
+        assert arrived, "five interrupts in a row fell into finalizers"
+
+
+def wait_for_the_signal(*_):
+    time.sleep(5)
+
+
+class SlowToFree:
+    __del__ = wait_for_the_signal
+
+
+def test_r18_the_search_for_lost_interrupts_tells_finalizers_from_swallowers():
+    def swallow():
+        with contextlib.suppress(KeyboardInterrupt):
+            wait_for_the_signal()
+
+    assert interrupt(wait_for_the_signal, 0.05)
+    assert not interrupt(SlowToFree, 0.05)
+    with pytest.raises(AssertionError, match=r"(?s)was lost.*in swallow"):
+        interrupt(swallow, 0.05)
+
+
+# An audit hook cannot be removed. filelock adds one, and with it every download from the Hugging Face hub.
+UNDER_AN_AUDIT_HOOK = """
+import sys
+import pytest
+import torch
+from twins import Twins, summary
+
+torch.set_grad_enabled(False)
+errors = []
+
+def hook(event, args):
+    if event in ("sys.setprofile", "sys.settrace") and errors and (error := errors.pop(0)):
+        raise error
+
+sys.addaudithook(hook)
+x = torch.randn(4)
+for error in (KeyboardInterrupt, TimeoutError):
+    for passes in range(4):  # each of two hooks is set, and set back
+        twins = Twins(torch.nn.Linear(4, 4))
+        errors[:] = [None] * passes + [error]
+        with pytest.raises(error):
+            twins.fast(x)
+        twins.settle(lambda: (x.normal_(),))
+
+calls = []
+twins = Twins(lambda x: (calls.append(0), x * 2)[1])
+errors[:] = [PermissionError] * 100
+for _ in range(6):
+    twins(x)
+assert len(calls) == 12 and "audit hook" in summary(twins.fast)["regions"][0]["reason"]
+"""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python gives C code no way to get an audit hook's error")
+def test_r18_ctrl_c_in_an_audit_hook_and_a_hook_that_forbids_tracing():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", UNDER_AN_AUDIT_HOOK]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "Exception ignored" not in done.stderr
+
+
+@pytest.fixture
+def errors(device):
+    """Gives ATen's erfinv a kernel in Python, as newer torch does for some ops. It raises what is put in the list."""
+    errors = []
+
+    def kernel(x):
+        if errors:
+            raise errors.pop()
+        return x + 1
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        library.impl("erfinv", kernel, device.upper())
+        yield errors
+
+
+@pytest.mark.parametrize("stage", range(WARM_UP + 2))
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+def test_r18_ctrl_c_in_a_kernel_that_is_written_in_python(error, stage, errors, device):
+    twins = Twins(lambda x: x.sin().erfinv() * 2)
+    x = torch.randn(4, device=device)
+    for _ in range(stage):
+        twins(x)
+    errors.append(error)
+    with pytest.raises(error):
+        twins.fast(x)
+    assert_no_hook_is_left()
+    twins.settle(lambda: (x.normal_(),))
+
+
+def test_r18_an_error_of_such_a_kernel_after_a_write_keeps_its_type(errors, device):
+    total = torch.zeros(4, device=device)
+    twins = Twins(lambda x: total.copy_(x).erfinv())
+    twins.settle(lambda: (torch.randn(4, device=device),))
+    errors.append(LookupError("no such row"))
+    with pytest.raises(LookupError, match="no such row"):
+        twins.fast(torch.randn(4, device=device))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs __buffer__")
+def test_r18_ctrl_c_while_a_buffer_is_read():
+    errors = [KeyboardInterrupt]
+
+    class Exported(bytearray):
+        def __buffer__(self, flags):
+            if errors:
+                raise errors.pop()
+            return super().__buffer__(flags)
+
+    with pytest.raises(KeyboardInterrupt):
+        respool.accelerate(lambda x, buffer: x * 2)(torch.randn(4), Exported(8))
+
+
+def test_r18_ctrl_c_while_a_result_is_read():
+    class Key:
+        def __hash__(self):
+            if not torch.is_inference_mode_enabled():  # so not in the forward
+                raise KeyboardInterrupt
+            return 1
+
+    def forward(x):
+        y = x * 2
+        with torch.inference_mode():
+            return {Key(): y}
+
+    fast = respool.accelerate(forward)
+    fast(torch.randn(4))
+    with pytest.raises(KeyboardInterrupt):
+        fast(torch.randn(4))
 
 
 # Each raises for a `t` of -1 and accepts one of 1.
