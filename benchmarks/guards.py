@@ -134,14 +134,18 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU, else cpu")
     parser.add_argument("--calls", type=positive, default=40, help="of each guarded model (default: %(default)s)")
     parser.add_argument("--fallback-calls", type=positive, default=2000, help="of the other (default: %(default)s)")
+    parser.add_argument("--only", choices=["guards", "fallback"], help="default: both parts")
     args = parser.parse_args()
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("--device cuda: torch sees no GPU")
 
     print(f"{device_name(device)}; torch {torch.__version__}; Python {sys.version.split()[0]}")
-    passed = [measure_guards(build, device, args.calls) for build in (bert, sdxl_with_lora)]
-    passed.append(measure_fallback(device, args.fallback_calls))
+    passed = []
+    if args.only != "fallback":
+        passed += [measure_guards(build, device, args.calls) for build in (bert, sdxl_with_lora)]
+    if args.only != "guards":
+        passed.append(measure_fallback(device, args.fallback_calls))
     return int(not all(passed))
 
 

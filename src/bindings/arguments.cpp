@@ -43,7 +43,7 @@ int Flattened::index_of(PyObject* object) const {
 void Flattened::add_items(PyObject* dict) { dict ? add_entries(dict, 0, false) : word(0); }
 
 void Flattened::add_root(PyObject* object) {
-  const auto is_it = [&](const Snapshot::Root& root) { return root.object == object; };
+  const auto is_it = [&](const Root& root) { return root.object == object; };
   if (std::none_of(roots.begin(), roots.end(), is_it)) roots.push_back({object, "an argument"});
 }
 

@@ -33,7 +33,7 @@ class Flattened {
   Signature signature;
   std::vector<PyObject*> objects;  // those with an identity, each once
   std::vector<PyObject*> tensors;
-  std::vector<Snapshot::Root> roots;  // objects whose state a snapshot must guard
+  std::vector<Root> roots;  // objects whose state a snapshot must guard
   std::vector<Input> inputs;
   std::optional<Refusal> objection;
 

@@ -92,16 +92,19 @@ void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& ou
   }
 }
 
-void probe_dict_pointer(PyObject* object, Probes& probes) {
-  if (PyObject** dict = _PyObject_GetDictPtr(object)) probes.add(*dict);
+void probe_with_dict_pointer(PyObject* object, Probes& probes) {
+  PyObject** dict = _PyObject_GetDictPtr(object);
+  dict ? probes.add_object(object, dict) : probes.add_object(object);
 }
 
 void probe_fields(PyObject* object, Probes& probes) {
   probes.add(object + 1, native_base(Py_TYPE(object))->tp_basicsize - sizeof(PyObject));
 }
 
+const Py_ssize_t& length_of(PyObject* sequence) { return reinterpret_cast<PyVarObject*>(sequence)->ob_size; }
+
+// The length must have been probed.
 void probe_items(PyObject* sequence, Probes& probes) {
-  probes.add(reinterpret_cast<PyVarObject*>(sequence)->ob_size);
   if (PySequence_Fast_GET_SIZE(sequence) == 0) return;
   if (PyList_Check(sequence)) probes.add(reinterpret_cast<PyListObject*>(sequence)->ob_item);
   probes.add(PySequence_Fast_ITEMS(sequence), PySequence_Fast_GET_SIZE(sequence) * sizeof(PyObject*));
@@ -113,6 +116,7 @@ void probe_function(const PyFunctionObject& function, Probes& probes) {
     probes.add(*field);
   }
   if (!function.func_closure) return;
+  probes.add(length_of(function.func_closure));
   probe_items(function.func_closure, probes);
   for (const py::handle cell : py::handle(function.func_closure))
     probes.add(reinterpret_cast<PyCellObject*>(cell.ptr())->ob_ref);
@@ -121,16 +125,22 @@ void probe_function(const PyFunctionObject& function, Probes& probes) {
 bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& probes) {
   switch (kind) {
     case Kind::Tensor:
-      if (extras.any() || !probe_tensor(object, probes)) return false;
-      probe_dict_pointer(object, probes);
-      return true;
+      return !extras.any() && probes.tensors().add(object);
     case Kind::Tuple:
     case Kind::List:
+      probes.add_object(object, &length_of(object));
       probe_items(object, probes);
       return true;
     case Kind::Set:
-      probes.add(reinterpret_cast<PySetObject*>(object)->used);
+      probes.add_object(object, &reinterpret_cast<PySetObject*>(object)->used);
       return PySet_GET_SIZE(object) == 0;
+    case Kind::Module:
+      probe_with_dict_pointer(object, probes);
+      return true;
+    default:
+      probes.add_object(object);
+  }
+  switch (kind) {
     case Kind::Function:
       probe_function(*reinterpret_cast<PyFunctionObject*>(object), probes);
       return true;
@@ -141,10 +151,8 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
     case Kind::Class:
       probes.add(reinterpret_cast<PyTypeObject*>(object)->tp_dict);
       probes.add(reinterpret_cast<PyTypeObject*>(object)->tp_mro);
+      probes.add(length_of(reinterpret_cast<PyTypeObject*>(object)->tp_mro));
       probe_items(reinterpret_cast<PyTypeObject*>(object)->tp_mro, probes);
-      return true;
-    case Kind::Module:
-      probe_dict_pointer(object, probes);
       return true;
     case Kind::WeakRef:
       probes.add(reinterpret_cast<PyWeakReference*>(object)->wr_object);
@@ -160,11 +168,14 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
 }  // namespace
 
 bool probe_facet(PyObject* object, Kind kind, Facet facet, TensorExtras extras, Probes& probes) {
-  probes.add(object->ob_type);
+  if (facet == Facet::Entries) return false;
   if (facet == Facet::Contents) return probe_contents(object, kind, extras, probes);
-  if (facet == Facet::Order) probe_fields(object, probes);  // one of them counts the changes of its order
-  if (facet != Facet::Attributes) return facet == Facet::Order;
-  probe_dict_pointer(object, probes);
+  if (facet == Facet::Order) {
+    probes.add_object(object);
+    probe_fields(object, probes);  // one of them counts the changes of its order
+    return true;
+  }
+  probe_with_dict_pointer(object, probes);
   for_each_slot(object, [&](const char*, PyObject* const& slot) { probes.add(slot); });
   return true;
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bindings/kinds.h"
+#include "bindings/probes.h"
 #include "bindings/torch_objects.h"
 
 // Reading one aspect of an object's state. A snapshot is built, and later checked, through the same function.

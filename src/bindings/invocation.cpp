@@ -27,8 +27,8 @@ CallKey::CallKey(const Invocation& call, const Session& session) : call_(call) {
   for (PyObject* object : arguments_.objects) kept_.push_back(borrowed(object));
 }
 
-std::vector<Snapshot::Root> CallKey::roots() const {
-  std::vector<Snapshot::Root> roots = {{call_.target, is_module_type(Py_TYPE(call_.target)) ? "self" : "the function"}};
+std::vector<Root> CallKey::roots() const {
+  std::vector<Root> roots = {{call_.target, is_module_type(Py_TYPE(call_.target)) ? "self" : "the function"}};
   roots.insert(roots.end(), arguments_.roots.begin(), arguments_.roots.end());
   return roots;
 }

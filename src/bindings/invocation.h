@@ -26,7 +26,7 @@ class CallKey {
   const Flattened& arguments() const { return arguments_; }
   const Signature& signature() const { return arguments_.signature; }
   std::span<const Input> inputs() const { return arguments_.inputs; }
-  std::vector<Snapshot::Root> roots() const;
+  std::vector<Root> roots() const;
 
   // How the call that has just run changed what this key holds, or nothing.
   std::optional<Refusal> change(const Session& session) const;

@@ -1,55 +1,60 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
+#include <map>
 #include <vector>
+
+#include "bindings/python.h"
+#include "bindings/tensor_probes.h"
 
 namespace respool {
 
 // Words of memory with the values that they had. If all still have them, the objects that they belong to have not
-// changed, and that is found out without a branch on any object's kind. The first word that differs ends the check,
-// so a pointer that is probed before its target keeps the check from reading freed memory.
+// changed, and that is found out without a branch on any object's kind.
+//
+// Every object that is added must be alive when the probes are checked. Objects' types are checked first, and then
+// words in the order of adding, up to the first that differs. So a pointer that is added before its target keeps the
+// check from reading freed memory. The check is bound by memory, and is quickest if objects come in order of address.
 class Probes {
  public:
+  // The object's type, and one aligned word that lies in the object or just before it.
+  void add_object(PyObject* object, const void* word);
+  void add_object(PyObject* object) { add_object(object, &object->ob_type); }
+
   // The aligned words that cover these bytes.
-  void add(const void* address, size_t bytes) {
-    const auto* byte = static_cast<const char*>(address);
-    const char* end = byte + bytes;
-    for (byte -= reinterpret_cast<uintptr_t>(byte) % sizeof(uint64_t); byte < end; byte += sizeof(uint64_t)) {
-      if (probes_.empty() || probes_.back().address != byte) probes_.push_back({byte, read(byte)});
-    }
-  }
+  void add(const void* address, size_t bytes);
 
   template <typename Field>
   void add(const Field& field) {
     add(&field, sizeof(Field));  // NOLINT(bugprone-sizeof-expression): a field may be a pointer
   }
 
-  size_t size() const { return probes_.size(); }
-  void clear() { probes_.clear(); }
+  TensorProbes& tensors() { return tensors_; }
 
-  bool hold(size_t begin, size_t end) const {
-    constexpr size_t kAhead = 48;
-    for (size_t i = begin; i < end; ++i) {
-      if (i + kAhead < probes_.size()) __builtin_prefetch(probes_[i + kAhead].address);
-      if (read(probes_[i].address) != probes_[i].value) return false;
-    }
-    return true;
-  }
+  bool hold() const { return objects_hold() && tensors_.hold() && words_hold(); }
 
  private:
-  struct Probe {
+  struct Word {
     const char* address;
     uint64_t value;
   };
 
-  static uint64_t read(const char* address) {
-    uint64_t word = 0;
-    std::memcpy(&word, address, sizeof(word));
-    return word;
-  }
+  // What many objects have in common.
+  struct Form {
+    PyTypeObject* type;
+    ptrdiff_t type_offset;                          // from the object's word to its `ob_type`
+    auto operator<=>(const Form&) const = default;  // NOLINT(modernize-use-nullptr): the 0 is the compiler's
+  };
 
-  std::vector<Probe> probes_;
+  bool objects_hold() const;
+  bool words_hold() const;
+
+  std::vector<Word> objects_;
+  std::vector<uint16_t> form_of_;  // for each of `objects_`
+  std::vector<Form> forms_;
+  std::map<Form, uint16_t> form_index_;
+  TensorProbes tensors_;
+  std::vector<Word> words_;
 };
 
 }  // namespace respool

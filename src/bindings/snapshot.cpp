@@ -50,35 +50,56 @@ void Snapshot::watch_dicts() {
   suspects_.clear();
   must_check_all_ = false;
   log_position_ = dict_log::end();
-  place_probes();
+  layers_.clear();
+}
+
+std::vector<Snapshot::Layer> Snapshot::make_layers() const {
+  std::vector<Layer> layers;
+  std::vector<int32_t> layer_of(nodes_.size(), -1);  // a watched dict has none: the log tells when it is freed
+  for (uint32_t index : unwatched_) {
+    const int32_t holder = nodes_[index].holder;
+    layer_of[index] = holder < 0 ? 0 : layer_of[holder] + 1;
+    if (layer_of[index] == std::ssize(layers)) layers.emplace_back();
+    layers[layer_of[index]].nodes.push_back(index);
+  }
+  for (Layer& layer : layers) {
+    std::ranges::sort(layer.nodes, std::less(), [&](uint32_t index) { return nodes_[index].object; });
+  }
+  return layers;
 }
 
 // All nodes must match now.
 void Snapshot::place_probes() {
-  probes_.clear();
-  unprobed_.clear();
-  for (uint32_t index : unwatched_) {
-    const Node& node = nodes_[index];
-    // The globals of a script change all the time, in entries that do not count.
-    const uint64_t* version =
-        node.facet == Facet::Entries && node.filter == 0 ? dict_log::version_of(node.object) : nullptr;
-    if (version) {
-      probes_.add(node.object->ob_type);
-      probes_.add(*version);
-    } else if (!probe_facet(node.object, node.kind, node.facet, extras_, probes_)) {
-      unprobed_.emplace_back(probes_.size(), index);
+  // Should this throw, no layer is left with some of its probes.
+  std::vector<Layer> layers = layers_.empty() ? make_layers() : std::exchange(layers_, {});
+  for (Layer& layer : layers) {
+    layer.probes = {};
+    layer.unprobed.clear();
+    for (uint32_t index : layer.nodes) {
+      const Node& node = nodes_[index];
+      // The globals of a script change all the time, in entries that do not count.
+      const uint64_t* version =
+          node.facet == Facet::Entries && node.filter == 0 ? dict_log::version_of(node.object) : nullptr;
+      if (version) {
+        layer.probes.add_object(node.object, version);
+      } else if (!probe_facet(node.object, node.kind, node.facet, extras_, layer.probes)) {
+        layer.unprobed.push_back(index);
+      }
     }
+    layer.probes.tensors().sort();
   }
+  layers_ = std::move(layers);
+}
+
+bool Snapshot::all_match(const std::vector<uint32_t>& nodes) {
+  return std::all_of(nodes.begin(), nodes.end(), [&](uint32_t node) { return matches(node); });
 }
 
 bool Snapshot::check_unwatched() {
-  size_t done = 0;
-  const auto holds_up_to = [&](const std::pair<size_t, uint32_t>& next) {
-    return probes_.hold(std::exchange(done, next.first), next.first) && matches(next.second);
-  };
-  if (std::all_of(unprobed_.begin(), unprobed_.end(), holds_up_to) && probes_.hold(done, probes_.size())) return true;
+  const auto holds = [&](const Layer& layer) { return layer.probes.hold() && all_match(layer.unprobed); };
+  if (!layers_.empty() && std::all_of(layers_.begin(), layers_.end(), holds)) return true;
   // Some memory has changed, but perhaps to equal values.
-  if (!std::all_of(unwatched_.begin(), unwatched_.end(), [&](uint32_t node) { return matches(node); })) return false;
+  if (!all_match(unwatched_)) return false;
   place_probes();
   return true;
 }
@@ -88,6 +109,7 @@ bool Snapshot::check_all() {
     if (!matches(i)) return false;
   }
   watch_dicts();
+  place_probes();
   return true;
 }
 
@@ -108,7 +130,7 @@ bool Snapshot::holds() {
   }
   if (must_check_all_) return check_all();
   // No watched dict was freed, so the suspects can be read before their parents are.
-  if (!std::all_of(suspects_.begin(), suspects_.end(), [&](uint32_t node) { return matches(node); })) return false;
+  if (!all_match(suspects_)) return false;
   suspects_.clear();
   return check_unwatched();
 }
@@ -126,6 +148,18 @@ std::string Snapshot::path_of(int32_t node, py::object* nearest_name) const {
   return path.empty() ? "its state" : path.substr(path[0] == '.');
 }
 
+size_t Snapshot::first_difference() const {
+  const Node& node = nodes_[failed_];
+  const size_t before = node.objects_end - node.objects_begin;
+  const auto agrees = [&](size_t at) {
+    PyObject* old = objects_[node.objects_begin + at];
+    return old == reading_.objects[at] || (values_[node.objects_begin + at] && same_value(old, reading_.objects[at]));
+  };
+  size_t i = 0;
+  while (i < before && i < reading_.objects.size() && agrees(i)) ++i;
+  return i;
+}
+
 Snapshot::Change Snapshot::change() const {
   if (failed_ < 0) return {"a setting of torch", {}, ""};
   const Node& node = nodes_[failed_];
@@ -134,14 +168,7 @@ Snapshot::Change Snapshot::change() const {
     change.path = path_of(static_cast<int32_t>(failed_), &change.name);
     return change;
   }
-  // Find the entry, or the cell.
-  size_t i = 0;
-  const size_t before = node.objects_end - node.objects_begin;
-  const auto agrees = [&](size_t at) {
-    PyObject* old = objects_[node.objects_begin + at];
-    return old == reading_.objects[at] || (values_[node.objects_begin + at] && same_value(old, reading_.objects[at]));
-  };
-  while (i < before && i < reading_.objects.size() && agrees(i)) ++i;
+  const size_t i = first_difference();  // the entry, or the cell
   if (node.kind == Kind::Function) {
     const py::object variables = borrowed(node.object).attr("__code__").attr("co_freevars");
     if (i >= kFirstCell && i - kFirstCell < py::len(variables)) change.name = variables[py::int_(i - kFirstCell)];
@@ -156,6 +183,26 @@ Snapshot::Change Snapshot::change() const {
   change.path = path_of(static_cast<int32_t>(failed_), &change.name);
   if (is_attribute) change.path = (origin.parent < 0 ? "" : change.path + ".") + std::string(text_of(key));
   return change;
+}
+
+std::optional<Witness> Snapshot::witness() const {
+  std::vector<Witness::Link> links;
+  for (int64_t index = failed_; index >= 0; index = nodes_[index].holder) {
+    const Node& node = nodes_[index];
+    links.push_back({node.object, node.type, node.kind, node.facet, filters_[node.filter]});
+  }
+  if (links.empty()) return std::nullopt;
+  // Of a dict, only the entry that `change` names counts, if it was there before.
+  if (const size_t i = first_difference();
+      links[0].facet == Facet::Entries && i % 2 == 1 && PyUnicode_CheckExact(reading_.objects[i - 1])) {
+    links[0].filter = {py::set(py::make_tuple(borrowed(reading_.objects[i - 1])))};
+  }
+  std::reverse(links.begin(), links.end());
+  const auto is_first = [&](const py::object& object) { return object.ptr() == links[0].object; };
+  py::object globals = std::ranges::any_of(held_, is_first) && links[0].facet == Facet::Entries
+                           ? borrowed(links[0].object)
+                           : py::object();
+  return Witness(std::move(links), std::move(globals), extras_);
 }
 
 int64_t Snapshot::index_of(PyObject* object) const {

@@ -6,6 +6,7 @@
 
 #include "bindings/code_set.h"
 #include "bindings/facets.h"
+#include "bindings/witness.h"
 #include "engine/refusal.h"
 
 namespace respool {
@@ -17,11 +18,6 @@ namespace respool {
 // then compares it as it would have compared the old one.
 class Snapshot {
  public:
-  struct Root {
-    PyObject* object;
-    const char* name;
-  };
-
   // The caller must hold the same roots whenever it checks.
   Snapshot(const std::vector<Root>& roots, const CodeSet& code);
 
@@ -34,6 +30,8 @@ class Snapshot {
     std::string type;  // of the object that changed
   };
   Change change() const;
+  // After `holds` has said no: the way to what changed, if it can be found again.
+  std::optional<Witness> witness() const;
 
   // Why the state cannot be guarded, or nothing.
   const std::optional<Refusal>& objection() const { return objection_; }
@@ -59,6 +57,7 @@ class Snapshot {
     PyObject* object;
     PyTypeObject* type;
     uint64_t version;  // of a dict, where Python keeps one
+    int32_t holder;    // the node that keeps the object alive while it matches; -1 for a root, or one that is held
     uint32_t objects_begin;
     uint32_t objects_end;
     uint32_t words_begin;
@@ -75,11 +74,21 @@ class Snapshot {
     bool is_attribute;
   };
 
+  // The unwatched nodes whose holders are watched, or in the layer before. So they can be read in any order.
+  struct Layer {
+    std::vector<uint32_t> nodes;  // by address
+    Probes probes;
+    std::vector<uint32_t> unprobed;
+  };
+
   bool matches(uint32_t index);
+  bool all_match(const std::vector<uint32_t>& nodes);
   bool check_all();
   bool check_unwatched();
   void watch_dicts();
+  std::vector<Layer> make_layers() const;
   void place_probes();
+  size_t first_difference() const;  // among the objects of the node that failed
   std::string path_of(int32_t node, py::object* nearest_name) const;
 
   std::vector<Node> nodes_;
@@ -102,8 +111,7 @@ class Snapshot {
   std::unordered_multimap<PyObject*, uint32_t> watched_;  // dicts, and their nodes
   std::vector<uint32_t> unwatched_;                       // the nodes that every check visits
   std::vector<uint32_t> suspects_;                        // watched nodes whose dict has changed
-  Probes probes_;                                         // the short way through `unwatched_`
-  std::vector<std::pair<size_t, uint32_t>> unprobed_;     // the nodes that have none, each after so many probes
+  std::vector<Layer> layers_;                             // the short way through `unwatched_`, once they have matched
   uint64_t log_position_ = 0;
   bool must_check_all_ = false;
   int64_t failed_ = 0;  // a node, or -1 for an answer

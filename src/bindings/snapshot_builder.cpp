@@ -65,7 +65,7 @@ class SnapshotBuilder {
   SnapshotBuilder(Snapshot& snapshot, const CodeSet& code)
       : out_(snapshot), code_(code), names_(code.attribute_names()) {}
 
-  void build(const std::vector<Snapshot::Root>& roots) {
+  void build(const std::vector<Root>& roots) {
     if (names_.contains("warn")) names_.add("filters");
     out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
                     names_.contains("_base") || names_.contains("is_leaf") || names_.contains("grad_fn")};
@@ -74,7 +74,7 @@ class SnapshotBuilder {
                      {set_of({"__slotnames__", "__warningregistry__", "__annotations__"}), NameFilter::Mode::Except},
                      {{}, NameFilter::Mode::Oldest},
                      {set_of({"level", "disabled", "parent", "manager", "_disable"})}};
-    for (const Snapshot::Root& root : roots) follow(root.object, {-1, py::str(root.name), true}, true);
+    for (const Root& root : roots) follow(-1, root.object, {-1, py::str(root.name), true}, true);
     add_globals();
     // What the code names is visited first, so that an object counts as named if any way to it is.
     while ((!named_.empty() || !unnamed_.empty()) && out_.nodes_.size() < kMostNodes) {
@@ -98,6 +98,7 @@ class SnapshotBuilder {
     Snapshot::Origin origin;
     bool named;  // the code that ran used every attribute on the way to it
     Use use = Use::Container;
+    int32_t holder = -1;
   };
 
   void add_globals() {
@@ -119,9 +120,9 @@ class SnapshotBuilder {
     }
   }
 
-  void follow(PyObject* object, Snapshot::Origin origin, bool named, Use use = Use::Container) {
+  void follow(int32_t holder, PyObject* object, Snapshot::Origin origin, bool named, Use use = Use::Container) {
     if (!object || is_value(object) || out_.index_.contains(object)) return;
-    (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use});
+    (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use, holder});
   }
 
   // Any large integer may be the id() of an argument.
@@ -139,7 +140,7 @@ class SnapshotBuilder {
   int32_t add_node(const Visit& at, Kind kind, Facet facet, size_t filter = kAllEntries) {
     read_facet(at.object, kind, facet, out_.filters_[filter], out_.extras_, reading_);
     const auto size = [](const auto& items) { return static_cast<uint32_t>(items.size()); };
-    out_.nodes_.push_back({at.object, Py_TYPE(at.object), 0, size(out_.objects_),
+    out_.nodes_.push_back({at.object, Py_TYPE(at.object), 0, at.holder, size(out_.objects_),
                            size(out_.objects_) + size(reading_.objects), size(out_.words_),
                            size(out_.words_) + size(reading_.words), static_cast<uint16_t>(filter), kind, facet});
     out_.origins_.push_back(at.origin);
@@ -158,9 +159,9 @@ class SnapshotBuilder {
       PyObject* key = reading_.objects[i];
       PyObject* value = reading_.objects[i + 1];
       const bool is_plain_key = is_value(key);
-      if (!is_plain_key) follow(key, {node, {}, false}, at.named);
+      if (!is_plain_key) follow(node, key, {node, {}, false}, at.named);
       if (at.use == Use::Container || !PyUnicode_CheckExact(key)) {
-        follow(value, {node, is_plain_key ? borrowed(key) : py::ellipsis(), false}, at.named);
+        follow(node, value, {node, is_plain_key ? borrowed(key) : py::ellipsis(), false}, at.named);
         continue;
       }
       const std::string_view name = text_of(key);
@@ -169,7 +170,7 @@ class SnapshotBuilder {
       const bool is_special = name.starts_with("__") && (PyFunction_Check(value) || kind_of(value) == Kind::Holder);
       if (!used && (at.use == Use::Namespace ? !is_special : is_bookkeeping(name))) continue;
       const bool is_flattened = holds_attributes(name) && PyDict_Check(value);
-      follow(value, {node, is_flattened ? py::object() : borrowed(key), true},
+      follow(node, value, {node, is_flattened ? py::object() : borrowed(key), true},
              at.named && (used || is_special || is_module_type(Py_TYPE(value))),
              is_flattened ? Use::Attributes : Use::Container);
     }
@@ -186,25 +187,25 @@ class SnapshotBuilder {
     const int32_t node = add_node(at, kind, Facet::Attributes);
     PyObject* dict = reading_.objects[0];
     for_each_slot(at.object, [&](const char* name, PyObject* value) {
-      follow(value, {node, py::str(name), true}, at.named && names_.contains(name));
+      follow(node, value, {node, py::str(name), true}, at.named && names_.contains(name));
     });
     // A logger leads to every other logger and its streams. Only whether it would emit matters.
     if (dict && is_logging_type(Py_TYPE(at.object)))
-      return add_entries({dict, {node, {}, false}, false, Use::Attributes}, kLoggerLevels);
-    follow(dict, {node, {}, false}, at.named, Use::Attributes);
+      return add_entries({dict, {node, {}, false}, false, Use::Attributes, node}, kLoggerLevels);
+    follow(node, dict, {node, {}, false}, at.named, Use::Attributes);
   }
 
   void add_function(const Visit& at) {
     const auto* function = reinterpret_cast<PyFunctionObject*>(at.object);
     const bool ran = code_.ran(function->func_code);
     const int32_t node = add_node(at, Kind::Function, ran ? Facet::Contents : Facet::Attributes);
-    follow(function->func_dict, {node, {}, false}, at.named || ran, Use::Attributes);
+    follow(node, function->func_dict, {node, {}, false}, at.named || ran, Use::Attributes);
     if (!ran) return;
     out_.held_.push_back(borrowed(function->func_code));
     const py::object variables = borrowed(function->func_code).attr("co_freevars");
     for (size_t i = 2; i < reading_.objects.size(); ++i) {
       const py::object label = i < kFirstCell ? py::str("defaults") : py::object(variables[py::int_(i - kFirstCell)]);
-      follow(reading_.objects[i], {i < kFirstCell ? node : -1, label, true}, true);
+      follow(node, reading_.objects[i], {i < kFirstCell ? node : -1, label, true}, true);
     }
   }
 
@@ -221,7 +222,7 @@ class SnapshotBuilder {
       // The tracer does not see what a partial calls.
       if (calls_from_c && objection_to(item))
         object_to(at, node, "which calls a C function that respool cannot see into");
-      follow(item, {node, has_positions ? py::int_(i) : py::object(), false}, at.named,
+      follow(node, item, {node, has_positions ? py::int_(i) : py::object(), false}, at.named,
              kind == Kind::Tensor ? Use::Attributes : Use::Container);
     }
     return node;
@@ -253,7 +254,7 @@ class SnapshotBuilder {
     // Torch and the standard library rebind their own globals as they please.
     const std::string file(kind == Kind::Module ? text_of(PyDict_GetItemString(dict, "__file__")) : "");
     const bool is_stable = kind == Kind::Class || (!file.empty() && !is_library(file));
-    add_entries({dict, {node, {}, false}, at.named, Use::Namespace}, is_stable ? kAllButCaches : kNamedEntries);
+    add_entries({dict, {node, {}, false}, at.named, Use::Namespace, node}, is_stable ? kAllButCaches : kNamedEntries);
   }
 
   // An lru_cache may grow, but what it held must still be there.
@@ -263,13 +264,14 @@ class SnapshotBuilder {
     if (!memo.table) return;
     const int32_t node = add_node({memo.table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
     for (PyObject* link : memo.links) out_.held_.push_back(borrowed(link));
-    for (PyObject* result : memo.results) follow(result, {node, py::ellipsis(), false}, false);
+    for (PyObject* result : memo.results) follow(node, result, {node, py::ellipsis(), false}, false);
   }
 
   void visit(const Visit& at) {
     PyObject* object = at.object;
     if (!out_.index_.emplace(object, out_.index_.size()).second) return;
     const Kind kind = kind_of(object);
+    const auto first_node = static_cast<int32_t>(out_.nodes_.size());
     const bool is_instance = has_attributes(object, kind);
     if (is_instance && kind != Kind::Tensor) add_attributes(at, kind);
     switch (kind) {
@@ -302,7 +304,7 @@ class SnapshotBuilder {
     if (kind == Kind::Generator) out_.generators_.insert(generator_identity(object));
     PyTypeObject* type = Py_TYPE(object);
     if (is_instance || (kind != Kind::Token && kind != Kind::Opaque && native_base(type) != type)) {
-      follow(as_object(type), {-1, py::str(type->tp_name), true}, at.named);
+      follow(first_node, as_object(type), {-1, py::str(type->tp_name), true}, at.named);
     }
   }
 

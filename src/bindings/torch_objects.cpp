@@ -5,22 +5,12 @@
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "bindings/tensor_probes.h"
+
 namespace respool {
 namespace {
 
 c10::TensorImpl& impl_of(PyObject* tensor) { return *tensor_of(tensor).unsafeGetTensorImpl(); }
-
-// A way to the protected fields of a TensorImpl.
-struct TensorFields : c10::TensorImpl {
-  static void probe(const c10::TensorImpl& impl, Probes& probes) {
-    const c10::Storage& storage = impl.*&TensorFields::storage_;
-    probes.add(&storage, 2 * sizeof(void*));  // with the private pointer to the autograd state, which follows it
-    probes.add(&(impl.*&TensorFields::sizes_and_strides_), 2 * sizeof(void*));  // the rank, and where the sizes are
-    probes.add(impl.*&TensorFields::storage_offset_);
-    probes.add(impl.*&TensorFields::data_type_);
-    probes.add(impl.*&TensorFields::key_set_);
-  }
-};
 
 }  // namespace
 
@@ -68,7 +58,7 @@ void append_location(PyObject* tensor, std::vector<int64_t>& key) {
   const c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
   if (!storage || impl.key_set().has(c10::DispatchKey::Python)) return;
   key.push_back(reinterpret_cast<int64_t>(storage));
-  key.push_back(reinterpret_cast<int64_t>(const_cast<c10::StorageImpl*>(storage)->_mutable_data_ptr_no_checks().get()));
+  key.push_back(reinterpret_cast<int64_t>(guarded_address(*storage)));
   key.push_back(impl.storage_offset());
 }
 
@@ -77,29 +67,6 @@ void append_extras(PyObject* tensor, TensorExtras extras, std::vector<int64_t>& 
   if (extras.version) key.push_back(impl.is_inference() ? -1 : int64_t{impl.version_counter().current_version()});
   if (extras.grad) key.push_back(impl.grad().defined());
   if (extras.view) key.push_back(tensor_of(tensor).is_view() + 2 * tensor_of(tensor).is_leaf());
-}
-
-bool probe_tensor(PyObject* tensor, Probes& probes) {
-  const at::Tensor& handle = tensor_of(tensor);
-  const c10::TensorImpl& impl = impl_of(tensor);
-  // Whether a view requires grad depends on its base.
-  if (!impl.key_set().has(c10::DispatchKey::Dense) || impl.is_python_dispatch() || handle.is_nested() ||
-      handle.is_view()) {
-    return false;
-  }
-  const void* after_storage = nullptr;
-  std::memcpy(&after_storage, static_cast<const void*>(&impl.unsafe_storage() + 1), sizeof(void*));
-  if (after_storage != impl.autograd_meta() || !impl.has_storage()) return false;
-  probes.add(handle);
-  TensorFields::probe(impl, probes);
-  probes.add(impl.sizes().data(), impl.sizes().size() * sizeof(int64_t));
-  probes.add(impl.strides().data(), impl.strides().size() * sizeof(int64_t));
-  probes.add(&impl.unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks(), sizeof(void*));
-  if (const auto* autograd = static_cast<torch::autograd::AutogradMeta*>(impl.autograd_meta())) {
-    probes.add(autograd->requires_grad_);
-    probes.add(&autograd->grad_fn_, sizeof(void*));
-  }
-  return true;
 }
 
 std::vector<PyObject*> function_modes() {

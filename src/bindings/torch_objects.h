@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "bindings/probes.h"
 #include "bindings/python.h"
 
 namespace at {
@@ -39,10 +38,6 @@ struct TensorExtras {
 void append_layout(PyObject* tensor, std::vector<int64_t>& key);
 void append_location(PyObject* tensor, std::vector<int64_t>& key);
 void append_extras(PyObject* tensor, TensorExtras extras, std::vector<int64_t>& key);
-
-// Probes all that `append_layout` and `append_location` read. False, with nothing added, if that is not in plain
-// memory.
-bool probe_tensor(PyObject* tensor, Probes& probes);
 
 // The TorchFunctionModes that are active, such as a default device.
 std::vector<PyObject*> function_modes();

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import respool
+from respool._entries import entry_of
 from twins import Twins, assert_same, summary
 
 
@@ -181,6 +182,84 @@ def follow(change, device):
 @pytest.mark.parametrize("edit", WEIGHT_EDITS)
 def test_r4_a_replaced_weight_gets_a_new_plan(edit, device):
     follow(WEIGHT_EDITS[edit], device)
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+def give_history(weight):
+    with torch.enable_grad():
+        weight.add_(torch.ones(1, requires_grad=True))
+
+
+def replace_dict(owner):
+    """The old one is returned and so lives on, which no watcher is told of."""
+    old, owner.__dict__ = vars(owner), dict(vars(owner))
+    return old
+
+
+def set_data(view):
+    return lambda weight: setattr(weight, "data", view(weight.data))
+
+
+# Each changes one thing about a tensor, and no dict.
+UNANNOUNCED = {
+    "sizes": set_data(lambda w: w[:2]),
+    "strides": set_data(lambda w: w.transpose(0, 1)),
+    "rank": set_data(lambda w: w[..., None]),
+    "offset": lambda w: w.as_strided_(w.shape, w.stride(), 1),
+    "dtype": set_data(lambda w: w.view(torch.int32)),
+    "negation": lambda w: torch._C._set_neg(w, True),
+    "address": lambda w: w.untyped_storage().resize_(1 << 20),
+    "storage": set_data(lambda w: torch.from_numpy(w.numpy())),
+    "requires_grad": lambda w: w.requires_grad_(),
+    "history": give_history,
+    "class": lambda w: setattr(w, "__class__", Tagged),
+    "dict": replace_dict,
+    "impl": lambda w: torch._C._swap_tensor_impl(w, nn.Parameter(w.data, requires_grad=False)),
+}
+
+
+@pytest.mark.parametrize("rank", [2, 5, 6])
+@pytest.mark.parametrize("edit", UNANNOUNCED)
+def test_r4_every_property_of_one_weight_among_many_is_guarded(edit, rank):
+    model = nn.Linear(4, 4)
+    shape = (4, 4) + (1,) * (rank - 2)
+    make = lambda: nn.Parameter(torch.zeros(17)[:16].view(shape).detach(), requires_grad=False)  # noqa: E731
+    model.spares = [make() for _ in range(20)]
+    x = torch.randn(4)
+    respool.accelerate(model)
+    for _ in range(5):
+        model(x)
+    assert entry_of(model).would_replay(x)
+    weight = model.spares[13]
+    kept = UNANNOUNCED[edit](weight)  # noqa: F841
+    # Another TensorImpl on the same memory is as good as the old one, and is what is watched from then on.
+    if edit == "impl":
+        assert entry_of(model).would_replay(x)
+        weight.requires_grad_()
+    assert not entry_of(model).would_replay(x)
+
+
+def test_r5_a_dict_that_is_exchanged_while_the_old_one_lives():
+    twins, make_args = warm()
+    kept = [replace_dict(model.blocks[2].norm) for model in (twins.fast, twins.plain)]  # noqa: F841
+    twins.edit(lambda model: setattr(model.blocks[2].norm, "eps", 0.5))
+    twins.settle(make_args)
+
+
+def test_r5_the_guards_do_not_read_what_a_list_has_let_go_of():
+    """There are so many objects that their memory goes back to the system."""
+    model = nn.Linear(4, 4)
+    model.nested = [[[[index] for index in range(100_000)], torch.zeros(1)]]
+    x = torch.randn(4)
+    respool.accelerate(model)
+    for _ in range(5):
+        model(x)
+    assert entry_of(model).would_replay(x)
+    model.nested[0] = None
+    assert not entry_of(model).would_replay(x)
 
 
 @pytest.mark.gpu
