@@ -111,6 +111,8 @@ py::object Region::dispatch(const Invocation& call) {
     return run_eagerly(call);
   }
   if (changes_arguments_) return check_arguments(call, key);
+  if (py::object result = check_effect(call, key)) return result;
+  if (is_first_sight(call, key)) return run_eagerly(call);
   if (!observing_) return record(call, key);
   const Scoped aside(thread.standing_aside, true);
   return call.run_python();
@@ -215,6 +217,37 @@ py::object Region::check_arguments(const Invocation& call, const CallKey& key) {
   return result;
 }
 
+// So does whether it still changes the same state. Null if Python has not run.
+py::object Region::check_effect(const Invocation& call, const CallKey& key) {
+  if (!effect_ || effect_->signature != key.signature()) return {};
+  std::shared_ptr<const Effect> effect = std::exchange(effect_, nullptr);
+  const auto before = effect->witness.read(key.roots());
+  if (!before) return {};
+  py::object result = call.run_python();
+  const auto after = effect->witness.read(key.roots());
+  if (after && Witness::differ(*before, *after)) {
+    effect_ = effect;
+    strike(call, effect->cause, Backoff::kRefusal);
+  }
+  return result;
+}
+
+// After giving up on its arguments, it records only a kind of call that comes a second time.
+bool Region::is_first_sight(const Invocation& call, const CallKey& key) {
+  const Signature& signature = key.signature();
+  if (!sighted_ || std::ranges::count(*sighted_, signature) > 0 ||
+      std::ranges::count(candidates_, signature, &Candidate::signature) > 0 ||
+      std::ranges::any_of(variants_, [&](const auto& variant) { return variant->has_signature(signature); })) {
+    return false;
+  }
+  sighted_->push_back(signature);
+  if (sighted_->size() == kMostCandidates) {
+    sighted_->clear();
+    strike(call, cause_of_miss(key, std::nullopt), Backoff::kLimit);
+  }
+  return true;
+}
+
 py::object Region::record(const Invocation& call, const CallKey& key) {
   const Scoped observing(observing_, true);
   const Scoped aside(thread.standing_aside, true);
@@ -243,6 +276,7 @@ py::object Region::record(const Invocation& call, const CallKey& key) {
     const bool may_settle = recordings_ == 1 && !refusal.inherited;
     strike(call, std::move(refusal), may_settle ? Backoff::kRefusal - 1 : Backoff::kRefusal);
     changes_arguments_ = backoff().resting() && key.change(*session_);
+    if (!backoff().resting()) effect_.reset();
   }
   return result;
 }
@@ -252,7 +286,12 @@ void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer
   Recorder& recorder = tracer.recorder();
   if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
   if (const auto change = key.change(*session_)) throw Refusal(*change);
-  if (before && !before->holds()) throw effect_of(before->change(), tracer.code());
+  if (before && !before->holds()) {
+    std::optional<Witness> witness = before->witness();
+    const Refusal cause = effect_of(before->change(), tracer.code());
+    if (witness) effect_ = std::make_shared<Effect>(Effect{key.signature(), std::move(*witness), cause});
+    throw Refusal(cause);
+  }
 
   std::optional<Site> parts_at;
   const auto agrees = [&](const Candidate& candidate) {
@@ -272,6 +311,7 @@ void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer
   if (candidates_.size() == kMostCandidates) candidates_.erase(candidates_.begin());
   candidates_.push_back({key.signature(), recorder.take(), std::move(tracer.code())});
   strike(call, std::move(cause), Backoff::kMiss);
+  if (backoff().resting() && !before) sighted_.emplace();
 }
 
 Refusal Region::cause_of_miss(const CallKey& key, std::optional<Site> value_read_at) const {
@@ -299,6 +339,7 @@ void Region::add(const Invocation& call, const CallKey& key, std::shared_ptr<Var
     variants_.pop_back();
   }
   refusal_.reset();
+  sighted_.reset();
   if (cost > 0) strike(call, std::move(cause), cost);
 }
 
@@ -330,6 +371,7 @@ py::dict Region::describe() const {
   py::dict description;
   description["calls"] = calls_;
   description["replayed_calls"] = replayed_calls_;
+  description["recordings"] = recordings_;
   description["last_replayed"] = last_replayed_;
   description["last_share"] = session_->last_share;
   description["plans"] = plans;

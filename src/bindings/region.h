@@ -41,11 +41,20 @@ class Region {
     CodeSet code;
   };
 
+  // What a kind of call was changing when the region gave up.
+  struct Effect {
+    Signature signature;
+    Witness witness;
+    Refusal cause;
+  };
+
   py::object dispatch(const Invocation& call);
   py::object try_variants(const Invocation& call, const CallKey& key, bool may_verify);
   py::object verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant);
   py::object reconsider(const Invocation& call, const std::shared_ptr<Variant>& variant);
   py::object check_arguments(const Invocation& call, const CallKey& key);
+  py::object check_effect(const Invocation& call, const CallKey& key);
+  bool is_first_sight(const Invocation& call, const CallKey& key);
   py::object record(const Invocation& call, const CallKey& key);
   void consider(const Invocation& call, const CallKey& key, Tracer& tracer, std::optional<Snapshot> before,
                 const CodeSet& expected, PyObject* result);
@@ -68,6 +77,8 @@ class Region {
   std::array<Backoff, 2> backoffs_;                 // without grad, and with
   std::optional<Refusal> refusal_;                  // why the last call ran eager
   std::optional<Site> diverged_;                    // where a host read last gave a new value
+  std::shared_ptr<const Effect> effect_;
+  std::optional<std::vector<Signature>> sighted_;  // since it gave up on arguments that keep changing
   std::vector<py::object> sleepers_;
   Site entry_;
   bool observing_ = false;          // some thread is recording or verifying it

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import respool
+from respool._entries import entry_of
 from twins import WARM_UP, Twins, assert_same, summary
 
 MOST_PLANS = 8
@@ -322,3 +323,75 @@ def test_r16_a_submodule_that_long_ago_gave_up_is_explained_and_tries_again():
         twins(torch.randn(4))
     assert modes() == {"": "eager", "0": "steps"}
     assert twins.fast[0].calls == 100
+
+
+LOG = []
+COUNT = 0
+
+
+def count_in_a_global(module):
+    global COUNT
+    COUNT += 1
+
+
+EFFECTS = {
+    "attribute": lambda module: setattr(module, "calls", module.calls + 1),
+    "nested list": lambda module: module.notes["rows"][0].append(0),
+    "class": lambda module: setattr(type(module), "calls", type(module).calls + 1),
+    "global list": lambda module: LOG.append(0),
+    "global": count_in_a_global,
+}
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_r16_a_retry_records_nothing_until_the_effect_has_stopped(effect):
+    class Affecting(nn.Linear):
+        calls, active = 0, True
+
+        def forward(self, x):
+            if self.active:
+                EFFECTS[effect](self)
+            return super().forward(x).relu()
+
+    model = Affecting(4, 4)
+    model.notes = {"rows": [[]]}
+    respool.accelerate(model)
+    x = torch.randn(4)
+    for _ in range(10):
+        model(x)
+    recordings, reason = (entry_of(model).describe()[name] for name in ("recordings", "reason"))
+    for _ in range(200):
+        model(x)
+    assert "it changes" in reason
+    assert [entry_of(model).describe()[name] for name in ("recordings", "reason")] == [recordings, reason]
+    model.active = False
+    for _ in range(512):
+        model(x)
+    assert entry_of(model).describe()["last_replayed"]
+
+
+def test_r16_a_retry_finds_that_the_changed_object_is_gone():
+    class Noting(nn.Linear):
+        def forward(self, x):
+            for rows in self.notes:
+                rows.append(0)
+            return super().forward(x).relu()
+
+    model = Noting(4, 4)
+    model.notes = [[]]
+    twins = Twins(model)
+    for _ in range(10):
+        twins(torch.randn(4))
+    twins.edit(lambda model: model.notes.clear())
+    twins.settle(lambda: (torch.randn(4),), calls=32)
+
+
+def test_r16_a_retry_records_no_shape_that_comes_only_once():
+    twins = Twins(nn.Linear(4, 4))
+    for rows in range(1, 11):
+        twins(torch.randn(rows, 4))
+    recordings = entry_of(twins.fast).describe()["recordings"]
+    for rows in range(11, 61):
+        twins(torch.randn(rows, 4))
+    assert entry_of(twins.fast).describe()["recordings"] == recordings
+    twins.settle(lambda: (torch.randn(100, 4),), calls=128)
