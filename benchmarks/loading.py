@@ -8,8 +8,9 @@ respool's time includes checking the checkpoint against a meta model and putting
 only returns a dict. GPU times end with a synchronisation, and all ways reuse the blocks that torch's allocator has
 cached. One load by respool comes before the rounds: it starts the device, and its bits are compared with load_file's.
 
-On the CPU, load_file maps the file and reads nothing, so it has three more rows: touching each page once, which the
-first forward would otherwise pay for, and two ways to get tensors that no longer depend on the file, as respool's do.
+On the CPU, load_file maps the file and reads nothing, as respool does with mmap=True. The further rows put its tensors
+into the model, touch each page once, which the first forward would otherwise pay for, or make tensors that no longer
+depend on the file, as respool's by default do.
 
 The exit status is 1 if the bits differ.
 """
@@ -67,6 +68,8 @@ def ways(model: nn.Module, path: Path, device: str) -> dict[str, Callable[[], ob
         "load_file": lambda: load_file(path, device),
     }
     if device == "cpu":
+        found["respool.load_weights, mmap"] = lambda: respool.load_weights(model, path, device, mmap=True)
+        found["load_file, load_state_dict"] = lambda: model.load_state_dict(load_file(path), assign=True)
         found["load_file, pages touched"] = lambda: touched(load_file(path))
         found["load_file, cloned"] = lambda: {name: tensor.clone() for name, tensor in load_file(path).items()}
     if "backend" in inspect.signature(load_file).parameters:

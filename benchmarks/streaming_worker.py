@@ -1,14 +1,12 @@
-"""Measure one way to run one model in little memory. benchmarks.streaming starts it in a process of its own."""
+"""Measure one way to run one model in little memory. benchmarks.streaming forks a process for each."""
 
 import hashlib
-import json
 import statistics
-import sys
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -18,8 +16,8 @@ import respool
 from benchmarks import zoo
 from respool._measure import device_name, snapshot, timed_call, timed_calls
 
-WARM_UP_CALLS = 6
-TIMING_SECONDS = 1.0
+WARM_UP_CALLS = 8
+TIMING_SECONDS = 0.5
 
 Model = Callable[..., object]
 
@@ -38,9 +36,13 @@ def build(name: str, small: bool) -> zoo.Workload:
     weights = list(model.to(torch.bfloat16).parameters())
     pool = torch.randn(1 << 24, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
     pool = pool.repeat(max(weight.numel() for weight in weights) // len(pool) + 2)
-    for index, weight in enumerate(weights):
-        values = pool[index * 997 :][: weight.numel()].view(weight.shape)
-        torch.utils.swap_tensors(weight, nn.Parameter(values + 1 if weight.dim() == 1 else values.clone()))
+
+    def fill(index: int) -> None:
+        values = pool[index * 997 :][: weights[index].numel()].view(weights[index].shape)
+        torch.utils.swap_tensors(weights[index], nn.Parameter(values + 1 if values.dim() == 1 else values.clone()))
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(fill, range(len(weights))))
     return model.eval(), make_inputs
 
 
@@ -74,10 +76,14 @@ def with_flextensor(model: nn.Module, weight_bytes: int) -> Model:
     warnings.simplefilter("ignore")  # its import gives pages of them
     import flextensor
 
-    lists = block_lists(model)
-    patterns = [f"{name}.*" if name in lists else name for name, _ in model.named_children()]
+    patterns = [f"{name}.*" for name in block_lists(model)]
     share = weight_bytes / 4 / torch.cuda.mem_get_info()[1]
     config = flextensor.OffloadConfig(include_patterns=patterns, max_gpu_mem_fraction=share, profiling_iters=3)
+    for name, part in model.named_children():
+        if name not in block_lists(model):
+            part.cuda()
+    for weight in model.parameters(recurse=False):
+        weight.data = weight.data.cuda()
     return flextensor.offload(model, config=config)
 
 
@@ -158,8 +164,10 @@ def measure(model: nn.Module, make_inputs: Callable[[int], dict[str, Any]], orde
         if runner not in PEERS:
             respool.accelerate(model, budget=order.get("budget"), device=order.get("budget") and gpu)
         result["set_up_s"] = time.perf_counter() - start
-        result["first_calls_s"] = [timed_call(run, inputs[call % 3], gpu) for call in range(WARM_UP_CALLS)]
-    result["ms"] = statistics.median(timed_calls(run, inputs, gpu, TIMING_SECONDS)) * 1e3
+        calls = 2 if runner in ("accelerate", "group offload", "mmgp") else WARM_UP_CALLS  # they learn nothing more
+        result["first_calls_s"] = [timed_call(run, inputs[call % 3], gpu) for call in range(calls)]
+    count = max(3, round(TIMING_SECONDS / result["first_calls_s"][-1]))
+    result["ms"] = statistics.median(timed_call(run, inputs[call % 3], gpu) for call in range(count)) * 1e3
     result["steady_bytes"] = memory.read()
     result |= {"peak_bytes": memory.peak, "digest": digest(run)}
     if runner not in PEERS:
@@ -167,22 +175,3 @@ def measure(model: nn.Module, make_inputs: Callable[[int], dict[str, Any]], orde
     if runner == "resident":
         result["link_rate"] = link_rate()
     return result
-
-
-def main(name: str, small: bool) -> None:
-    """Builds the model, then waits for its order. It has no CUDA context until then."""
-    output, sys.stdout = sys.stdout, sys.stderr
-    model, make_inputs = build(name, small)
-    print("ready", file=output, flush=True)
-    order = json.loads(input())
-    try:
-        with torch.no_grad():
-            result = measure(model, make_inputs, order)
-    except Exception as error:
-        traceback.print_exc()
-        result = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
-    print(json.dumps(result), file=output, flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2] == "small")

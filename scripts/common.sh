@@ -12,6 +12,8 @@ torch_version=${RESPOOL_TORCH:-$oldest_torch}
 # A compiler takes up to 2 GiB to read torch's headers.
 jobs=$(awk -v cores="$(nproc)" '/^MemTotal/ { n = int($2 / 2^21); print (n < 1 ? 1 : (n < cores ? n : cores)) }' /proc/meminfo)
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$jobs}
+# Without bytecode, each process of the tests would compile torch and transformers again.
+unset PYTHONDONTWRITEBYTECODE
 export UV_SYSTEM_CERTS=${UV_SYSTEM_CERTS:-1}
 
 step() { printf '\n== [%d s] %s\n' "$SECONDS" "$*" >&2; }

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ Device = torch.device | str | int
 
 # "auto" leaves the rest of the free memory to what the program allocates outside the model's calls.
 _AUTOMATIC_SHARE = 0.9
+# What CUDA's libraries take differs a little from one process to the next.
+_WITHIN_THE_MARGIN = 16 << 20
 
 # The engine's budget of each model that was given one.
 _budgets: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
@@ -80,7 +82,7 @@ class Budget:
             error.minimum = minimum
             raise error
         # The libraries' share is an estimate, which other processes can distort.
-        if activations and not self._warned:
+        if activations and minimum > self.size + _WITHIN_THE_MARGIN and not self._warned:
             self._warned = True
             warnings.warn(f"{message} It runs, but the driver may report that much.", RuntimeWarning, stacklevel=3)
 
@@ -175,6 +177,13 @@ def detach(model: nn.Module) -> None:
 def budgets_of(models: Iterable[nn.Module]) -> list[Any]:
     """The engine's budgets that hold these models or parts of them."""
     return list({id(_budgets[module]): _budgets[module] for model in models for module in _owners(model)}.values())
+
+
+def empty_arenas(is_chosen: Callable[[torch.device], bool]) -> None:
+    """The next call of each model brings its weights back."""
+    for native in budgets_of(list(_budgets)):
+        if is_chosen(native.front.device):
+            native.close()
 
 
 def kept_budget(model: nn.Module) -> Any:

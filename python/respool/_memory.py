@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from respool import _entries
+from respool import _budget, _entries
 from respool._api import _name
 
 _Device = torch.device | str | int
@@ -33,6 +33,7 @@ def clear_memory(tensors: list[Any] | None = None, devices: _Device | Iterable[_
         for target in list(_entries.accelerated):
             if _may_have_run_on(target, gpus):
                 _entries.drop_plans(target, lambda plan: plan["graph"])
+    _budget.empty_arenas(lambda device: named is None or any(_means(name, device) for name in named))
     gc.collect()
     for device in chosen:
         _empty_cache(device)
@@ -70,6 +71,8 @@ def _in_use() -> list[torch.device]:
 def _means(name: torch.device, device: torch.device) -> bool:
     if name.type != device.type:
         return False
+    if name.type == "cpu":
+        return True
     bare = name.index is None and name.type != "mps"
     return bool(device.index == (torch.get_device_module(name).current_device() if bare else name.index or 0))
 

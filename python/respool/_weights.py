@@ -37,6 +37,7 @@ def load_weights(
     host_budget: _budget.Amount | None = None,
     *,
     strict: bool = True,
+    mmap: bool = False,
     progress: bool | Callable[[int, int], object] | None = None,
 ) -> _Model:
     """Loads a safetensors file, a sharded index or a Hugging Face folder into `model`, and returns it.
@@ -45,6 +46,7 @@ def load_weights(
     what the checkpoint lacks stays as it is. `progress` is whether to draw a bar (by default on a terminal), or a
     function of the bytes done and the bytes in all. After any exception the model is as it was.
 
+    With `mmap`, tensors on the CPU map the file instead of reading it, so it must not change while they live.
     With a `budget` or a `host_budget` the model is also accelerated within it, and is never whole on the device.
     With a `host_budget`, the weights that exceed both stay in the file. A model that has a budget keeps it.
     """
@@ -63,7 +65,7 @@ def load_weights(
         if progress is True or (progress is None and sys.stderr is not None and sys.stderr.isatty()):
             progress = stack.enter_context(closing(ProgressBar(f"Loading {type(model).__name__}")))
         report = progress if callable(progress) else None
-        load.within(native, report) if native else load.to(device, report)
+        load.within(native, report) if native else load.to(device, report, bool(mmap))
 
     if native:
         _budget.attach(native, [model], native.front.device)
@@ -151,10 +153,10 @@ class _Load:
                 stacklevel=3,
             )
 
-    def to(self, device: torch.device | str | int | None, report: _Report | None) -> None:
+    def to(self, device: torch.device | str | int | None, report: _Report | None, mmap: bool) -> None:
         target = _resolve(device) if device is not None else _home(self.slots)
         ring = _ring([target] + [slot.tensor.device for slot in self.slots if device is None])
-        loaded = self.native.read(str(target), device is not None, ring, _THREADS, report, None, False)
+        loaded = self.native.read(str(target), device is not None, ring, _THREADS, report, None, mmap)
         self._commit(loaded, target if device is not None else None)
 
     def within(self, budget: Any, report: _Report | None) -> None:

@@ -93,7 +93,11 @@ py::object BudgetedModule::call_from_outside(Region& region, const Invocation& c
   try {
     const NoAutocastCache no_copies_of_weights;
     const RawAccessScope scope;
-    result = region.call(call);
+    const auto run_python = [&] {
+      budget.before_python();
+      return call.run_python();
+    };
+    result = region.call({call.target, call.args, call.kwargs, std::ref(run_python)});
   } catch (const py::error_already_set& error) {
     if (is_out_of_memory(error)) budget.distrust();
     budget.end(false);

@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "engine/paged_storage.h"
+#include "engine/tensors.h"
+
 namespace respool {
 namespace {
 
@@ -43,13 +46,13 @@ PyObject* const* dict_slot(PyObject* object, ptrdiff_t offset) {
   return reinterpret_cast<PyObject* const*>(reinterpret_cast<const char*>(object) + offset);
 }
 
-const c10::DataPtr& data_of(const c10::StorageImpl& storage) {
-  return const_cast<c10::StorageImpl&>(storage)._mutable_data_ptr_no_checks();
-}
-
 }  // namespace
 
-const void* guarded_address(const c10::StorageImpl& storage) { return data_of(storage).get(); }
+// A weight under a budget comes and goes, and plans find it through what stands behind it.
+const void* guarded_address(const c10::StorageImpl& storage) {
+  const c10::DataPtr& data = pointer_of(storage);
+  return data.get() != data.get_context() && is_paged(storage) ? data.get_context() : data.get();
+}
 
 bool TensorProbes::add(PyObject* tensor) {
   const at::Tensor& handle = THPVariable_Unpack(tensor);
@@ -91,7 +94,7 @@ void TensorProbes::sort() { std::ranges::sort(rows_, std::less(), &Row::impl); }
   const auto* last = reinterpret_cast<const char*>(row.impl + 1) - 1;
   for (size_t at = 0; at < 3 * kCacheLine; at += kCacheLine) __builtin_prefetch(first + at);
   __builtin_prefetch(last);
-  __builtin_prefetch(&data_of(*row.storage));
+  __builtin_prefetch(&pointer_of(*row.storage));
   if (const AutogradMeta* autograd = as_autograd(row.autograd)) {
     __builtin_prefetch(&autograd->requires_grad_);
     if (!layout.requires_grad) __builtin_prefetch(&autograd->grad_fn_);

@@ -57,15 +57,17 @@ class Load {
     return indices;
   }
 
+  // With `from_file`, what can stay in the file does: for the budget to read, or else mapped.
   py::list read(const std::string& device, bool move_all, const py::handle& ring, int threads,
                 const py::object& progress, const std::shared_ptr<ModelBudget>& budget, bool from_file) const {
+    const Verbatim verbatim = !from_file ? Verbatim::Read : budget ? Verbatim::Skipped : Verbatim::Mapped;
     const auto report = [&](uint64_t done, uint64_t total) {
       const py::gil_scoped_acquire locked;
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
       if (!progress.is_none()) progress(done, total);
     };
     return translated([&] {
-      const LoadOptions options{c10::Device(device), move_all, checked_tensor(ring), threads, report, from_file};
+      const LoadOptions options{c10::Device(device), move_all, checked_tensor(ring), threads, report, verbatim};
       std::vector<at::Tensor> loaded;
       {
         const py::gil_scoped_release unlocked;

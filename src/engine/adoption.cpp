@@ -77,10 +77,8 @@ c10::Storage empty_storage(int64_t bytes, c10::Device device) {
           c10::GetAllocator(device.type()), /*resizable=*/true};
 }
 
-c10::DataPtr owning_pointer(std::shared_ptr<stream::HostCopy> host) {
-  using Owner = std::shared_ptr<stream::HostCopy>;
-  char* address = host->address();
-  return {address, new Owner(std::move(host)), [](void* owner) { delete static_cast<Owner*>(owner); }, c10::kCPU};
+c10::DataPtr owning_pointer(const std::shared_ptr<stream::HostCopy>& host) {
+  return pointer_owned_by(host, host->address());
 }
 
 std::shared_ptr<stream::HostCopy> host_copy_of(const Sharing& sharing, const ModelTensors& model, c10::Device device) {

@@ -1,6 +1,7 @@
 #include "engine/graph.h"
 
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <list>
@@ -127,7 +128,13 @@ bool Graph::accepts(std::span<const Input> inputs) const {
 Outcome Graph::run(Frame& frame) const {
   cuda::Stream stream = current_stream(device_);
   lanes_.begin_turn(stream);
-  Outcome outcome = program_.guard(frame, [&](size_t& step) {
+  const auto end_turn = c10::make_scope_exit([&] {
+    try {
+      lanes_.end_turn(stream);
+    } catch (const cuda::Error&) {  // the device has failed, which the next op reports
+    }
+  });
+  return program_.guard(frame, [&](size_t& step) {
     std::list<Lease> leases;
     for (const auto& [b, home] : resident_) {
       std::shared_ptr<PagedWeight> weight = paged_weight(program_.sources()[b]);
@@ -148,8 +155,6 @@ Outcome Graph::run(Frame& frame) const {
     collect(frame, stream);
     return true;
   });
-  lanes_.end_turn(stream);
-  return outcome;
 }
 
 void Graph::collect(Frame& frame, cuda::Stream stream) const {

@@ -61,7 +61,7 @@ at::Tensor new_bytes(const at::Tensor& like, c10::Device device) {
 }
 
 at::Tensor old_bytes(const at::Tensor& tensor) {
-  return at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
+  return bytes_of(tensor.storage(), 0, static_cast<int64_t>(tensor.storage().nbytes())).view(at::kByte);
 }
 
 // Copies a row of values to `to`, from its element `first` on, counted in the order of a contiguous tensor.
@@ -135,6 +135,17 @@ void check_overlap(const StoredTensor& stored, const at::Tensor& loaded, const L
   if (!same_bits(alone, loaded)) stored.fail("it shares memory in the model with a tensor that is stored otherwise");
 }
 
+using Mappings = std::map<const weights::File*, std::shared_ptr<char>>;
+
+// False if its elements would be misaligned.
+bool map_into(const at::Tensor& tensor, const StoredTensor& stored, Mappings& mappings) {
+  if (stored.offset % tensor.element_size() != 0) return false;
+  std::shared_ptr<char>& mapping = mappings[stored.file];
+  if (!mapping) mapping = stored.file->map();
+  tensor.storage().set_data_ptr_noswap(pointer_owned_by(mapping, mapping.get() + stored.offset));
+  return true;
+}
+
 // What is to happen to one storage of the model's.
 struct Renewal {
   bool needed = false;
@@ -201,8 +212,12 @@ std::vector<at::Tensor> load_tensors(std::span<const at::Tensor> tensors, std::s
   std::vector<at::Tensor> loaded = allocate_like(tensors, slots, sources, options);
   std::vector<weights::Transfer> transfers;
   std::map<c10::DeviceIndex, c10::Stream> streams;
+  Mappings mappings;
   for (size_t i = 0; i < loaded.size(); ++i) {
-    if (!sources[i].tensor || (options.skip_verbatim && is_stored_verbatim(loaded[i], sources[i]))) continue;
+    if (!sources[i].tensor) continue;
+    if (options.verbatim != Verbatim::Read && loaded[i].is_cpu() && is_stored_verbatim(loaded[i], sources[i])) {
+      if (options.verbatim == Verbatim::Skipped || map_into(loaded[i], *sources[i].tensor, mappings)) continue;
+    }
     transfers.push_back(transfer(*sources[i].tensor, loaded[i]));
     if (const auto stream = stream_for(loaded[i])) streams.emplace(stream->device_index(), *stream);
   }

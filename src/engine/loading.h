@@ -13,13 +13,20 @@ namespace respool {
 // Fills in all of a slot that its tensor tells.
 void describe_tensor(const at::Tensor& tensor, weights::Slot& slot);
 
+// What becomes of a tensor for the CPU whose stored bytes are exactly those of its storage.
+enum class Verbatim : uint8_t {
+  Read,
+  Mapped,
+  Skipped,  // it gets a storage but no values, since a budget is to read them from the file
+};
+
 struct LoadOptions {
   c10::Device device = c10::kCPU;  // for meta tensors
   bool move_all = false;           // the others go there too
   at::Tensor ring;                 // bytes on the host, pinned if that is of use
   int threads = 1;
   weights::Progress progress;
-  bool skip_verbatim = false;  // such tensors get a storage but no values, since they are to be read from the file
+  Verbatim verbatim = Verbatim::Read;
 };
 
 // True if the stored bytes are exactly those of the tensor's whole storage.

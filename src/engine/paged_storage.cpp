@@ -110,8 +110,7 @@ Exposure::Exposure(c10::Storage storage, bool writes, double reuse)
 
 Exposure::Exposure(c10::Storage storage, InPlace)
     : storage_(std::move(storage)), weight_(paged_weight(*storage_.unsafeGetStorageImpl())) {
-  weight_->residency().queue();  // which checks that no graph is being captured
-  open(weight_->residency().pager().lend(weight_->id(), !storage_.device().is_cpu()));
+  open(weight_->residency().pager().lend(weight_->id(), weight_->residency().queue(), !storage_.device().is_cpu()));
 }
 
 void Exposure::open(char* address) {

@@ -106,6 +106,11 @@ c10::Storage borrow(Device device, char* address, int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), c10::DataPtr(address, torch_device(device))};
 }
 
+c10::DataPtr pointer_owned_by(std::shared_ptr<void> owner, char* address) {
+  using Owner = std::shared_ptr<void>;
+  return {address, new Owner(std::move(owner)), [](void* held) { delete static_cast<Owner*>(held); }, c10::kCPU};
+}
+
 bool same_bits(const at::Tensor& a, const at::Tensor& b) {
   if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type() || a.device() != b.device()) return false;
   const auto raw = [](const at::Tensor& tensor) {

@@ -29,6 +29,9 @@ c10::Storage allocate(Device device, int64_t bytes);
 // A storage over memory that someone else owns.
 c10::Storage borrow(Device device, char* address, int64_t bytes);
 
+// Memory of the host that lasts as long as its owner.
+c10::DataPtr pointer_owned_by(std::shared_ptr<void> owner, char* address);
+
 // A storage's pointer, without torch's checks and without counting as a write to it.
 inline c10::DataPtr& pointer_of(const c10::StorageImpl& storage) {
   return const_cast<c10::StorageImpl&>(storage)._mutable_data_ptr_no_checks();

@@ -31,6 +31,14 @@ bool touches_values(const c10::OperatorHandle& handle, size_t position) {
   return !alias || (alias->isWrite() && (!handle.hasTag(at::Tag::inplace_view) || name.starts_with("resize")));
 }
 
+// An extension's schema is often inferred, and then only its name tells.
+bool may_write(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, size_t position) {
+  const std::string& name = handle.operator_name().name;
+  const bool looks_in_place = name.ends_with('_') || handle.schema().returns().empty();
+  return writes_argument(handle, arguments, position) ||
+         (!name.starts_with("aten::") && !handle.schema().is_mutable() && looks_in_place);
+}
+
 // The rows of a matmul, or the pixels of a convolution.
 double reuse_of(const at::Tensor& weight, int64_t largest_activation) {
   return weight.dim() < 2
@@ -62,7 +70,11 @@ std::unique_ptr<at::ObserverContext> bring_weights(const at::RecordFunction& fun
     for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) {
       if (!is_paged(tensor) || !touches_values(*handle, position)) return;
       try {
-        weights->exposures.emplace_back(tensor.storage(), writes_argument(*handle, arguments, position),
+        // It runs on after the op has returned, and does not declare what it writes.
+        if (name->name.find("c10d") != std::string::npos) {
+          throw std::runtime_error("a collective cannot take a weight that is under a budget");
+        }
+        weights->exposures.emplace_back(tensor.storage(), may_write(*handle, arguments, position),
                                         reuse_of(tensor, largest_activation));
       } catch (const std::exception& error) {
         seal_with_error(*tensor.storage().unsafeGetStorageImpl(), summary_of(error));

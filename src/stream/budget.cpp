@@ -73,12 +73,17 @@ int64_t Budget::recent_need(int64_t since) const {
 // Recent is all that has run since this module's last call: in a loop, one round of it.
 void Budget::begin(Caller& caller, CallSize size) {
   const std::lock_guard lock(mutex_);
-  const Needs::Estimate estimate = caller.needs.estimate(size);
+  const Needs::Estimate in_python = caller.needs.estimate(size);
+  const bool expects_replay = in_python.is_measured && caller.replays >= caller.patience;
+  Needs::Estimate estimate = expects_replay ? caller.replay_needs.estimate(size) : in_python;
+  if (expects_replay && !estimate.is_measured) estimate = {in_python.bytes};
   const int64_t now = pager_.position();
   const int64_t since = caller.began < 0 ? now : caller.began;
   caller.began = now;
   const int64_t need = estimate.bytes.value_or(bytes_);
-  Call& call = call_.emplace(Call{&caller, std::move(size), since, 0, need, std::max(need, recent_need(since))});
+  Call& call = call_.emplace(
+      Call{&caller, std::move(size), since, 0, in_python.bytes.value_or(bytes_), std::max(need, recent_need(since))});
+  call.expects_replay = expects_replay;
   call.uploaded = pager_.usage().uploaded;
   try {
     const bool is_another = std::exchange(last_caller_, &caller) != &caller;
@@ -112,6 +117,19 @@ int64_t Budget::sample() {
   return now;
 }
 
+void Budget::before_python() {
+  const std::lock_guard lock(mutex_);
+  if (!call_ || std::exchange(call_->ran_python, true)) return;
+  call_->caller->replays = 0;
+  if (!std::exchange(call_->expects_replay, false)) return;
+  call_->caller->patience *= 4;
+  call_->measures = false;
+  if (call_->need <= allowance()) return;
+  meter_->trim();
+  call_->reserve = call_->need;
+  arrange();
+}
+
 void Budget::watch() {
   const std::lock_guard lock(mutex_);
   if (!call_) return;
@@ -138,17 +156,19 @@ std::optional<Minimum> Budget::end(bool completed) {
   untidy_ |= !completed;
   if (!completed) return std::nullopt;
 
-  if (call.measures) call.caller->needs.note(call.size, call.peak);
-  const int64_t need = call.caller->needs.estimate(call.size).bytes.value_or(0);
+  call.caller->replays += !call.ran_python;
+  Needs& needs = call.expects_replay ? call.caller->replay_needs : call.caller->needs;
+  if (call.measures) needs.note(call.size, call.peak);
+  const int64_t need = needs.estimate(call.size).bytes.value_or(call.expects_replay ? call.need : 0);
   while (!needs_.empty() && needs_.back().second <= need) needs_.pop_back();
   needs_.emplace_back(call.caller->began, need);
   usage_.activations = recent_need(call.since);
-  return call.measures ? std::optional(minimum(need)) : std::nullopt;
+  return call.measures && call.ran_python ? std::optional(minimum(need)) : std::nullopt;
 }
 
 void Budget::distrust() {
   const std::lock_guard lock(mutex_);
-  if (call_) call_->caller->needs.forget();
+  if (call_) call_->caller->needs = call_->caller->replay_needs = {};
 }
 
 bool Budget::make_room(int64_t instead, int64_t beside) {
@@ -176,7 +196,8 @@ std::shared_ptr<void> Budget::claim_for_graphs() {
   const std::lock_guard lock(mutex_);
   if (!call_ || call_->need >= bytes_) return nullptr;
   const int64_t wanted = std::max(graphs(), call_->need + kGraphWorkspace);
-  if (fixed_ + unforeseen() + pager_.smallest_arena() + call_->reserve + wanted > bytes_) return nullptr;
+  const int64_t least = fixed_ + unforeseen() + pager_.smallest_arena() + std::max(call_->reserve, call_->need);
+  if (least + wanted > bytes_) return nullptr;
   std::shared_ptr<int64_t> claim = graphs_.lock();
   if (!claim) graphs_ = claim = std::make_shared<int64_t>();
   *claim = wanted;

@@ -23,7 +23,10 @@ class Budget {
   // A module that is called from outside.
   struct Caller {
     Needs needs;
-    int64_t began = -1;  // the pager's position at its last call
+    Needs replay_needs;    // a fused plan has fewer temporaries
+    int64_t began = -1;    // the pager's position at its last call
+    int64_t replays = 0;   // of its last calls in a row
+    int64_t patience = 2;  // replays before the next call is expected to be one
   };
 
   struct Usage {
@@ -49,6 +52,8 @@ class Budget {
   std::optional<Minimum> minimum_for(const Caller& caller, const CallSize& size) const;
 
   void begin(Caller& caller, CallSize size);
+  // The call does not replay whole.
+  void before_python();
   // Between ops: makes the weights give way if the call has taken more than was foreseen.
   void watch();
   // Returns the call's minimum if it was measured.
@@ -70,11 +75,13 @@ class Budget {
     CallSize size;
     int64_t since = 0;     // the position from which uses count as recent
     int64_t baseline = 0;  // what the allocator would hold without the call
-    int64_t need = 0;
-    int64_t reserve = 0;  // the most that any recent call needs
+    int64_t need = 0;      // if it runs its Python
+    int64_t reserve = 0;   // the most that any recent call needs
     int64_t peak = 0;
     int64_t uploaded = 0;
     bool measures = false;
+    bool expects_replay = false;
+    bool ran_python = false;
     std::optional<int64_t> outside;  // what neither the allocator nor the arena had at its start
   };
 

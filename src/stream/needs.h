@@ -24,7 +24,6 @@ class Needs {
 
   Estimate estimate(const CallSize& size) const;
   void note(const CallSize& size, int64_t bytes);
-  void forget() { known_.clear(); }
 
  private:
   std::vector<std::pair<CallSize, int64_t>> known_;  // the oldest first

@@ -61,7 +61,7 @@ char* Pager::acquire(WeightId id, Queue queue, double reuse) {
     if (weight.ready_for != queue) link_->delay_queue(queue, weight.upload->issued());
   } catch (...) {
     let_go(weight);
-    if (weight.holds == 0) drop(weight);
+    if (weight.holds == 0 && !weight.ready_for) drop(weight);
     throw;
   }
   weight.ready_for = queue;
@@ -143,6 +143,7 @@ void Pager::spill(Weight& weight, Queue queue) {
 }
 
 void Pager::start_upload(Weight& weight, char* place) {
+  if (std::exchange(has_lent_, false)) finish_work();  // a kernel may be writing to pinned memory
   weight.upload = uploader_->start(*weight.host, weight.pinned, place + weight.host->skew());
   weight.place = place;
   weight.ready_for.reset();
@@ -223,8 +224,9 @@ void Pager::hand_over(WeightId id) {
   unpin(weight);
 }
 
-char* Pager::lend(WeightId id, bool device_will_do) {
+char* Pager::lend(WeightId id, Queue queue, bool device_will_do) {
   const std::lock_guard lock(mutex_);
+  add_once(queues_, queue);
   Weight& weight = weights_[id];
   const bool is_home = weight.home && weight.place && weight.ready_for;
   if (weight.holds > 0 || (device_will_do && is_home)) {
@@ -234,6 +236,7 @@ char* Pager::lend(WeightId id, bool device_will_do) {
   write_back(weight);
   drop(weight);
   link_->wait(weight.sent);
+  has_lent_ = true;
   return weight.host->edit();
 }
 

@@ -45,7 +45,7 @@ class Pager {
   void hand_over(WeightId weight);
   // An address through which the weight can be read and written until its next use: on the device if it is there
   // and `device_will_do`, else on the host.
-  char* lend(WeightId weight, bool device_will_do);
+  char* lend(WeightId weight, Queue queue, bool device_will_do);
 
   void set_phase(Phase phase);
   // The count of uses so far.
@@ -123,6 +123,7 @@ class Pager {
   Forecast forecast_;
   int64_t prepared_until_ = 0;  // a position
   Phase phase_ = Phase::Idle;
+  bool has_lent_ = false;  // a host copy, since the last upload
   int holds_ = 0;
   int64_t held_bytes_ = 0;  // of streamed weights
   int64_t together_ = 0;    // the most that several have come to in a call

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -41,6 +42,12 @@ std::string File::read(uint64_t offset, uint64_t bytes) const {
   std::string text(bytes, '\0');
   read(offset, bytes, text.data());
   return text;
+}
+
+std::shared_ptr<char> File::map() const {
+  void* start = mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
+  if (start == MAP_FAILED) throw Error(fmt::format("{}: it cannot be mapped: {}", path_, last_error()));
+  return {static_cast<char*>(start), [bytes = size()](char* address) { munmap(address, bytes); }};
 }
 
 void File::check_unchanged() const {

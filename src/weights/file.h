@@ -3,12 +3,13 @@
 #include <sys/stat.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 namespace respool::weights {
 
-// A file held open, which any number of threads may read. It is never mapped: a mapping turns a truncation into
-// SIGBUS, and lets a later write to the file change a loaded model.
+// A file held open, which any number of threads may read. Reading is safer than mapping, which turns a
+// truncation into SIGBUS, and lets a later write to the file change a loaded model.
 class File {
  public:
   explicit File(std::string path);
@@ -23,6 +24,9 @@ class File {
   void read(uint64_t offset, uint64_t bytes, char* to) const;
   std::string read(uint64_t offset, uint64_t bytes) const;
   void check_unchanged() const;
+
+  // All of it, privately: a write to the mapping does not reach the file.
+  std::shared_ptr<char> map() const;
 
  private:
   std::string path_;

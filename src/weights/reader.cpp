@@ -101,6 +101,7 @@ void read_tensors(std::span<const Transfer> transfers, std::span<char> ring, int
   uint64_t total = 0;
   for (const Transfer& transfer : transfers) total += transfer.tensor->bytes;
   progress(0, total);
+  if (total == 0) return;
 
   Queue queue(cut(transfers, step));
   std::vector<std::jthread> workers;  // which stop and join before the queue goes

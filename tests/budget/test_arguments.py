@@ -111,6 +111,17 @@ def test_a_model_that_is_converted_comes_back_under_its_budget(device):
     assert memory(model)["uploaded_bytes"] > 0
 
 
+def test_clear_memory_empties_the_arena(device):
+    model = stack(device)
+    twins = budgeted(model, device)
+    twins.settle(lambda: (rows(device),))
+    twins.edit(lambda m: [weight.mul_(0.9) for weight in m.parameters()])
+    respool.clear_memory(devices=device)
+    assert memory(model)["pinned_bytes"] + memory(model)["staging_bytes"] == 0
+    twins.settle(lambda: (rows(device),))
+    assert_streams(model)
+
+
 def test_explain_shows_the_plan(device):
     model = stack(device)
     budgeted(model, device).settle(lambda: (rows(device),))

@@ -105,6 +105,15 @@ def test_w11_a_file_that_is_deleted_or_converted_still_serves(device, host_budge
     assert_replays(halved, plain.bfloat16(), device)
 
 
+def test_a_partial_load_keeps_the_budget_and_the_other_weights(device, tmp_path):
+    model, plain = stack(device, 32), stack(device, 32)
+    plain.blocks[1:].load_state_dict(model.blocks[1:].state_dict())
+    respool.accelerate(model, budget=share_of(plain, 0.3, device))
+    first = {name: tensor for name, tensor in plain.state_dict().items() if name.startswith("blocks.0.")}
+    respool.load_weights(model, save(first, tmp_path / "model.safetensors"), strict=False)
+    assert_replays(model, plain, device)
+
+
 def test_a_budget_that_cannot_work_leaves_the_model_on_meta(device, tmp_path):
     path = save(stack(device, 32), tmp_path / "model.safetensors")
     model = empty_stack(device)

@@ -180,6 +180,21 @@ def test_w6_edits_outlive_eviction(device, share, edit):
     assert_same_model(respool.restore(model), twins.plain)
 
 
+def test_w6_an_operator_that_does_not_declare_its_write(device):
+    library = torch.library.Library(f"budget_test_{device}", "DEF")
+    library.define("clear_(Tensor weight) -> ()")
+
+    def clear(weight):
+        pointer = weight.data_ptr()
+        weight[0].zero_() if weight.is_cuda else ctypes.memset(pointer, 0, 4 * weight.shape[1])
+
+    library.impl("clear_", clear, "CompositeExplicitAutograd")
+    twins = budgeted(stack(device), device)
+    twins.settle(lambda: (rows(device),))
+    twins.edit(lambda m: [getattr(torch.ops, library.ns).clear_(block.up.weight) for block in m.blocks])
+    twins.settle(lambda: (rows(device),), calls=2)
+
+
 def test_w6_an_older_alias_still_edits_the_model(device):
     model = stack(device)
     plain, state = copy.deepcopy(model), model.state_dict()

@@ -204,9 +204,10 @@ class BudgetTest : public ::testing::Test {
   static constexpr int64_t kBudget = 48 * kUnit;
 
   // Returns the most memory that was in use at once.
-  int64_t call(int64_t elements, int64_t activations) {
+  int64_t call(int64_t elements, int64_t activations, bool replays = false) {
     meter_->link = link_;
     budget_.begin(caller_, {false, {elements}});
+    if (!replays) budget_.before_python();
     meter_->reading.held = std::max(meter_->reading.held, activations);
     const int64_t most = meter_->in_use();
     budget_.watch();
@@ -239,6 +240,14 @@ TEST_F(BudgetTest, W9WeightsGiveWayToWhatWasNotForeseen) {
   EXPECT_LE(meter_->in_use(), kBudget);
   call(1, 20 * kUnit);
   EXPECT_LE(call(1, 20 * kUnit), kBudget);
+}
+
+TEST_F(BudgetTest, W9WeightsTakeWhatAReplaySavesUntilPythonRunsAgain) {
+  for (int i = 0; i < 3; ++i) call(1, 30 * kUnit);
+  for (int i = 0; i < 5; ++i) EXPECT_LE(call(1, 10 * kUnit, true), kBudget);
+  EXPECT_GE(call(1, 10 * kUnit, true), kBudget - 3 * kUnit);
+  EXPECT_LE(call(1, 30 * kUnit), kBudget);
+  EXPECT_EQ(weights_.wrong(), 0);
 }
 
 TEST_F(BudgetTest, StatesTheMinimum) {

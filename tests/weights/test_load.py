@@ -341,3 +341,18 @@ def test_w13_a_bare_cuda_is_the_current_device_and_the_callers_stream_is_used(fi
     assert_same_model(model, source.to(f"cuda:{last}"))
     respool.clear_memory()
     assert [torch._C._cuda_hasPrimaryContext(index) for index in range(last)] == started
+
+
+def test_a_mapped_load_reads_nothing_and_never_writes_the_file(tmp_path):
+    plain = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3))
+    path = save(plain, tmp_path / "model.safetensors")
+    contents = path.read_bytes()
+    plain[2].half()
+    models, totals = [respool.to_meta(copy.deepcopy(plain)) for _ in range(2)], []
+    for model in models:
+        respool.load_weights(model, path, mmap=True, progress=lambda done, total: totals.append(total))
+    assert set(totals) == {4 * (8 * 3 + 3)}  # only what has to be converted
+    models[0][0].weight.zero_()
+    assert path.read_bytes() == contents
+    path.unlink()
+    assert_same_model(models[1], plain)
