@@ -17,6 +17,8 @@ from respool._loader import EngineUnavailable, is_disabled
 _Target = TypeVar("_Target")
 _Key = TypeVar("_Key", bound=Callable[[], object])
 
+PRECISIONS = ("exact", "strict", "fast")  # numbered as the engine knows them
+
 _keys: list[Callable[[], object]] = []
 
 
@@ -35,13 +37,14 @@ def accelerate(
 ) -> _Target:
     """Makes a module, the modules of a pipeline, or a function replay once it has been called a few times.
 
-    A module or a pipeline is changed in place and returned; a function gets a wrapper. Every kernel gives eager's
-    bits, which meets all three precisions. With `fallback="error"`, what would run eager raises FallbackError.
+    A module or a pipeline is changed in place and returned; a function gets a wrapper. "strict" or "fast" becomes the
+    precision of the named kernels during its calls. "exact" gives the untouched model's bits, under any policy.
+    With `fallback="error"`, what would run eager raises FallbackError.
 
     With a `budget` (bytes, "6GB", "80%" or "auto"), the model computes on `device` in that much memory, and the weights
     that do not fit are streamed. At most `host_budget` is pinned for that. Either of those two implies "auto".
     """
-    _check_choice("precision", precision, ("exact", "strict", "fast"))
+    _check_choice("precision", precision, PRECISIONS)
     _check_choice("fallback", fallback, ("eager", "error"))
     models = _entries.models_in(target)
     if models is None and (not callable(target) or isinstance(target, type)):
@@ -53,12 +56,12 @@ def accelerate(
     if is_disabled():
         return target
     if request and models:
-        return _accelerate_within(request, target, models, fallback)
+        return _accelerate_within(request, target, models, fallback, precision)
 
     problem = _engine_problem(fallback)
     if models is None:
         function = target.__wrapped__ if isinstance(target, _entries.AcceleratedFunction) else target
-        session = None if problem else _new_session(None, "", fallback)
+        session = None if problem else _new_session(None, "", fallback, precision)
         wrapper = _entries.AcceleratedFunction(cast(Callable[..., Any], function), session)
         if problem:
             _entries.unavailable[wrapper] = problem
@@ -67,27 +70,27 @@ def accelerate(
         if problem:
             _entries.unavailable[model] = problem
         else:
-            install(model, name, fallback, _budget.kept_budget(model))
+            install(model, name, fallback, _budget.kept_budget(model), precision)
     return target
 
 
 def _accelerate_within(
-    request: _budget.Request, target: _Target, models: dict[str, nn.Module], fallback: str
+    request: _budget.Request, target: _Target, models: dict[str, nn.Module], fallback: str, precision: str
 ) -> _Target:
     _budget.refuse_meta(models.values())
     native = _budget.create(request, target, list(models.values()))
     try:
         _budget.attach(native, list(models.values()))
         for name, model in models.items():
-            install(model, name, fallback, native)
+            install(model, name, fallback, native, precision)
     except BaseException:
         restore(target)
         raise
     return target
 
 
-def install(model: nn.Module, name: str, fallback: str, budget: Any) -> None:
-    session = _new_session(model, name, fallback)
+def install(model: nn.Module, name: str, fallback: str, budget: Any, precision: str = "exact") -> None:
+    session = _new_session(model, name, fallback, precision)
     if budget is not None:
         if model not in budget.front.homes:
             _budget.attach(budget, [model])  # a wrapper around a model that has one
@@ -171,7 +174,7 @@ def _engine_problem(fallback: str) -> str | None:
     return None
 
 
-def _new_session(model: nn.Module | None, name: str, fallback: str) -> Any:
+def _new_session(model: nn.Module | None, name: str, fallback: str, precision: str) -> Any:
     root = weakref.ref(model) if model is not None else lambda: None  # the model owns its session
 
     def raise_error(part: object, reason: str, advice: str, where: str) -> None:
@@ -180,4 +183,5 @@ def _new_session(model: nn.Module | None, name: str, fallback: str) -> Any:
         path = next((path for path, module in modules if module is part), "")
         raise FallbackError("respool: " + fallback_message(path or _title(part), reason, where, advice))
 
-    return _entries.engine().Session(_keys, _entries.adopt, raise_error if fallback == "error" else None)
+    number = None if precision == "exact" else PRECISIONS.index(precision)
+    return _entries.engine().Session(_keys, _entries.adopt, raise_error if fallback == "error" else None, number)

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "bindings/budgeted_module.h"
+#include "bindings/precision_scope.h"
 #include "bindings/python_errors.h"
 #include "bindings/region.h"
 
@@ -63,6 +64,7 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
       return entry.inner ? owned(PyObject_Call(entry.inner, args, kwargs)) : call_module(target.ptr(), args, kwargs);
     };
     if (entry.module && target.ptr() != referent_of(entry.module)) return run_python();
+    const PrecisionScope precision(*entry.region->session());
     const Invocation invocation{target.ptr(), args, kwargs, std::ref(run_python)};
     return entry.budgeted ? entry.budgeted->call(*entry.region, invocation) : entry.region->call(invocation);
   });
@@ -119,6 +121,7 @@ PyObject* would_replay(PyObject* self, PyObject* args, PyObject* kwargs) {
   return from_python([&] {
     const Entry& entry = entry_of(self);
     const py::object target = borrowed(entry.module ? referent_of(entry.module) : entry.inner);
+    const PrecisionScope precision(*entry.region->session());
     return py::bool_(!target.is_none() && entry.region->would_replay({target.ptr(), args, kwargs, nullptr}));
   });
 }

@@ -37,11 +37,13 @@ py::dict cuda_status() {
   return status;
 }
 
-std::shared_ptr<Session> make_session(py::object keys, py::object adopt, py::object on_fallback) {
+std::shared_ptr<Session> make_session(py::object keys, py::object adopt, py::object on_fallback,
+                                      std::optional<int> precision) {
   auto session = std::make_shared<Session>();
   session->keys = std::move(keys);
   session->adopt = std::move(adopt);
   session->on_fallback = std::move(on_fallback);
+  if (precision) session->precision = static_cast<Precision>(*precision);
   return session;
 }
 

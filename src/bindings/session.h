@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "bindings/cuda_pools.h"
 #include "bindings/python.h"
+#include "kernels/eligibility.h"
 #include "plan/plan.h"
 
 namespace respool {
@@ -16,6 +18,7 @@ struct Session {
   py::object adopt;        // (module, session): gives entries to the submodules that have none
   py::object on_fallback;  // (module or function, reason, advice, where), or None
   PlanOptions plan_options;
+  std::optional<Precision> precision;  // for the named kernels, in place of the caller's
   std::shared_ptr<MemoryPools> pools = make_cuda_pools();
   std::shared_ptr<ModelBudget> budget;  // may be null; a pipeline's models share it
   int32_t regions = 0;

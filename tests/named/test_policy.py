@@ -10,11 +10,12 @@ from torch.nn import functional as F
 
 from benchmarks import kernels as benchmark
 from named_cases import PREPARING, Case, llama_norm, native_replays
-from respool import _entries, kernels
+from respool import _entries, accelerate, kernels
+from respool._api import PRECISIONS
 from respool._cli import main
 from respool._loader import EngineUnavailable
 from respool.kernels import _adapters, _dispatch
-from twins import Twins, assert_same
+from twins import WARM_UP, Twins, assert_same, summary
 
 _numbers = itertools.count()
 
@@ -117,6 +118,43 @@ def test_a_result_of_another_form_is_an_error(x):
         RuntimeError, match=r"returned \(\(16, 64\), torch.float64.*but x is \(\(16, 64\), torch.float32"
     ):
         Family(lambda x, weight, eps: x.double()).takes(x)
+
+
+def test_a_model_has_its_own_precision(x):
+    kernels.register("rms_norm", rounds_once, family="by model", precision="strict")
+
+    class Norm(torch.nn.Module):
+        def forward(self, x):
+            return kernels.rms_norm(x) * 2
+
+    loose, plain = accelerate(Norm(), "strict", fallback="error"), accelerate(Norm())
+    with kernels.policy(families=["by model"]):
+        for _ in range(WARM_UP + 1):
+            assert_same(loose(x), rounds_once(x, None, 1e-6) * 2)
+            assert_same(plain(x), llama_norm(x) * 2)
+        with pytest.raises(TypeError):
+            loose(x.long())
+        assert_same(kernels.rms_norm(x), llama_norm(x))
+    assert summary(loose)["replayed_calls"] > 0 and summary(plain)["replayed_calls"] > 0
+
+
+def test_a_policy_inside_a_model_holds_in_its_submodules(x):
+    seen = []
+
+    class Leaf(torch.nn.Module):
+        def forward(self, x):
+            seen.append(_dispatch.engine().get_policy()[0])
+            return x
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            with kernels.policy("exact"):
+                self[0](x)
+            return self[0](x)
+
+    model = accelerate(Model(Leaf()), "fast")
+    model(x), model[0](x)
+    assert [PRECISIONS[number] for number in seen] == ["exact", "fast", "fast"]
 
 
 def test_policies_nest_end_and_stay_on_their_thread(x):

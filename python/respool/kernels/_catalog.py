@@ -1,12 +1,10 @@
-"""The named kernels, the families and the precisions, numbered as the engine knows them."""
+"""The named kernels and the families, numbered as the engine knows them."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 from respool.kernels import _definitions
-
-PRECISIONS = ("exact", "strict", "fast")
 
 # `register` adds to these.
 families = ["native", "kitchen", "triton", "pytorch"]

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from respool import _entries
+from respool._api import PRECISIONS
 from respool._holders import take
 from respool._loader import EngineUnavailable, is_disabled
 from respool.kernels._adapters import ADAPTERS
-from respool.kernels._catalog import KERNELS, PRECISIONS, Kernel, families
+from respool.kernels._catalog import KERNELS, Kernel, families
 from respool.kernels._implementation import Implementation
 
 _log = logging.getLogger("respool.kernels")
