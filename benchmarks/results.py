@@ -1,10 +1,13 @@
 """One measurement of one runner on one workload, and the tables that show them."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-RUNNERS = ("eager", "respool", "compile")  # the order they run in: torch.compile cannot be undone, so it is last
+COMPILE_MODES = {"compile": "reduce-overhead", "autotune": "max-autotune"}
+# In the order they run in. The profiler that finds the floor slows what comes after it in its process.
+RUNNERS = ("eager", "respool", "fast", "floor", *COMPILE_MODES)
 
 _MEMORY_ALLOWANCE = 1.25, 128e6  # respool's target: this many times eager's peak, plus this many bytes
 
@@ -20,6 +23,7 @@ class Result:
     timed_calls: int = 0
     warm_up_s: float | None = None
     same_bits: bool | None = None
+    float64_error: float | None = None  # relative, in the 2-norm
     # Device memory, each less what the weights and inputs take. None on a CPU.
     reserved_bytes: int | None = None
     allocated_bytes: int | None = None
@@ -35,7 +39,7 @@ class Result:
 
 
 def header() -> str:
-    return _line("model", "runner", "ms", "warm-up s", "reserved MB", "allocated MB", "bits", "replay")
+    return _line("model", "runner", "ms", "warm-up s", "reserved MB", "allocated MB", "bits", "error", "replay")
 
 
 def row(result: Result) -> str:
@@ -48,36 +52,45 @@ def row(result: Result) -> str:
         _number(result.warm_up_s, ".2f"),
         _megabytes(result.reserved_bytes),
         _megabytes(result.allocated_bytes),
-        "equal" if result.same_bits else "differ",
+        "-" if result.same_bits is None else "equal" if result.same_bits else "differ",
+        _number(result.float64_error, ".2e"),
         _replay(result.explain) if result.explain else "",
     )
     return f"{line}\n{result.explain_text}" if result.warm_calls_replayed is False else line
 
 
 def ratios(results: Sequence[Result]) -> str:
-    """respool against the other runners, one line a model."""
-    layout = "{:<8}{:>16}{:>18}{:>17}{:>19}"
-    lines = [layout.format("model", "eager / respool", "compile / respool", "memory / eager's", "memory target MB")]
+    """respool against the other runners: one line a model, and the geometric mean of each column that is complete."""
     by_key = {(result.model, result.runner): result for result in results}
-    for ours in results:
-        if ours.runner != "respool" or ours.error is not None:
-            continue
-        eager, compiled = (by_key.get((ours.model, name), Result(ours.model, name)) for name in ("eager", "compile"))
-        factor, extra = _MEMORY_ALLOWANCE
-        lines.append(
-            layout.format(
-                ours.model,
-                _ratio(eager.median_ms, ours.median_ms),
-                _ratio(compiled.median_ms, ours.median_ms),
-                _ratio(ours.reserved_bytes, eager.reserved_bytes),
-                _megabytes(None if eager.reserved_bytes is None else factor * eager.reserved_bytes + extra),
-            )
-        )
-    return "\n".join(lines)
+    models = [result.model for result in results if result.runner == "respool"]
+    runners = {result.runner for result in results}
+    pairs = [(name, "respool") for name in ("eager", *COMPILE_MODES)] + [("respool", "fast"), ("respool", "floor")]
+    columns = {
+        " / ".join(pair): [_quotient(*(_find(by_key, model, name).median_ms for name in pair)) for model in models]
+        for pair in pairs
+        if runners.issuperset(pair)
+    }
+    lines = [["model", *columns, "memory / eager's", "memory target MB"]]
+    factor, extra = _MEMORY_ALLOWANCE
+    for index, model in enumerate(models):
+        ours, eager = (_find(by_key, model, name).reserved_bytes for name in ("respool", "eager"))
+        memory = _times(_quotient(ours, eager)), _megabytes(None if eager is None else factor * eager + extra)
+        lines.append([model, *(_times(column[index]) for column in columns.values()), *memory])
+    lines.append(["geomean", *(_times(_geometric_mean(column)) for column in columns.values())])
+    return "\n".join(line[0].ljust(8) + "".join(cell.rjust(20) for cell in line[1:]) for line in lines)
+
+
+def _find(by_key: dict[tuple[str, str], Result], model: str, runner: str) -> Result:
+    return by_key.get((model, runner)) or Result(model, runner)
+
+
+def _geometric_mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value]
+    return statistics.geometric_mean(known) if known and len(known) == len(values) else None
 
 
 def _line(*cells: str) -> str:
-    return "{:<8}{:<9}{:>10}{:>11}{:>13}{:>14}  {:<8}{}".format(*cells).rstrip()
+    return "{:<8}{:<9}{:>10}{:>11}{:>13}{:>14}  {:<8}{:<10}{}".format(*cells).rstrip()
 
 
 def _replay(explain: dict[str, Any]) -> str:
@@ -93,5 +106,9 @@ def _megabytes(count: float | None) -> str:
     return "-" if count is None else f"{count / 1e6:.0f}"
 
 
-def _ratio(above: float | None, below: float | None) -> str:
-    return "-" if above is None or not below else f"{above / below:.2f}x"
+def _quotient(above: float | None, below: float | None) -> float | None:
+    return None if above is None or not below else above / below
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"

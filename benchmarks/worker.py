@@ -1,9 +1,11 @@
-"""Measure one workload in this process. benchmarks.run starts it, with cold caches, once for each workload.
+"""Measure some runners on one workload in this process. benchmarks.run starts it, with cold caches.
 
-Each result is appended to a file as soon as it is known, so a later crash loses nothing.
+Each result is sent as soon as it is known, so a later crash loses nothing.
 """
 
-import dataclasses
+import contextlib
+import fcntl
+import functools
 import gc
 import json
 import statistics
@@ -11,13 +13,15 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Literal
 
 import torch
 
 import respool
-from benchmarks import zoo
-from benchmarks.results import RUNNERS, Result
-from benchmarks.turns import end_turn, take_turn
+from benchmarks import yardsticks, zoo
+from benchmarks.results import COMPILE_MODES, Result
+from benchmarks.turns import turn
 from respool._loader import build_if_missing
 from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_call, timed_calls
 
@@ -52,8 +56,8 @@ class DeviceMemory:
 
 
 class Workload:
-    def __init__(self, name: str, device: torch.device, small: bool, lock: int | None) -> None:
-        self.name, self.device, self.lock = name, device, lock
+    def __init__(self, name: str, device: torch.device, small: bool, parent: Connection) -> None:
+        self.name, self.device, self.parent = name, device, parent
         self.model, make_inputs = zoo.build(name, str(device), small)
         if device.type == "cuda":
             # Casting the weights left holes between them, where one runner's memory would go uncounted.
@@ -66,34 +70,44 @@ class Workload:
             for count in (WARM_UP_CALLS, ROTATING_INPUTS, COMPARED_INPUTS)
         )
         self.memory = DeviceMemory(device) if device.type == "cuda" else None
-        self.eager_seconds = 0.0
+        self.float64: torch.Tensor | None = None
 
     def take_reference(self) -> None:
         """Eager's bits. These calls also absorb the start-up of cuBLAS and cuDNN."""
         self.expected = [snapshot(self.model(**inputs)) for inputs in self.compared]
+        self.eager_seconds = timed_call(self.model, self.compared[0], self.device)
+
+    def take_float64(self) -> None:
+        try:
+            self.float64 = yardsticks.in_float64(self.model, self.compared[0])
+        except Exception as error:  # out of memory, say, which should not cost the times
+            print(f"{self.name} has no result in float64, and so no errors: {error!r:.300}", file=sys.stderr)
 
     def measure(self, result: Result) -> None:
+        """A compiler waits for its turn after its warm-up. The others must have the turn already."""
         if result.runner == "eager":
             self.eager_seconds = self._measure(result, lambda: self.model)
             result.warm_up_s = None
-        elif result.runner == "compile":
-            self._measure(result, lambda: torch.compile(self.model, mode="reduce-overhead"))
+        elif result.runner == "floor":
+            result.median_ms = yardsticks.heavy_seconds(self.model, self.compared[:2], self.device) * 1e3
+        elif result.runner in COMPILE_MODES:
+            self._measure(result, functools.partial(torch.compile, self.model, mode=COMPILE_MODES[result.runner]))
         else:
-            self._measure_respool(result)
+            self._measure_respool(result, "fast" if result.runner == "fast" else "exact")
 
-    def _measure_respool(self, result: Result) -> None:
+    def _measure_respool(self, result: Result, precision: Literal["exact", "fast"]) -> None:
         build_if_missing()  # a part of installing; loading the engine is a part of warm-up
         try:
-            self._measure(result, lambda: respool.accelerate(self.model))
+            self._measure(result, lambda: respool.accelerate(self.model, precision))
             explanation = respool.explain(self.model)
             result.explain, result.explain_text = explanation.to_dict(), str(explanation)
             result.warm_calls_replayed = result.explain["replayed_calls"] >= result.timed_calls + COMPARED_INPUTS
         finally:
             respool.restore(self.model)
+        if precision == "fast":
+            result.warm_up_s = None  # it may have found the kernels of `exact` compiled
 
     def _measure(self, result: Result, prepare: Callable[[], Callable[..., object]]) -> float:
-        if result.runner != "compile":
-            take_turn(self.lock)
         if self.memory:
             self.memory.begin(result)
         start = time.perf_counter()
@@ -102,36 +116,43 @@ class Workload:
             timed_call(model, inputs, self.device)
         result.warm_up_s = time.perf_counter() - start - WARM_UP_CALLS * self.eager_seconds
 
-        take_turn(self.lock)
-        times = timed_calls(model, self.rotating, self.device, TIMING_SECONDS)
+        with turn(self.parent) if result.runner in COMPILE_MODES else contextlib.nullcontext():
+            times = timed_calls(model, self.rotating, self.device, TIMING_SECONDS)
         median = statistics.median(times)
         result.median_ms, result.slowest_ms, result.timed_calls = median * 1e3, max(times) * 1e3, len(times)
         if self.memory:
             self.memory.end(result)
         result.same_bits = [snapshot(model(**inputs)) for inputs in self.compared] == self.expected
+        if self.float64 is not None:
+            result.float64_error = yardsticks.relative_error(model(**self.compared[0]), self.float64)
         return median
 
 
 def main(
-    model: str, runners: list[str], mode: str, small: bool, device: str | None, out: str, lock: int | None
+    model: str, runners: list[str], mode: str, small: bool, device: str | None, connection: int, building: str
 ) -> None:
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if target.type == "cuda" and not torch.cuda.is_available():
         sys.exit("--device cuda: torch sees no GPU")
     setting = f"{device_name(target)}; torch {torch.__version__}; {mode}{'; small models' if small else ''}"
-    workload = Workload(model, target, small, lock)
+    parent = Connection(connection)
+    zoo.build(model, "meta", small=True)  # for its imports, which need not wait for the lock
+    with open(building, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # a model is built in float32, and the GPU cannot hold that for all workers
+        workload = Workload(model, target, small, parent)
     with getattr(torch, mode)():
         workload.take_reference()
-        for runner in (name for name in RUNNERS if name in runners):
-            result = Result(model, runner, setting)
-            try:
-                workload.measure(result)
-            except Exception as error:
-                traceback.print_exc()
-                result.error = f"{type(error).__name__}: {error}".splitlines()[0]
-            with open(out, "a") as file:
-                print(json.dumps(dataclasses.asdict(result)), file=file)
-    end_turn(lock)
+        with contextlib.nullcontext() if runners[0] in COMPILE_MODES else turn(parent):
+            if "fast" in runners:
+                workload.take_float64()
+            for runner in runners:
+                result = Result(model, runner, setting)
+                try:
+                    workload.measure(result)
+                except Exception as error:
+                    traceback.print_exc()
+                    result.error = f"{type(error).__name__}: {error}".splitlines()[0]
+                parent.send(result)
 
 
 if __name__ == "__main__":

@@ -162,13 +162,21 @@ def test_the_benchmark_offers_the_whole_zoo():
 
 
 def test_the_benchmark_measures_a_workload(tmp_path):
-    arguments = ["--small", "--device", "cpu", "--models", "llama", "--runners", "respool"]
+    arguments = ["--small", "--device", "cpu", "--models", "llama", "--runners", "respool", "fast", "floor"]
     result = python("-m", "benchmarks.run", *arguments, "--json", str(tmp_path / "out.json"))
     assert result.returncode == 0, result.stdout + result.stderr
-    eager, ours = json.loads((tmp_path / "out.json").read_text())
+    eager, ours, fast, floor = json.loads((tmp_path / "out.json").read_text())
     assert (eager["runner"], ours["runner"]) == ("eager", "respool")
     assert ours["same_bits"] and ours["warm_calls_replayed"] and ours["median_ms"] > 0
-    assert "eager / respool" in result.stdout
+    assert fast["warm_calls_replayed"] and 0 < fast["float64_error"] == eager["float64_error"] < 1e-5
+    assert floor["median_ms"] > 0
+    assert all(text in result.stdout for text in ("eager / respool", "respool / floor", "geomean"))
+
+
+def test_the_benchmark_gives_up_at_its_deadline(tmp_path):
+    arguments = ["--small", "--device", "cpu", "--models", "bert", "--runners", "all", "--deadline", "0.1"]
+    result = python("-m", "benchmarks.run", *arguments, "--together", str(tmp_path / "lock"))
+    assert result.returncode == 1 and result.stdout.count("not finished by the deadline") == 6, result.stderr
 
 
 def test_the_host_bound_benchmark_replays():
