@@ -63,8 +63,13 @@ def hard_rows(shape, device, dtype):
     return x.to(device, dtype)
 
 
+# The rows of the last three share warps.
+SHAPES = [(40, 13), (3, 11, 100), (1, 2048), (5, 772), (33, 1001), (700, 1536)]
+SHAPES += [pytest.param(shape, marks=pytest.mark.gpu) for shape in [(8196, 128), (16388, 64), (14566, 72)]]
+
+
 @pytest.mark.parametrize(("device", "dtype"), CASES)
-@pytest.mark.parametrize("shape", [(40, 13), (3, 11, 100), (1, 2048), (5, 772), (33, 1001), (700, 1536)], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_each_reduction_joins_its_neighbours_and_gives_eagers_bits(device, dtype, shape):
     formulas = EVERYWHERE | (CUDA_ONLY if device == "cuda" else {})
 
@@ -153,6 +158,27 @@ def test_group_norm_joins_the_activation_after_it(dtype, shape):
         ["native_group_norm", "mul"],
         ["native_group_norm", "silu"],
     ]
+
+
+@pytest.mark.parametrize(("device", "dtype"), CASES[1:])
+@pytest.mark.parametrize("group", [(3, 4104), (8, 2051), (1, 16384), (10, 16384)], ids=str)
+def test_a_long_group_is_one_launch_where_blocks_form_clusters(device, dtype, group):
+    def forward(x, weight, bias):
+        y, mean, inverse = torch.native_group_norm(x, weight, bias, 2, x.shape[1], x.shape[2], 16, 1e-5)
+        return F.silu(y), mean, inverse
+
+    x = hard_rows((32, group[0] * group[1]), device, dtype)
+    x[-3:] *= 1e-36  # their steps are too small for the quick division
+    x[-1, 512:] = 0
+    x = x.view(2, -1, group[1])
+    weight, bias = torch.randn(2, x.shape[1]).to(device, dtype)
+    fast = respool.accelerate(forward)
+    for _ in range(WARM_UP):
+        fast(torch.randn_like(x), weight, bias)
+    for ours, theirs in zip(fast(x, weight, bias), forward(x, weight, bias), strict=True):
+        assert_same_but_for_nans(ours, theirs, "group_norm")
+    assert summary(fast)["replayed_calls"] == 1, respool.explain(fast)
+    assert (launches(fast) == [["native_group_norm", "silu"]]) == (torch.cuda.get_device_capability() >= (9, 0))
 
 
 @pytest.mark.gpu

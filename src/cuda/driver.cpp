@@ -16,6 +16,7 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kCaptureRelaxed = 2;  // lets torch's allocator call cudaMalloc, and leaves other threads alone
 constexpr int kProgrammaticSerialization = 6;
+constexpr int kMostDynamicSharedBytes = 8;
 
 struct LaunchAttribute {
   int id;
@@ -40,6 +41,7 @@ struct Api {
   int (*get_context)(void**);
   int (*load_module)(void**, const void*);
   int (*get_function)(Function*, void*, const char*);
+  int (*set_attribute)(Function, int, int);
   int (*version)(int*);
   int (*launch)(const LaunchConfig*, Function, void**, void**);
   int (*copy)(void*, const void*, size_t, Stream);
@@ -70,6 +72,7 @@ Api load_api() {
   library.bind(api.get_context, "cuCtxGetCurrent");
   library.bind(api.load_module, "cuModuleLoadData");
   library.bind(api.get_function, "cuModuleGetFunction");
+  library.bind(api.set_attribute, "cuFuncSetAttribute");
   library.bind(api.version, "cuDriverGetVersion");
   library.bind(api.launch, "cuLaunchKernelEx");
   library.bind(api.copy, "cuMemcpyDtoDAsync_v2");
@@ -147,9 +150,14 @@ bool can_launch_early(int device) {
   return version >= 12030 && architecture(device) >= 90;
 }
 
-void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters, bool early) {
+void allow_shared_bytes(Function function, unsigned bytes) {
+  check(api().set_attribute(function, kMostDynamicSharedBytes, static_cast<int>(bytes)), "reserving shared memory");
+}
+
+void launch(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream,
+            void** parameters, bool early) {
   LaunchAttribute attribute{kProgrammaticSerialization, {1}};
-  const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, 0, stream, &attribute, early ? 1U : 0U};
+  const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, stream, &attribute, early ? 1U : 0U};
   check(api().launch(&config, function, parameters, nullptr), "launching a kernel");
 }
 

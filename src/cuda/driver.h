@@ -39,8 +39,12 @@ Function load_function(const std::string& cubin, const char* name);
 // Whether a kernel can be launched, also in a graph, while the one before it on its stream is ending.
 bool can_launch_early(int device);
 
+// A launch with more than 48 KiB of shared memory needs this first.
+void allow_shared_bytes(Function function, unsigned bytes);
+
 // A kernel that is launched `early` must itself wait for the one before it.
-void launch(Function function, unsigned blocks, unsigned threads, Stream stream, void** parameters, bool early);
+void launch(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream,
+            void** parameters, bool early);
 void copy(void* to, const void* from, size_t bytes, Stream stream);
 void synchronize(Stream stream);
 

@@ -82,8 +82,14 @@ int sigmoid(Operands& op) {
   return (x.number(1) / logistic_denominator(x)).node;
 }
 
+// bfloat16 has so few values that a third of the instructions can round each of them as ATen does. The trial sees all.
 int silu(Operands& op) {
   const Value x = real_input(op);
+  if (op.on_cuda && op.result().dtype == DType::BF16 && op.choose(2) == 0) {
+    const Value quarter = x.number(0.25);  // keeps the reciprocal of the largest powers from becoming denormal
+    const Value power = (x * -std::numbers::log2e).apply(QuickExp2);
+    return (x * quarter * power.apply(Fma, quarter, quarter).apply(QuickReciprocal)).node;
+  }
   return (x / logistic_denominator(x)).node;
 }
 

@@ -79,10 +79,12 @@ std::vector<ReadyKernel> ReadyKernel::prepare(const std::vector<const Kernel*>& 
     std::vector<std::string> sources;
     for (ReadyKernel* kernel : group) sources.push_back(std::move(kernel->cuda_.source));
     const std::vector<cuda::Function> functions = cuda::load_kernels(sources, index);
+    cuda::use_device(index);
     const bool early = cuda::can_launch_early(index);
     for (size_t i = 0; i < group.size(); ++i) {
       group[i]->function_ = functions[i];
       group[i]->early_ = early;
+      if (const unsigned bytes = group[i]->cuda_.shared_bytes) cuda::allow_shared_bytes(functions[i], bytes);
     }
   }
   return ready;
@@ -112,7 +114,8 @@ void ReadyKernel::run_cuda(Frame& frame) const {
   values.append(cuda_.constants.begin(), cuda_.constants.end());
   c10::SmallVector<void*, 16> parameters;
   for (uint64_t& value : values) parameters.push_back(&value);
-  cuda::launch(function_, cuda_.blocks, cuda_.threads, current_stream(device_), parameters.data(), early_);
+  cuda::launch(function_, cuda_.blocks, cuda_.threads, cuda_.shared_bytes, current_stream(device_), parameters.data(),
+               early_);
 }
 
 }  // namespace respool

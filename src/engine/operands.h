@@ -21,6 +21,7 @@ class Operands {
   c10::Scalar scalar(size_t position) const;
   const View& result() const { return result_; }
   const Op& op() const { return op_; }
+  Device device() const { return device_; }
 
   // The type that torch promotes these arguments to.
   DType promoted(std::initializer_list<size_t> positions) const;

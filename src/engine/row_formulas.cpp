@@ -2,6 +2,7 @@
 #include <limits>
 #include <map>
 
+#include "cuda/driver.h"
 #include "engine/formulas.h"
 #include "engine/tensors.h"
 #include "kernels/cpu_reducer.h"
@@ -162,7 +163,8 @@ void group_norm(Operands& op) {
   // Newer versions of torch keep the statistics in float32, and may fuse the shift's multiplication.
   const int variant = op.choose(3);
   const DType kept = variant == 0 ? rows.view.dtype : DType::F32;
-  const std::vector<View> moments = reduce<2>(op, rows, cuda_group_norm_order(rows.length));
+  const bool has_clusters = op.on_cuda && cuda::architecture(op.device().index) >= 90;
+  const std::vector<View> moments = reduce<2>(op, rows, cuda_group_norm_order(rows.length, has_clusters));
   const auto mean = [&] { return read(op, moments[0]).through(kept); };
   const auto inverse = [&] {
     const Value eps = read(op, moments[1]).number(op.plain(7).toDouble()).through(rows.view.dtype);

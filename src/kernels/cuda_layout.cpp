@@ -5,6 +5,7 @@
 #include <numeric>
 #include <optional>
 
+#include "kernels/cuda_cluster.h"
 #include "kernels/space.h"
 #include "kernels/stages.h"
 
@@ -15,9 +16,13 @@ namespace {
 constexpr int64_t kEightLanesFrom = 1 << 16;
 constexpr int64_t kFourLanesFrom = 1 << 13;
 
+constexpr int64_t kSmallestTeam = 8;
 constexpr int64_t kLargestTeam = 512;
-constexpr int64_t kElementsInFlight = 16;  // for each thread, where there are rows enough to fill the device
-constexpr int64_t kElementsARound = 8;     // for each thread, in a row that takes several rounds
+constexpr int64_t kMostUnrolledNodes = 80;
+constexpr int64_t kUnitsForLargeBlocks = 1536;  // in each block of a cluster
+constexpr int64_t kElementsInFlight = 16;       // for each thread, where there are rows enough to fill the device
+constexpr int64_t kElementsInShortRow = 8;      // for each thread, where rows share a warp
+constexpr int64_t kElementsARound = 8;          // for each thread, in a row that takes several rounds
 
 bool streams(const Kernel& kernel, const Access& access) {
   return bytes_touched(kernel.sizes, access) == kernel.numel() * size_of(access.dtype);
@@ -43,6 +48,32 @@ std::optional<size_t> transposed_dim(Kernel& kernel) {
     if (unit != access.strides.end()) found = unit - access.strides.begin();
   });
   return found;
+}
+
+// A short dimension that some full-size access has inside of the innermost one, as a convolution's weight has its taps.
+std::optional<size_t> interleaved_dim(const Kernel& kernel) {
+  if (kernel.numel() < kFourLanesFrom) return std::nullopt;
+  for (const Access& load : kernel.loads()) {
+    const auto dim = static_cast<size_t>(std::ranges::find(load.strides, 1) - load.strides.begin());
+    if (dim + 1 < kernel.sizes.size() && streams(kernel, load) && load.strides.back() == kernel.sizes[dim] &&
+        2 * kernel.sizes[dim] * std::ssize(kernel.nodes) <= kMostUnrolledNodes) {
+      return dim;
+    }
+  }
+  return std::nullopt;
+}
+
+// Each thread takes all of that dimension, so that both layouts get wide accesses.
+size_t arrange_interleaved(Kernel& kernel, size_t dim) {
+  int64_t lanes = std::gcd(kernel.sizes.back(), lanes_wanted(kernel));
+  while (lanes * kernel.sizes[dim] * std::ssize(kernel.nodes) > kMostUnrolledNodes) lanes /= 2;
+  split(kernel, kernel.sizes.size() - 1, lanes);
+  std::vector<size_t> order(kernel.sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto moved = order.begin() + static_cast<ptrdiff_t>(dim);
+  std::rotate(moved, moved + 1, order.end() - 1);
+  permute(kernel, order);
+  return 2;
 }
 
 // Each thread takes a tile of up to 4x4 and a warp up to 8x4 tiles, so both layouts are touched in whole sectors.
@@ -89,12 +120,30 @@ CudaStage make_stage(Kernel kernel, size_t first_unit_dim, size_t unrolled) {
 
 CudaLayout arrange_pointwise(Kernel kernel) {
   simplify(kernel);
-  const std::optional<size_t> across = kernel.sizes.empty() ? std::nullopt : transposed_dim(kernel);
-  const size_t unrolled = across ? arrange_tiles(kernel, *across) : cut_lanes(kernel, 0, lanes_wanted(kernel));
+  size_t unrolled = 0;
+  if (const std::optional<size_t> inside = interleaved_dim(kernel)) {
+    unrolled = arrange_interleaved(kernel, *inside);
+  } else if (const std::optional<size_t> across = transposed_dim(kernel)) {
+    unrolled = arrange_tiles(kernel, *across);
+  } else {
+    unrolled = cut_lanes(kernel, 0, lanes_wanted(kernel));
+  }
   CudaLayout layout{kernel.sizes};
   layout.rows.resize(kernel.sizes.size() - unrolled);
   layout.stages.push_back(make_stage(std::move(kernel), layout.rows.size(), unrolled));
   return layout;
+}
+
+// A warp on one short row has too few bytes in flight, and spends its instructions on the row's overhead.
+int64_t team_within_warp(const Kernel& staged, int64_t longest) {
+  int64_t team = kWarp;
+  const auto is_narrow = [](const Kernel& stage) { return stage.reduction && stage.reduction.width < kWarp; };
+  if (std::ranges::any_of(staged.stages, is_narrow)) return team;
+  while (team > kSmallestTeam && longest <= team / 2 * kElementsInShortRow &&
+         staged.numel() % (2 * kWarp / team) == 0) {
+    team /= 2;
+  }
+  return team;
 }
 
 // All stages get about as many units as the longest reduction, so that a thread meets its own elements again.
@@ -109,6 +158,7 @@ CudaLayout arrange_rows(Kernel staged) {
     if (stage.numel() > rows) lanes = std::max(lanes, lanes_wanted(stage));
   }
   const bool crowded = rows * longest >= kEightLanesFrom * kElementsInFlight;
+  if (crowded && layout.team == kWarp) layout.team = team_within_warp(staged, longest);
   while (lanes > 1 && longest / lanes < layout.team) lanes /= 2;
   // Threads without a unit still compute, so narrower accesses are better than a last trip that is half idle.
   if (crowded && lanes == 8 && longest < layout.team * kElementsInFlight &&
@@ -122,21 +172,37 @@ CudaLayout arrange_rows(Kernel staged) {
     const CudaStage& made = layout.stages.emplace_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
     units = std::max(units, crowded ? divide_up(made.units * made.lanes, kElementsInFlight) : made.units);
   }
-  layout.team = std::clamp(divide_up(units, kWarp) * kWarp, layout.team, kLargestTeam);
+  if (layout.team >= kWarp) layout.team = std::clamp(divide_up(units, kWarp) * kWarp, layout.team, kLargestTeam);
   for (CudaStage& stage : layout.stages) stage.trips = divide_up(stage.units, layout.team);
   if (longest > kLongestSharedRow) {
     CudaStage& stage = layout.stages[0];
     stage.trips = kElementsARound / stage.lanes;
-    layout.rounds = divide_up(stage.units, stage.trips * layout.team);
+    stage.rounds = divide_up(stage.units, stage.trips * layout.team);
   }
+  return layout;
+}
+
+CudaLayout arrange_cluster(Kernel staged, int blocks) {
+  const int64_t lanes = 16 / size_of(staged.stages[0].nodes[0].dtype);
+  const bool is_short = staged.stages[0].reduction.length / lanes / blocks < kUnitsForLargeBlocks;
+  const int64_t threads = std::max<int64_t>(is_short ? 128 : 256, kClusterColumns / blocks);
+  CudaLayout layout{staged.sizes, blocks * threads, blocks};
+  for (Kernel& stage : staged.stages) {
+    const size_t unrolled = cut_lanes(stage, layout.rows.size(), lanes);
+    layout.stages.push_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
+  }
+  CudaStage& last = layout.stages.back();
+  if (!last.kernel.reduction) last.rounds = divide_up(last.units, layout.team);
   return layout;
 }
 
 }  // namespace
 
-CudaLayout arrange_for_cuda(Kernel kernel) {
-  if (kernel.reduction) return arrange_rows(as_staged(std::move(kernel)));
-  return kernel.stages.empty() ? arrange_pointwise(std::move(kernel)) : arrange_rows(std::move(kernel));
+CudaLayout arrange_for_cuda(Kernel kernel, std::span<const Buffer> buffers) {
+  if (kernel.reduction) kernel = as_staged(std::move(kernel));
+  if (kernel.stages.empty()) return arrange_pointwise(std::move(kernel));
+  const int blocks = cluster_size(kernel, buffers);
+  return blocks > 1 ? arrange_cluster(std::move(kernel), blocks) : arrange_rows(std::move(kernel));
 }
 
 }  // namespace respool

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "kernels/kernel.h"
+#include "tape/tape.h"
 
 namespace respool {
 
@@ -13,21 +15,23 @@ struct CudaStage {
   size_t first_lane_dim = 0;
   int64_t units = 1;
   int64_t lanes = 1;
-  int64_t trips = 1;  // the units that a thread takes in one round
+  int64_t trips = 1;   // the units that a thread takes in one round
+  int64_t rounds = 1;  // more only where a row does not fit into one block's shared memory
 };
 
 // How a kernel is spread over threads. In a pointwise kernel each thread is a row of its own.
 struct CudaLayout {
   Dims rows;
-  int64_t team = 1;    // threads a row: 1, or whole warps
-  int64_t rounds = 1;  // more only for a lone reduction whose row does not fit into shared memory
+  int64_t team = 1;    // threads a row: 1, a quarter or a half of a warp, or whole warps
+  int64_t blocks = 1;  // that a team is spread over, as a cluster
   std::vector<CudaStage> stages;
 
-  int64_t rows_per_block() const { return team == 1 ? 128 : team > 32 ? 1 : is_sparse() ? 4 : 8; }
+  int64_t rows_per_block() const { return team > kWarp ? 1 : 128 / team; }
+  int64_t threads() const { return rows_per_block() * team / blocks; }
   // Too few threads to hide the latency of a load.
   bool is_sparse() const { return product(rows) * team <= 1 << 16; }
 };
 
-CudaLayout arrange_for_cuda(Kernel kernel);
+CudaLayout arrange_for_cuda(Kernel kernel, std::span<const Buffer> buffers);
 
 }  // namespace respool

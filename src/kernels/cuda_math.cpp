@@ -19,6 +19,19 @@ __device__ __forceinline__ float round_bf16(float x) {
 #endif
   return __uint_as_float(bits);
 }
+// Two neighbours in memory, from values that are still to be rounded and from ones that are rounded.
+__device__ __forceinline__ unsigned round_bf16_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  return bits;
+#else
+  return __float_as_uint(round_bf16(first)) >> 16 | __float_as_uint(round_bf16(second));
+#endif
+}
+__device__ __forceinline__ unsigned bf16_pair(float first, float second) {
+  return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+}
 __device__ __forceinline__ unsigned short to_f16(float x) {
   unsigned short bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
@@ -34,6 +47,14 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 )";
 
@@ -148,6 +169,10 @@ std::string cuda_expression(const Node& node, DType operand_type, const std::arr
       return library("tanh");
     case Opcode::Erf:
       return library("erf");
+    case Opcode::QuickExp2:
+      return fmt::format("quick_exp2({})", a);
+    case Opcode::QuickReciprocal:
+      return fmt::format("quick_reciprocal({})", a);
     default:
       throw std::logic_error("a load or a constant is not an expression");
   }

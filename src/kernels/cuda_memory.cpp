@@ -12,7 +12,22 @@
 namespace respool {
 namespace {
 
-constexpr int64_t kWidestAccess = 16;  // bytes
+constexpr int64_t kWidestAccess = 16;    // bytes
+constexpr int64_t kLargestTable = 1024;  // bytes
+constexpr size_t kMostTables = 4;
+
+// The compiler takes more instructions to move bfloat16 values one by one than as the halves of words.
+bool moves_in_pairs(DType dtype, int64_t count) { return dtype == DType::BF16 && count > 1; }
+
+std::string pack_type(DType dtype, int64_t count) {
+  if (moves_in_pairs(dtype, count)) return fmt::format("Pack<unsigned, {}>", count / 2);
+  return fmt::format("Pack<{}, {}>", memory_type(dtype), count);
+}
+
+std::string unpacked(DType dtype, int64_t count, const std::string& pack, int64_t index) {
+  if (!moves_in_pairs(dtype, count)) return to_register(dtype, fmt::format("{}.at[{}]", pack, index));
+  return fmt::format("__uint_as_float({}.at[{}] {})", pack, index / 2, index % 2 == 0 ? "<< 16" : "& 0xffff0000u");
+}
 
 }  // namespace
 
@@ -73,7 +88,7 @@ std::string CudaMemory::unit(int64_t trip) const { return fmt::format("(first + 
 
 std::string CudaMemory::guard(size_t stage, int64_t trip) const {
   const int64_t units = layout_.stages[stage].units;
-  if (layout_.rounds == 1 && (trip + 1) * layout_.team <= units) return "";
+  if (layout_.stages[stage].rounds == 1 && (trip + 1) * layout_.team <= units) return "";
   return fmt::format("if ({} < {}u) ", unit(trip), units);
 }
 
@@ -91,8 +106,70 @@ std::string CudaMemory::address(size_t w, Element at) {
   return fmt::format("({} + {})", text, at.second - window.base);
 }
 
+// Where a cluster's reducer has left `count` elements of the last stage's unit, or nothing.
+std::string CudaMemory::kept_address(size_t stage, size_t w, Element at, int64_t count) const {
+  if (w != kept_window_) return "";
+  const int64_t lanes = layout_.stages[stage].lanes;
+  const int64_t lane = at.second - layout_.stages[0].kernel.nodes[0].access.offset;
+  if (lane < 0 || lane + count > lanes) return "";
+  return fmt::format("(reducer0.kept() + (first / {}u + threadIdx.x + {}u) * {}u + {})", layout_.blocks,
+                     at.first * layout_.threads(), lanes, lane);
+}
+
+std::string CudaMemory::keep_row() {
+  const CudaStage& last = layout_.stages.back();
+  const Kernel& first = layout_.stages[0].kernel;
+  const Access& row = first.nodes[0].access;
+  const size_t source = window_of(0, row);
+  for (const Access& load : last.kernel.loads()) {
+    const size_t w = window_of(layout_.stages.size() - 1, load);
+    const Window& window = windows_[w];
+    if (load.buffer == row.buffer && load.dtype == row.dtype && window.row_strides == windows_[source].row_strides &&
+        window.unit_strides == Dims{last.lanes} && window.unit_sizes[0] * last.lanes == first.reduction.length) {
+      kept_window_ = w;
+    }
+  }
+  windows_[source].used = true;
+  return fmt::format("p{} + {}", source, row.offset - windows_[source].base);
+}
+
+std::vector<CudaMemory::Table> CudaMemory::tables() {
+  const size_t stage = layout_.stages.size() - 1;
+  const Kernel& last = layout_.stages[stage].kernel;
+  std::set<BufferId> written;
+  for (const CudaStage& each : layout_.stages) {
+    for (BufferId buffer : each.kernel.writes()) written.insert(buffer);
+  }
+  const auto rank = std::ssize(layout_.rows);
+  std::map<size_t, int64_t> lengths;  // by window
+  for (const Access& load : last.loads()) {
+    if (written.contains(load.buffer)) continue;
+    const size_t w = window_of(stage, load);
+    const int64_t start = load.offset - windows_[w].base;
+    const int64_t reach =
+        extent({last.sizes.begin() + rank, last.sizes.end()}, {load.strides.begin() + rank, load.strides.end()});
+    lengths[w] = std::max(lengths[w], start < 0 ? std::numeric_limits<int32_t>::max() : start + reach);
+  }
+  std::vector<Table> found;
+  for (const auto& [w, length] : lengths) {
+    const DType dtype = windows_[w].dtype;
+    if (length > layout_.threads() || length * size_of(dtype) > kLargestTable || found.size() == kMostTables) continue;
+    windows_[w].used = true;
+    found.push_back({fmt::format("p{}", w), dtype, length});
+  }
+  return found;
+}
+
+void CudaMemory::order_before(size_t stage) {
+  for (const Touch& touch : layout_.stages[stage].kernel.touches()) {
+    note_access(stage, windows_[window_of(stage, touch.access)], touch.writes);
+  }
+}
+
 void CudaMemory::barrier() {
-  body_ += layout_.team == 32 ? "  __syncwarp();\n" : "  __syncthreads();\n";
+  body_ += layout_.blocks > 1      ? "  sync_cluster();\n"
+           : layout_.team <= kWarp ? "  __syncwarp();\n"
+                                   : "  __syncthreads();\n";
   unordered_.clear();
 }
 
@@ -134,12 +211,12 @@ void CudaMemory::emit_loads(size_t stage, size_t w, Elements wanted) {
     while (position / count != std::prev(end)->first.second / count) count *= 2;
     const int64_t start = position / count * count;
     const std::string pack = fmt::format("l{}", packs_++);
-    body_ +=
-        fmt::format("  Pack<{0}, {1}> {2} = {{}}; {3}{2} = *(const Pack<{0}, {1}>*){4};\n", memory_type(window.dtype),
-                    count, pack, window.unit_sizes.empty() ? "" : guard(stage, trip), address(w, {trip, start}));
-    for (; next != end; ++next) {
-      window.held[next->first] = to_register(window.dtype, fmt::format("{}.at[{}]", pack, next->first.second - start));
-    }
+    const std::string kept = kept_address(stage, w, {trip, start}, count);
+    body_ += fmt::format("  {0} {1} = {{}}; {2}{1} = *(const {0}*){3};\n", pack_type(window.dtype, count), pack,
+                         window.unit_sizes.empty() ? "" : guard(stage, trip),
+                         kept.empty() ? address(w, {trip, start}) : kept);
+    for (; next != end; ++next)
+      window.held[next->first] = unpacked(window.dtype, count, pack, next->first.second - start);
   }
 }
 
@@ -167,6 +244,21 @@ void CudaMemory::store(size_t stage, const std::vector<LaneValues>& values) {
   }
 }
 
+std::string CudaMemory::packed(DType dtype, const LaneValues& lanes) const {
+  const bool in_pairs = moves_in_pairs(dtype, std::ssize(lanes));
+  std::vector<std::string> items;
+  for (size_t i = 0; i < lanes.size(); i += in_pairs ? 2 : 1) {
+    if (!in_pairs) {
+      items.push_back(to_memory(dtype, lanes[i]));
+    } else if (unrounded_.contains(lanes[i]) && unrounded_.contains(lanes[i + 1])) {
+      items.push_back(fmt::format("round_bf16_pair({}, {})", unrounded_.at(lanes[i]), unrounded_.at(lanes[i + 1])));
+    } else {
+      items.push_back(fmt::format("bf16_pair({}, {})", lanes[i], lanes[i + 1]));
+    }
+  }
+  return fmt::format("{}", fmt::join(items, ", "));
+}
+
 void CudaMemory::emit_stores(size_t stage, size_t w, const Elements& values) {
   const Window& window = windows_[w];
   note_access(stage, window, true);
@@ -174,12 +266,11 @@ void CudaMemory::emit_stores(size_t stage, size_t w, const Elements& values) {
     const auto [trip, start] = next->first;
     int64_t count = std::gcd(window.width, start);
     while (std::distance(next, values.lower_bound({trip, start + count})) < count) count /= 2;
-    std::vector<std::string> items;
-    for (int64_t i = 0; i < count; ++i, ++next) items.push_back(to_memory(window.dtype, next->second));
+    LaneValues lanes;
+    for (int64_t i = 0; i < count; ++i, ++next) lanes.push_back(next->second);
     const bool is_shared = layout_.team > 1 && window.unit_sizes.empty();
-    body_ += fmt::format("  {0}*(Pack<{1}, {2}>*){3} = Pack<{1}, {2}>{{{{{4}}}}};\n",
-                         is_shared ? "if (t == 0) " : guard(stage, trip), memory_type(window.dtype), count,
-                         address(w, {trip, start}), fmt::join(items, ", "));
+    body_ += fmt::format("  {0}*({1}*){2} = {1}{{{{{3}}}}};\n", is_shared ? "if (t == 0) " : guard(stage, trip),
+                         pack_type(window.dtype, count), address(w, {trip, start}), packed(window.dtype, lanes));
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <tuple>
@@ -25,11 +26,28 @@ class CudaMemory {
   void load(size_t stage, const std::set<BufferId>& skipped = {});
   std::string value(size_t stage, const Access& load, int64_t trip, int64_t lane);
 
+  // Says that a bfloat16 value is a float32 one, rounded. A store then rounds two of those with one instruction.
+  void note_rounding(const std::string& value, const std::string& source) { unrounded_[value] = source; }
+
   // Does all of a stage's stores. `values` has an entry for each.
   void store(size_t stage, const std::vector<LaneValues>& values);
 
   // Between the threads of a row.
   void barrier();
+  // The barrier that a stage would need on its way, for one that runs in a loop which threads leave one by one.
+  void order_before(size_t stage);
+
+  // The address of the row that a cluster reduces. The last stage then finds that row in shared memory.
+  std::string keep_row();
+
+  // What the last stage reads and nothing writes, and of which a row needs so little that a block can copy it in one
+  // go, such as the weights of a group's channels. The pointer may be moved to such a copy.
+  struct Table {
+    std::string pointer;
+    DType dtype;
+    int64_t length;
+  };
+  std::vector<Table> tables();
 
   // The unit that a thread takes on a trip, and "if (...) " if it may have none.
   std::string unit(int64_t trip) const;
@@ -62,7 +80,9 @@ class CudaMemory {
   size_t window_of(size_t stage, const Access& access);
   Element element(size_t stage, size_t window, const Access& access, int64_t trip, int64_t lane) const;
   std::string address(size_t window, Element at);
+  std::string kept_address(size_t stage, size_t window, Element at, int64_t count) const;
   void emit_loads(size_t stage, size_t window, Elements wanted);
+  std::string packed(DType dtype, const LaneValues& lanes) const;
   void emit_stores(size_t stage, size_t window, const Elements& values);
   void note_access(size_t stage, const Window& window, bool is_store);
 
@@ -74,6 +94,8 @@ class CudaMemory {
   bool wide_ = false;
   int packs_ = 0;
   std::vector<Window> windows_;
+  std::optional<size_t> kept_window_;
+  std::map<std::string, std::string> unrounded_;
   std::set<std::tuple<BufferId, size_t, bool>> unordered_;  // buffer, stage, is a store: accesses since the barrier
 };
 

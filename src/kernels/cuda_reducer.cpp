@@ -59,35 +59,42 @@ template <typename Method, int N> __device__ __forceinline__ State halve(State* 
   }
 }
 // Counts are constants wherever the shape allows, which takes the reciprocals out of the moments.
-template <typename Method, int LENGTH, int WIDTH, int HEIGHT, int VECTOR, int PARTS, int BUSY, bool ONE_WARP>
+// In a TEAM of less than a warp, each thread stands for several of ATen's.
+template <typename Method, int LENGTH, int WIDTH, int HEIGHT, int VECTOR, int PARTS, int BUSY, int TEAM>
 struct Reducer {
   static constexpr int kGroupTrip = WIDTH * VECTOR, kTrip = kGroupTrip * HEIGHT, kThreads = WIDTH * BUSY;
-  State parts[PARTS];
+  static constexpr int kRoles = TEAM < 32 ? 32 / TEAM : 1;
+  State parts[kRoles][PARTS];
   __device__ __forceinline__ Reducer() {
 #pragma unroll
-    for (int i = 0; i < PARTS; ++i) parts[i] = Method::empty();
+    for (int i = 0; i < kRoles * PARTS; ++i) parts[i / PARTS][i % PARTS] = Method::empty();
   }
   // Takes the next `count` elements, at most MOST.
   template <int MOST> __device__ __forceinline__ void add(const float* row, int count, int t) {
     if (t >= kThreads) return;
 #pragma unroll
-    for (int trip = 0; trip < (MOST + kTrip - 1) / kTrip; ++trip) {
-      const int at = trip * kTrip + t * VECTOR;
+    for (int turn = 0; turn < (MOST + kTrip - 1) / kTrip * kRoles; ++turn) {
+      const int trip = turn / kRoles, role = turn % kRoles, at = trip * kTrip + (role * TEAM + t) * VECTOR;
       if ((trip + 1) * kTrip > count && at >= count) return;
       const Pack<float, VECTOR> x = *(const Pack<float, VECTOR>*)(row + at);
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) {
-        State& part = parts[(trip * VECTOR + i) % PARTS];
+        State& part = parts[role][(trip * VECTOR + i) % PARTS];
         part = Method::add(part, x.at[i]);
       }
     }
   }
   // Every thread of the row calls it, and gets the result.
   __device__ __forceinline__ State finish(int t) {
-    State s = parts[0];
+    State roles[kRoles];
 #pragma unroll
-    for (int i = 1; i < PARTS; ++i) s = Method::join(s, parts[i]);
-    if (LENGTH % kTrip == 0) s.n = LENGTH / kTrip * VECTOR;
+    for (int role = 0; role < kRoles; ++role) {
+      roles[role] = parts[role][0];
+#pragma unroll
+      for (int i = 1; i < PARTS; ++i) roles[role] = Method::join(roles[role], parts[role][i]);
+      if (LENGTH % kTrip == 0) roles[role].n = LENGTH / kTrip * VECTOR;
+    }
+    State s = halve<Method, kRoles>(roles);
     const bool in_first_warp = t < 32 || (t < kThreads && t % WIDTH < 32);
     if constexpr (WIDTH > 32) {
       __shared__ float threads[kThreads];
@@ -100,18 +107,10 @@ struct Reducer {
         s = halve<Method, WIDTH / 32>(warps);
       }
     }
-    if (in_first_warp) {
-#pragma unroll
-      for (int distance = (WIDTH < 32 ? WIDTH : 32) / 2; distance > 0; distance /= 2) {
-        State other = {__shfl_xor_sync(~0u, s.s0, distance), 0, s.n};
-        if (Method::kMoments) other.s1 = __shfl_xor_sync(~0u, s.s1, distance);
-        if (Method::kMoments && LENGTH % kGroupTrip != 0) other.n = __shfl_xor_sync(~0u, s.n, distance);
-        s = Method::join(s, other);
-      }
-    }
+    if (in_first_warp) s = join_threads(s);
     State groups[HEIGHT];
-    if constexpr (ONE_WARP) {
-      groups[0] = {__shfl_sync(~0u, s.s0, 0), Method::kMoments ? __shfl_sync(~0u, s.s1, 0) : 0, 0};
+    if constexpr (TEAM <= 32) {
+      groups[0] = {__shfl_sync(~0u, s.s0, 0, TEAM), Method::kMoments ? __shfl_sync(~0u, s.s1, 0, TEAM) : 0, 0};
       __syncwarp();
     } else {
       __shared__ Pack<float, 2> results[BUSY];
@@ -120,6 +119,20 @@ struct Reducer {
 #pragma unroll
       for (int i = 0; i < BUSY; ++i) groups[i] = {results[i].at[0], results[i].at[1], 0};
     }
+    return join_groups(groups);
+  }
+  // The result is that of the warp's first thread.
+  static __device__ __forceinline__ State join_threads(State s) {
+#pragma unroll
+    for (int distance = (WIDTH < 32 ? WIDTH : 32) / kRoles / 2; distance > 0; distance /= 2) {
+      State other = {__shfl_xor_sync(~0u, s.s0, distance), 0, s.n};
+      if (Method::kMoments) other.s1 = __shfl_xor_sync(~0u, s.s1, distance);
+      if (Method::kMoments && LENGTH % kGroupTrip != 0) other.n = __shfl_xor_sync(~0u, s.n, distance);
+      s = Method::join(s, other);
+    }
+    return s;
+  }
+  static __device__ __forceinline__ State join_groups(State* groups) {
 #pragma unroll
     for (int i = 0; i < HEIGHT; ++i) {
       if (i >= BUSY) groups[i] = Method::empty();
@@ -147,7 +160,7 @@ std::string_view cuda_reducer_prelude() { return kReducers; }
 
 std::string cuda_reducer(const Reduction& r, int64_t team) {
   return fmt::format("Reducer<{}, {}, {}, {}, {}, {}, {}, {}>", name_of(r.method), r.length, r.width, r.height,
-                     r.vector, r.accumulators, r.busy_groups(), team == 32);
+                     r.vector, r.accumulators, r.busy_groups(), team);
 }
 
 }  // namespace respool

@@ -20,6 +20,7 @@ struct CudaKernel {
   std::vector<uint64_t> constants;  // the others
   unsigned blocks = 1;
   unsigned threads = 1;
+  unsigned shared_bytes = 0;  // beyond what its source declares
 };
 
 CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers);

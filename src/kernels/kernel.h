@@ -50,6 +50,9 @@ enum class Opcode : uint8_t {
   Cos,
   Tanh,
   Erf,
+  // One instruction each, for float32: within two units in the last place, and with denormals as 0.
+  QuickExp2,
+  QuickReciprocal,
 };
 
 struct Node {

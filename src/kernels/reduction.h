@@ -31,6 +31,7 @@ struct Reduction {
   int height = 1;
   int vector = 1;
   int accumulators = 1;
+  bool may_use_cluster = false;  // a group norm's, on a device whose blocks can share their memory
 
   explicit operator bool() const { return method != Method::None; }
   bool is_for_cpu() const { return method >= Method::CascadeSum; }
@@ -38,7 +39,7 @@ struct Reduction {
   int busy_groups() const;
 };
 
-// The longest row that stages share. A kernel keeps it in shared memory.
+// The longest row that stages share within one block, which keeps it in shared memory.
 inline constexpr int64_t kLongestSharedRow = 8192;
 
 // The orders of ATen's CUDA kernels, for dense rows that start at multiples of 16 bytes. Nothing for a shape whose
@@ -47,6 +48,6 @@ std::optional<Reduction> cuda_sum_order(int64_t rows, int64_t length, int item_s
 std::optional<Reduction> cuda_softmax_order(Reduction::Method method, int64_t length);
 Reduction cuda_layer_norm_order(int64_t length);
 std::optional<Reduction> cuda_rms_norm_order(int64_t length);
-Reduction cuda_group_norm_order(int64_t length);
+Reduction cuda_group_norm_order(int64_t length, bool has_clusters = false);
 
 }  // namespace respool

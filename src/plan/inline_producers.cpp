@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <map>
 
+#include "kernels/cuda_cluster.h"
 #include "kernels/space.h"
+#include "kernels/stages.h"
 #include "plan/fusion.h"
 
 namespace respool {
@@ -63,6 +65,15 @@ bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& cons
   if (is_broadcast(consumer, load) && !is_small(consumer, device) && !(cheap && loads.size() <= 2)) return false;
   if (fate.in_memory) return cheap && loaded < stored;
   return fate.readers == 1 || (cheap && loaded * 4 <= stored * 5);
+}
+
+// A long row does not stay in the cache, so it must be dense in the order that it is reduced in. And a cluster, which
+// is many times quicker than one block, reduces only what is in memory.
+bool reduces_well(const Kernel& joined, const Kernel& alone, const Tape& tape) {
+  if (joined.reduction.length <= kLongestSharedRow || joined.reduction.is_for_cpu())
+    return walks_rows_well(joined, joined.outer_rank(), tape);
+  const auto has_cluster = [&](const Kernel& kernel) { return cluster_size(as_staged(kernel), tape.buffers) > 1; };
+  return is_dense_from(joined, joined.sizes.size() - 1) && (has_cluster(joined) || !has_cluster(alone));
 }
 
 class Inliner {
@@ -135,7 +146,7 @@ class Inliner {
     prune(result);
     simplify(result);
     if (!is_race_free(result)) return std::nullopt;
-    if (result.reduction && !walks_rows_well(result, result.outer_rank(), tape_)) return std::nullopt;
+    if (result.reduction && !reduces_well(result, consumer, tape_)) return std::nullopt;
     return result;
   }
 

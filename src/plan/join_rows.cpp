@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/cuda_cluster.h"
 #include "kernels/stages.h"
 #include "plan/fusion.h"
 #include "tape/add_once.h"
@@ -22,7 +23,8 @@ bool is_balanced(const Kernel& staged, const Tape& tape) {
     return length == 1 ||
            (length * 4 >= longest && length <= longest * 2 && walks_rows_well(stage, staged.sizes.size(), tape));
   };
-  return staged.stages.size() <= kMostStages && nodes <= 2 * kMostNodes && longest <= kLongestSharedRow &&
+  return staged.stages.size() <= kMostStages && nodes <= 2 * kMostNodes &&
+         (longest <= kLongestSharedRow || cluster_size(staged, tape.buffers) > 1) &&
          std::all_of(staged.stages.begin(), staged.stages.end(), fits);
 }
 

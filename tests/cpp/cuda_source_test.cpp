@@ -14,6 +14,17 @@ namespace {
 
 using ::testing::HasSubstr;
 
+std::vector<BufferId> differences_on_host(Tape tape, const Step& step, const HostGpu& gpu, size_t kernel,
+                                          bool backwards) {
+  for (Buffer& buffer : tape.buffers) buffer.kind = Buffer::Kind::Input;  // filled, and compared
+  for (BufferId local : step.kernel->locals) tape.buffers[local].kind = Buffer::Kind::Temporary;
+  Memory expected(tape);
+  Memory actual(tape);
+  expected.run(tape, step);
+  gpu.run(kernel, actual.addresses, backwards);
+  return differences(tape, expected, actual);
+}
+
 // Runs each fused kernel of the tapes on the host's GPU and on the CPU. Returns their sources.
 std::string expect_same_on_host(std::vector<TapeMaker> makers) {
   std::vector<std::pair<const Tape*, Step>> cases;
@@ -28,15 +39,9 @@ std::string expect_same_on_host(std::vector<TapeMaker> makers) {
   }
   const HostGpu gpu(kernels);
   for (size_t i = 0; i < cases.size() * 2; ++i) {
-    const Step& step = cases[i / 2].second;
-    Tape tape = *cases[i / 2].first;
-    for (Buffer& buffer : tape.buffers) buffer.kind = Buffer::Kind::Input;  // filled, and compared
-    for (BufferId local : step.kernel->locals) tape.buffers[local].kind = Buffer::Kind::Temporary;
-    Memory expected(tape);
-    Memory actual(tape);
-    expected.run(tape, step);
-    gpu.run(i / 2, actual.addresses, i % 2 != 0);
-    EXPECT_THAT(differences(tape, expected, actual), ::testing::IsEmpty()) << kernels[i / 2].source;
+    EXPECT_THAT(differences_on_host(*cases[i / 2].first, cases[i / 2].second, gpu, i / 2, i % 2 != 0),
+                ::testing::IsEmpty())
+        << kernels[i / 2].source;
     if (::testing::Test::HasFailure()) break;
   }
   return sources;
@@ -82,6 +87,56 @@ TEST(CudaSource, ReducersKeepTheirOrderWhenRunOnTheHost) {
   EXPECT_THAT(sources, HasSubstr("__syncwarp();\n  reducer"));
 }
 
+// The kernels are those for many rows. To save time, only their first blocks are run.
+TEST(CudaSource, ManyShortRowsShareAWarpAndKeepTheirOrder) {
+  constexpr int64_t kMany = 1 << 15;
+  constexpr int64_t kFew = 32;
+  std::vector<TapeMaker> makers;
+  std::vector<CudaKernel> kernels;
+  for (const auto& [reduction, team] : {std::pair(cuda_layer_norm_order(124), 16),
+                                        {cuda_layer_norm_order(128), 16},
+                                        {*cuda_sum_order(kMany, 64, 4), 8},
+                                        {*cuda_rms_norm_order(64), 8},
+                                        {cuda_group_norm_order(45), 8}}) {
+    const TapeMaker many = norm_and_rotation(kMany, reduction);
+    CudaKernel& kernel = kernels.emplace_back(generate_cuda(*many.fused().at(0).kernel, many.tape.buffers));
+    ASSERT_EQ(kernel.blocks * kernel.threads, kMany * team);
+    kernel.blocks /= kMany / kFew;
+    makers.push_back(norm_and_rotation(kFew, reduction));
+  }
+  const HostGpu gpu(kernels);
+  for (size_t i = 0; i < makers.size(); ++i) {
+    EXPECT_THAT(differences_on_host(makers[i].tape, makers[i].fused().at(0), gpu, i, i % 2 != 0), ::testing::IsEmpty())
+        << i;
+  }
+}
+
+TEST(CudaSource, AShortDimensionThatMovesOutwardsKeepsWideLoads) {
+  TapeMaker maker(Device::Kind::Cuda);
+  const View moved = maker.empty({24, 9, 64});
+  maker.copy(moved, transposed(maker.input({24, 64, 9}), 1, 2));
+  maker.output(moved);
+  EXPECT_THAT(expect_same_on_host({maker}),
+              ::testing::AllOf(HasSubstr("Pack<float, 4>"), ::testing::Not(HasSubstr("Pack<float, 1>"))));
+}
+
+TapeMaker group_norm(int64_t rows, int64_t channels, int64_t positions) {
+  TapeMaker maker(Device::Kind::Cuda);
+  const int64_t length = channels * positions;
+  const View normed = maker.normalize(maker.input({rows, length}), cuda_group_norm_order(length, true));
+  maker.output(maker.binary(Opcode::Mul, reshaped(normed, {rows, channels, positions}), maker.input({channels, 1})));
+  return maker;
+}
+
+TEST(CudaSource, AClusterKeepsTheOrderOfALongGroupNormAndReadsItOnce) {
+  const std::string sources =
+      expect_same_on_host({group_norm(2, 5, 4104), group_norm(1, 4, 2051), group_norm(1, 2, 8192)});
+  EXPECT_THAT(sources, HasSubstr("*(const Pack<float, 4>*)(reducer0.kept()"));
+  EXPECT_THAT(sources, HasSubstr("*(const Pack<float, 1>*)(reducer0.kept()"));
+  EXPECT_THAT(sources, HasSubstr("_copy[0].at"));
+  EXPECT_THAT(sources, ::testing::Not(HasSubstr("reducer0.add")));
+}
+
 TEST(CudaSource, KeepsWhatOnlyItsStagesUseOutOfMemory) {
   TapeMaker maker(Device::Kind::Cuda);
   const View a = maker.input({1024, 1536});
@@ -104,8 +159,8 @@ CudaKernel doubling(int64_t count, double factor, int32_t alignment = 16) {
 }
 
 TEST(CudaSource, UsesSixteenByteAccessesOnlyWhereTheyAreAligned) {
-  EXPECT_THAT(doubling(1 << 20, 2).source, HasSubstr("Pack<unsigned short, 8>"));
-  EXPECT_THAT(doubling(1 << 20, 2, 2).source, ::testing::Not(HasSubstr("Pack<unsigned short, 2>")));
+  EXPECT_THAT(doubling(1 << 20, 2).source, HasSubstr("Pack<unsigned, 4>"));
+  EXPECT_THAT(doubling(1 << 20, 2, 2).source, ::testing::Not(HasSubstr("Pack<unsigned, ")));
 }
 
 TEST(CudaSource, WidensIndicesBeyondTwoToTheThirtyOne) {
@@ -128,8 +183,8 @@ Kernel every_opcode() {
     const DType math = math_type(dtype);
     const int x = k.cast(k.load(view(dtype)), math);
     int value = k.integer(3, math);
-    for (int code = static_cast<int>(Opcode::Add);
-         code <= static_cast<int>(is_float(dtype) ? Opcode::Erf : Opcode::Mul); ++code) {
+    const Opcode last = math == DType::F32 ? Opcode::QuickReciprocal : is_float(dtype) ? Opcode::Erf : Opcode::Mul;
+    for (int code = static_cast<int>(Opcode::Add); code <= static_cast<int>(last); ++code) {
       const auto opcode = static_cast<Opcode>(code);
       const bool unary = (opcode >= Opcode::Neg && opcode <= Opcode::Sqrt) || opcode >= Opcode::Rsqrt;
       const bool logical = opcode == Opcode::And || opcode == Opcode::Or;
@@ -160,6 +215,10 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
   }
   ASSERT_EQ(sources.size(), 6);
   for (const int architecture : {75, 80, 89, 90, 120}) {
+    if (architecture == 90) {  // the planner makes none for a device without clusters
+      const TapeMaker maker = group_norm(2, 5, 4104);
+      sources.push_back(generate_cuda(*maker.fused().at(0).kernel, maker.tape.buffers).source);
+    }
     EXPECT_THAT(cuda::build_cubins(sources, architecture, cuda::DiskCache("")),
                 ::testing::Each(::testing::StartsWith("\177ELF")));
   }

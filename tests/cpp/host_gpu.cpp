@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "cuda/kernel_cache.h"
+#include "kernels/cuda_cluster.h"
 #include "kernels/cuda_math.h"
 #include "kernels/cuda_reducer.h"
 
@@ -19,7 +20,8 @@ constexpr const char* kRuntime = R"(#include <math.h>
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(n)
+#define __launch_bounds__(...)
+#define __cluster_dims__(x, y, z)
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
 static struct { unsigned x; } blockIdx, threadIdx;
 static void wait_for_earlier_kernels() {}
@@ -30,42 +32,77 @@ static float __fdiv_rn(float a, float b) { return a / b; }
 static float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 template <typename T> T as(void* p) { T value; memcpy(&value, p, sizeof(T)); return value; }
 static float __uint_as_float(unsigned bits) { return as<float>(&bits); }
+static unsigned __float_as_uint(float x) { return as<unsigned>(&x); }
+static unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 template <typename... A> void call(void (*f)(A...), long* p) {
   struct InOrder { InOrder(void (*f)(A...), A... a) { f(a...); } };
   InOrder{f, as<A>(p++)...};
 }
 
-static struct Thread { ucontext_t context; bool done; unsigned passed[2]; float offered; char stack[1 << 16]; } threads[512];
+// The threads of one cluster run at a time. `me` numbers them.
+struct Copy { void* to; const void* from; };
+static struct Thread {
+  ucontext_t context; bool done; unsigned passed[3]; float offered; int copying; Copy copies[64]; char stack[1 << 16];
+} threads[2048];
+alignas(16) static char shared[8][99 << 10];
 static ucontext_t scheduler;
-static unsigned block_size, progress;
+static unsigned me, block_size, cluster_size, progress;
 static void (*body)(long*);
 static long* parameters;
-static void meet(int kind, unsigned first, unsigned count) {
-  Thread& self = threads[threadIdx.x];
+static void meet(int kind, unsigned count) {
+  Thread& self = threads[me];
   ++self.passed[kind], ++progress;
-  for (unsigned t = first; t < first + count; ++t) {
+  for (unsigned first = me / count * count, t = first; t < first + count; ++t) {
     while (threads[t].passed[kind] < self.passed[kind]) swapcontext(&self.context, &scheduler);
   }
 }
-static void __syncthreads() { meet(0, 0, block_size); }
-static void __syncwarp() { meet(1, threadIdx.x / 32 * 32, 32); }
-static float __shfl_sync(unsigned, float x, int lane) {
-  threads[threadIdx.x].offered = x;
+static void __syncthreads() { meet(0, block_size); }
+static void __syncwarp() { meet(1, 32); }
+static void sync_cluster() { meet(2, block_size * cluster_size); }
+static void announce_block() {}
+static void wait_for_announced_blocks() { sync_cluster(); }
+static void prefetch(const void*, unsigned) {}
+static void* shared_memory() { return shared[me / block_size]; }
+template <typename T> T& in_block(T* p, unsigned rank) { return *(T*)(shared[rank] + ((char*)p - (char*)shared_memory())); }
+struct Mailbox {
+  long missing;
+  void open() { missing = 0; }
+  void expect(unsigned bytes) { missing += bytes; }
+  void send(Pack<float, 2> value, Pack<float, 2>* to, unsigned rank) {
+    in_block(to, rank) = value, in_block(&missing, rank) -= sizeof(value), ++progress;
+  }
+  void wait() { while (missing) swapcontext(&threads[me].context, &scheduler); }
+};
+// A copy lands as late as it may.
+static void start_copy(void* to, const void* from) { threads[me].copies[threads[me].copying++] = {to, from}; }
+static void wait_for_copies() {
+  for (Copy* c = threads[me].copies; c < threads[me].copies + threads[me].copying; ++c) {
+    *(Pack<float, 4>*)c->to = *(const Pack<float, 4>*)c->from;
+  }
+}
+static float __shfl_sync(unsigned, float x, int lane, int width = 32) {
+  threads[me].offered = x;
   __syncwarp();
-  x = threads[threadIdx.x / 32 * 32 + lane].offered;
+  x = threads[me / width * width + lane].offered;
   __syncwarp();
   return x;
 }
-static float __shfl_xor_sync(unsigned mask, float x, int bits) { return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits); }
-static void start() { body(parameters), threads[threadIdx.x].done = true, ++progress; }
-static void launch(void (*f)(long*), long* p, unsigned blocks, unsigned size, bool waits, bool backwards) {
-  body = f, parameters = p, block_size = size;
-  for (unsigned b = 0; b < blocks; ++b) {
-    blockIdx.x = backwards ? blocks - 1 - b : b;
-    for (threadIdx.x = 0; threadIdx.x < size; ++threadIdx.x) {
+static float __shfl_xor_sync(unsigned mask, float x, int bits) { return __shfl_sync(mask, x, me % 32 ^ bits); }
+static void start() { body(parameters), threads[me].done = true, ++progress; }
+static void launch(void (*f)(long*), long* p, unsigned blocks, unsigned size, unsigned cluster, unsigned shared_bytes,
+                   bool waits, bool backwards) {
+  body = f, parameters = p, block_size = size, cluster_size = cluster;
+  const unsigned count = size * cluster;
+  for (unsigned b = 0; b < blocks; b += cluster) {
+    const auto become = [&](unsigned i) -> Thread& {
+      blockIdx.x = (backwards ? blocks - cluster - b : b) + i / size, threadIdx.x = i % size;
+      return threads[me = i];
+    };
+    if (shared_bytes) memset(shared, -1, sizeof(shared));
+    for (unsigned i = 0; i < count; ++i) {
+      Thread& thread = become(i);
       if (!waits) { f(p); continue; }
-      Thread& thread = threads[threadIdx.x];
-      thread.done = thread.passed[0] = thread.passed[1] = 0;
+      thread.done = thread.passed[0] = thread.passed[1] = thread.passed[2] = thread.copying = 0;
       getcontext(&thread.context);
       thread.context.uc_stack = {thread.stack, 0, sizeof(thread.stack)};
       thread.context.uc_link = &scheduler;
@@ -73,29 +110,32 @@ static void launch(void (*f)(long*), long* p, unsigned blocks, unsigned size, bo
     }
     for (bool running = waits; running;) {
       running = progress = 0;
-      for (unsigned i = 0; i < size; ++i) {
-        Thread& thread = threads[threadIdx.x = backwards ? size - 1 - i : i];
+      for (unsigned i = 0; i < count; ++i) {
+        Thread& thread = become(backwards ? count - 1 - i : i);
         if (!thread.done) running = true, swapcontext(&scheduler, &thread.context);
       }
       if (running && !progress) __builtin_trap();  // some threads wait for one that never comes
     }
+    for (unsigned i = shared_bytes; i > 0 && i < sizeof(shared[0]); ++i) if (shared[0][i] != -1) __builtin_trap();
   }
 }
 )";
 
 std::string host_source(const CudaKernel& kernel, size_t index) {
   const size_t start = kernel.source.find("extern \"C\"");
+  const size_t cluster = kernel.source.find("__cluster_dims__(", start);
   return fmt::format(
       "#define {0} kernel{1}\n{2}#undef {0}\nextern \"C\" void run{1}(long* p, bool backwards) {{\n"
-      "  launch([](long* p) {{ call(kernel{1}, p); }}, p, {3}, {4}, {5}, backwards);\n}}\n",
+      "  launch([](long* p) {{ call(kernel{1}, p); }}, p, {3}, {4}, {5}, {6}, {7}, backwards);\n}}\n",
       cuda::kEntryPoint, index, kernel.source.substr(start), kernel.blocks, kernel.threads,
+      cluster == std::string::npos ? '1' : kernel.source[kernel.source.find('(', cluster) + 1], kernel.shared_bytes,
       start > cuda_prelude().size());
 }
 
 }  // namespace
 
 HostGpu::HostGpu(std::vector<CudaKernel> kernels) : kernels_(std::move(kernels)) {
-  std::string source = kRuntime + std::string(cuda_reducer_prelude());
+  std::string source = kRuntime + std::string(cuda_reducer_prelude()) + std::string(cuda_cluster_prelude());
   for (size_t i = 0; i < kernels_.size(); ++i) source += host_source(kernels_[i], i);
   std::ofstream(folder_.path / "kernels.cpp") << source;
   const std::string command = fmt::format(

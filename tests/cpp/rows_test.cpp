@@ -65,6 +65,29 @@ TEST(Rows, ARowTooLongForSharedMemoryIsReducedApart) {
   EXPECT_EQ(count_kernels(checked(maker)), 2);
 }
 
+TEST(Rows, AClusterTakesALongRowThatIsAlignedAndFits) {
+  const auto launches = [](int64_t row) {
+    TapeMaker maker(kCuda);
+    maker.output(maker.negate(maker.normalize(maker.input({2, row}), cuda_group_norm_order(row, true))));
+    return count_kernels(checked(maker));
+  };
+  EXPECT_EQ(launches(kLongestSharedRow + 8), 1);
+  EXPECT_EQ(launches(kLongestSharedRow + 9), 2);
+  EXPECT_EQ(launches(1 << 18), 2);
+}
+
+TEST(Rows, ALongRowIsNotReducedThroughATransposition) {
+  TapeMaker maker(kCuda);
+  const View dense = maker.negate(transposed(maker.input({2, 4096, 4}), 1, 2));
+  maker.output(maker.negate(maker.normalize(reshaped(dense, {2, 16384}), cuda_group_norm_order(16384))));
+  for (const Step& step : checked(maker)) {
+    if (!step.kernel || step.kernel->stages.empty()) continue;
+    EXPECT_THAT(step.kernel->reads(), ElementsAre(dense.buffer));
+    return;
+  }
+  FAIL() << "no kernel reduces";
+}
+
 TEST(Rows, ALoneNormIsLeftToAten) {
   TapeMaker maker(kCuda);
   maker.output(maker.normalize(maker.input({5, 64}), cuda_layer_norm_order(64)));
@@ -72,11 +95,11 @@ TEST(Rows, ALoneNormIsLeftToAten) {
 }
 
 TEST(Rows, TheOrderOfASumDependsOnItsShape) {
-  EXPECT_THAT(*cuda_sum_order(32760, 1536, 4), FieldsAre(Method::Sum, 1536, 32, 1, 4, 4));
-  EXPECT_THAT(*cuda_sum_order(32760, 8192, 2), FieldsAre(Method::Sum, 8192, 32, 16, 8, 8));
-  EXPECT_THAT(*cuda_sum_order(1, 2048, 4), FieldsAre(Method::Sum, 2048, 512, 1, 4, 4));
-  EXPECT_THAT(*cuda_sum_order(5, 2048, 4), FieldsAre(Method::Sum, 2048, 128, 1, 4, 4));
-  EXPECT_THAT(*cuda_sum_order(100, 127, 4), FieldsAre(Method::Sum, 127, 32, 1, 1, 4));
+  EXPECT_THAT(*cuda_sum_order(32760, 1536, 4), FieldsAre(Method::Sum, 1536, 32, 1, 4, 4, false));
+  EXPECT_THAT(*cuda_sum_order(32760, 8192, 2), FieldsAre(Method::Sum, 8192, 32, 16, 8, 8, false));
+  EXPECT_THAT(*cuda_sum_order(1, 2048, 4), FieldsAre(Method::Sum, 2048, 512, 1, 4, 4, false));
+  EXPECT_THAT(*cuda_sum_order(5, 2048, 4), FieldsAre(Method::Sum, 2048, 128, 1, 4, 4, false));
+  EXPECT_THAT(*cuda_sum_order(100, 127, 4), FieldsAre(Method::Sum, 127, 32, 1, 1, 4, false));
   EXPECT_FALSE(cuda_sum_order(100, 129, 4));
   EXPECT_FALSE(cuda_sum_order(1, 1 << 17, 4));
 }
