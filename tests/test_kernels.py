@@ -180,3 +180,15 @@ assert respool.explain(fast).to_dict()["kernels"]
     damaged.write_bytes(damaged.read_bytes()[:-9])
     second = run()
     assert [path for path in second if second[path] != first[path]] == [damaged]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(1, 64, 56, 56), (2, 128, 14, 14), (1, 64, 4, 16, 16)], ids=str)
+def test_the_copies_and_the_bias_of_a_convolution_fuse_with_its_neighbours(dtype, shape):
+    conv, width = (torch.nn.Conv2d if len(shape) == 4 else torch.nn.Conv3d), shape[1]
+    layers = [conv(width, width, 3, padding=1), torch.nn.SiLU(), conv(width, width, 3, padding=1, bias=False)]
+    layers += [torch.nn.ReLU(), conv(width, 2 * width, 1, stride=2), torch.nn.Tanh()]
+    twins = Twins(torch.nn.Sequential(*layers).to("cuda", dtype))
+    twins.settle(lambda: (torch.randn(shape).to("cuda", dtype),))
+    assert any(ops[:3] == ["add", "clone", "silu"] for ops in launches(twins.fast)), launches(twins.fast)

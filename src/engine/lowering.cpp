@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/convolutions.h"
 #include "engine/exactness.h"
 #include "engine/op_rules.h"
 #include "engine/tensors.h"
@@ -120,6 +121,7 @@ std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device dev
 }
 
 Lowerings lower(Tape& tape) {
+  convolve_channels_last(tape);
   std::vector<bool> used(tape.buffers.size());
   for (const Op& op : tape.ops) {
     for (BufferId b : op.reads()) used[b] = true;
@@ -141,18 +143,23 @@ Lowerings lower(Tape& tape) {
     if (!formula) continue;
     const bool has_more = op.results.size() > 1 && std::any_of(op.results.begin() + 1, op.results.end(), is_wanted);
     if (formula->whole ? device->is_cuda() && !is_aligned(tape, op) : has_more) continue;
-    if (lower_op(op, *formula, *device, 0, tape.buffers)) candidates.push_back({&op, formula, *device});
-    tape.buffers.resize(used.size());
+    const size_t buffers = tape.buffers.size();
+    if (auto lowered = lower_op(op, *formula, *device, 0, tape.buffers)) {
+      lowerings[i] = std::move(lowered->kernels);
+      candidates.push_back({&op, formula, *device});
+    } else {
+      tape.buffers.resize(buffers);
+    }
   }
 
   const std::vector<std::optional<int>> variants = exact_variants(candidates);
   for (size_t i = 0; i < candidates.size(); ++i) {
     const Candidate& candidate = candidates[i];
     const std::optional<int> variant = variants[i];
-    if (!variant) continue;
-    if (auto lowered = lower_op(*candidate.op, *candidate.formula, candidate.device, *variant, tape.buffers)) {
-      lowerings[candidate.op - tape.ops.data()] = std::move(lowered->kernels);
-    }
+    if (variant == 0) continue;
+    auto lowered =
+        variant ? lower_op(*candidate.op, *candidate.formula, candidate.device, *variant, tape.buffers) : std::nullopt;
+    lowerings[candidate.op - tape.ops.data()] = lowered ? std::move(lowered->kernels) : std::vector<Kernel>();
   }
   return lowerings;
 }
