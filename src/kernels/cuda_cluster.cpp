@@ -91,11 +91,11 @@ struct ClusterReducer {
   __device__ __forceinline__ void start(const T* row) {
     if (threadIdx.x == 0) shared.mailbox.open();
     announce_block();
+    const unsigned first = place<kLanes>() * kLanes;
 #pragma unroll
     for (int copy = 0; copy * kTripsACopy < kTrips; ++copy) {
-      const unsigned at = (place<kLanes>() + copy * THREADS * BLOCKS) * kLanes;
-      if ((copy + 1) * kTripsACopy * 512 <= LENGTH || at < LENGTH) {
-        start_copy(&shared.kept[threadIdx.x + copy * THREADS], row + at);
+      if ((copy + 1) * kTripsACopy * 512 <= LENGTH || first + copy * kTripsACopy * 512 < LENGTH) {
+        start_copy(&shared.kept[threadIdx.x + copy * THREADS], row + first + copy * kTripsACopy * 512);
       }
     }
     for (int trip = threadIdx.x; trip < kTrips; trip += THREADS) {

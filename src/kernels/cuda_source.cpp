@@ -130,6 +130,7 @@ class Generator {
     const CudaStage& current = layout_.stages[stage];
     if (current.rounds > 1) {
       memory_.order_before(stage);
+      body_ += "#pragma unroll 2\n";
       line("for (unsigned first = 0; first + t < {}u; first += {}u) {{", current.units, current.trips * layout_.team);
     }
     const std::vector<LaneValues> values = emit_nodes(stage);
