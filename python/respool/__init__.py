@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from respool import kernels
     from respool._api import FallbackError, accelerate, explain, register_key, restore
+    from respool._audit import DeviceAudit, FactorySite, audit_default_device
     from respool._budget import BudgetError
+    from respool._devices import default_device, keep_default_device
     from respool._explain import Explanation
     from respool._holders import take
     from respool._memory import clear_memory
@@ -16,12 +18,17 @@ if TYPE_CHECKING:
 __all__ = [
     "BudgetError",
     "CheckpointError",
+    "DeviceAudit",
     "Explanation",
+    "FactorySite",
     "FallbackError",
     "accelerate",
+    "audit_default_device",
     "check_meta",
     "clear_memory",
+    "default_device",
     "explain",
+    "keep_default_device",
     "kernels",
     "load_weights",
     "meta_init",
@@ -35,9 +42,14 @@ __all__ = [
 _HOMES = {
     "BudgetError": "_budget",
     "CheckpointError": "_weights",
+    "DeviceAudit": "_audit",
     "Explanation": "_explain",
+    "FactorySite": "_audit",
+    "audit_default_device": "_audit",
     "check_meta": "_weights",
     "clear_memory": "_memory",
+    "default_device": "_devices",
+    "keep_default_device": "_devices",
     "load_weights": "_weights",
     "meta_init": "_meta",
     "take": "_holders",

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import nn
 
-from respool import _budget, _entries
+from respool import _budget, _device_rules, _entries
 from respool._explain import Explanation, fallback_message
 from respool._loader import EngineUnavailable, is_disabled
 
@@ -33,6 +33,7 @@ def accelerate(
     budget: _budget.Amount | None = None,
     host_budget: _budget.Amount | None = None,
     device: _budget.Device | None = None,
+    device_explicit: bool = False,
     fallback: Literal["eager", "error"] = "eager",
 ) -> _Target:
     """Makes a module, the modules of a pipeline, or a function replay once it has been called a few times.
@@ -43,6 +44,8 @@ def accelerate(
 
     With a `budget` (bytes, "6GB", "80%" or "auto"), the model computes on `device` in that much memory, and the weights
     that do not fit are streamed. At most `host_budget` is pinned for that. Either of those two implies "auto".
+
+    With `device_explicit`, its calls and its `generate()` run with no default device, as under `default_device(None)`.
     """
     _check_choice("precision", precision, PRECISIONS)
     _check_choice("fallback", fallback, ("eager", "error"))
@@ -55,8 +58,9 @@ def accelerate(
         raise TypeError(f"a budget is for the weights of a torch.nn.Module or a pipeline, not for {_name(target)}")
     if is_disabled():
         return target
+    rules = _device_rules.Rules.of(device_explicit)
     if request and models:
-        return _accelerate_within(request, target, models, fallback, precision)
+        return rules.apply(_accelerate_within(request, target, models, fallback, precision))
 
     problem = _engine_problem(fallback)
     if models is None:
@@ -65,13 +69,13 @@ def accelerate(
         wrapper = _entries.AcceleratedFunction(cast(Callable[..., Any], function), session)
         if problem:
             _entries.unavailable[wrapper] = problem
-        return cast(_Target, wrapper)
+        return cast(_Target, rules.apply(wrapper))
     for name, model in models.items():
         if problem:
             _entries.unavailable[model] = problem
         else:
             install(model, name, fallback, _budget.kept_budget(model), precision)
-    return target
+    return rules.apply(target)
 
 
 def _accelerate_within(
@@ -120,6 +124,7 @@ def restore(target: _Target) -> _Target:
             _budget.detach(part)
         elif isinstance(part, _entries.AcceleratedFunction):
             part.entry = None
+    _device_rules.remove(target)
     torch.cuda.empty_cache()  # does nothing if CUDA is not in use
     return cast(_Target, target.__wrapped__) if isinstance(target, _entries.AcceleratedFunction) else target
 

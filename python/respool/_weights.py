@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from respool import _budget, _conventions, _loader
+from respool import _budget, _conventions, _device_rules, _loader
 from respool._api import _name, install
 from respool._progress import ProgressBar
 from respool._slots import Role, Slot, dressed_as, is_plain, slots_of
@@ -59,6 +59,7 @@ def load_weights(
     native = _budget.create(request, model, [model]) if request and not _loader.is_disabled() else kept
     if kept and device is not None and _resolve(device) != kept.front.device:
         raise ValueError(f"the model has a budget on {kept.front.device}. To load it to {device}, restore it first.")
+    rules = _device_rules.Rules.kept_by(model) if native and not kept else None
     load.warn()
 
     with ExitStack() as stack:
@@ -69,8 +70,9 @@ def load_weights(
 
     if native:
         _budget.attach(native, [model], native.front.device)
-    if native and not kept:
+    if rules:
         install(model, "", "eager", native)
+        rules.apply(model)
     torch.clear_autocast_cache()
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and not native:

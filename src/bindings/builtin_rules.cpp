@@ -63,6 +63,7 @@ bool is_harmless_function(std::string_view module, std::string_view name) {
   if (module.starts_with("torch._ops")) return true;
   // These leave their ops to Python while it is recorded, and the policy is one of the modes.
   if (module == "respool._engine.kernels") return true;
+  if (module == "respool._engine.devices") return true;  // the default device is one of the modes
   if (module.starts_with("torch")) return is_harmless_in_torch(name);
   return is_one_of(module, {"math", "cmath", "_operator", "itertools", "_functools", "_collections", "_abc", "_sre",
                             "_contextvars", "_bisect", "_heapq", "_struct", "_warnings", "_weakref", "_typing", "_json",

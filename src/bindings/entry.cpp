@@ -4,6 +4,7 @@
 #include <array>
 
 #include "bindings/budgeted_module.h"
+#include "bindings/devices.h"
 #include "bindings/precision_scope.h"
 #include "bindings/python_errors.h"
 #include "bindings/region.h"
@@ -65,8 +66,10 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
     };
     if (entry.module && target.ptr() != referent_of(entry.module)) return run_python();
     const PrecisionScope precision(*entry.region->session());
-    const Invocation invocation{target.ptr(), args, kwargs, std::ref(run_python)};
-    return entry.budgeted ? entry.budgeted->call(*entry.region, invocation) : entry.region->call(invocation);
+    return call_with_device_rules(*entry.region->session(), entry.region->is_root(), [&] {
+      const Invocation invocation{target.ptr(), args, kwargs, std::ref(run_python)};
+      return entry.budgeted ? entry.budgeted->call(*entry.region, invocation) : entry.region->call(invocation);
+    });
   });
 }
 

@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/code_set.h"
+#include "bindings/devices.h"
 #include "bindings/entry.h"
 #include "bindings/model_budget.h"
 #include "bindings/named_kernels.h"
@@ -54,12 +55,15 @@ PYBIND11_MODULE(_engine, module) {
   using namespace respool;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local())
       .def(py::init(&make_session))
+      .def_readwrite("audit", &Session::audit)
+      .def_readwrite("is_device_explicit", &Session::is_device_explicit)
       .def_readwrite("budget", &Session::budget);
   add_budget_type(module);
   translate_op_error = translate_python_error;
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
   add_weight_types(module);
+  add_devices(module);
   module.def("set_library_folders", &set_library_folders);
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "bindings/device_audit.h"
 #include "bindings/tracer.h"
 #include "bindings/variant.h"
 #include "engine/modes.h"
@@ -88,6 +89,8 @@ py::object Region::call(const Invocation& call) {
 
 py::object Region::dispatch(const Invocation& call) {
   last_replayed_ = false;
+  last_audited_ = is_auditing();
+  if (last_audited_) return call.run_python();  // which counts neither for nor against it
   const bool resting = backoff().tick();
   if (resting && variants_.empty()) {
     if (backoff().resting_long()) fall_asleep(call);
@@ -377,6 +380,10 @@ py::dict Region::describe() const {
   description["plans"] = plans;
   description["reason"] = refusal_ ? refusal_->reason : "";
   description["advice"] = refusal_ ? refusal_->advice : "";
+  if (last_audited_) {
+    description["reason"] = "the default device is being audited";
+    description["advice"] = "";
+  }
   description["where"] = respool::describe(refusal_ ? refusal_->site : entry_);
   return description;
 }

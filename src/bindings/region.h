@@ -84,6 +84,7 @@ class Region {
   bool observing_ = false;          // some thread is recording or verifying it
   bool changes_arguments_ = false;  // that is why it last gave up
   bool last_replayed_ = false;
+  bool last_audited_ = false;
   int64_t recordings_ = 0;
   int64_t op_count_ = 0;  // of the last recording
   int64_t calls_ = 0;

@@ -21,6 +21,8 @@ struct Session {
   std::optional<Precision> precision;  // for the named kernels, in place of the caller's
   std::shared_ptr<MemoryPools> pools = make_cuda_pools();
   std::shared_ptr<ModelBudget> budget;  // may be null; a pipeline's models share it
+  py::object audit;                     // (call): makes the call under an audit of the default device; may be null
+  bool is_device_explicit = false;
   int32_t regions = 0;
   double last_share = 0;  // of the last outermost call's ops that were replayed
 };

@@ -1,0 +1,51 @@
+#include "bindings/devices.h"
+
+#include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
+
+#include "bindings/default_device.h"
+#include "bindings/device_audit.h"
+#include "bindings/translated.h"
+
+namespace respool {
+namespace {
+
+// Whose call has suspended the default. A default that the model then sets for its own parts holds.
+thread_local const Session* explicit_session = nullptr;
+
+py::object call_without_default(const Session& session, c10::function_ref<py::object()> call) {
+  const SavedDefault saved;
+  saved.replace(py::none());
+  const Session* outer = std::exchange(explicit_session, &session);
+  const auto leave = c10::make_scope_exit([&] {
+    explicit_session = outer;
+    const py::error_scope pending;
+    saved.restore();
+  });
+  return call();
+}
+
+}  // namespace
+
+void add_devices(py::module_& module) {
+  find_factories();
+  find_device_modes();
+  find_compiler_hooks();
+  py::class_<DeviceAudit>(module, "DeviceAudit", py::module_local())
+      .def(py::init<std::vector<py::str>>())
+      .def("close", &DeviceAudit::close)
+      .def("rows", &DeviceAudit::rows);
+  py::class_<SavedDefault>(module.def_submodule("devices"), "SavedDefault", py::module_local())
+      .def(py::init<>())
+      .def("replace", &SavedDefault::replace)
+      .def("restore", &SavedDefault::restore);
+}
+
+py::object call_with_device_rules(const Session& session, bool is_root, c10::function_ref<py::object()> call) {
+  if (session.audit && (is_root || !is_auditing())) {
+    return session.audit(py::cpp_function([&] { return translated(call); }));
+  }
+  return session.is_device_explicit && explicit_session != &session ? call_without_default(session, call) : call();
+}
+
+}  // namespace respool
