@@ -23,11 +23,11 @@ import torch
 import respool
 from benchmarks import zoo
 from benchmarks.host_bound import positive
-from benchmarks.results import RUNNERS
 from benchmarks.run import cold_environment
 from respool._loader import build_if_missing
 from respool._measure import Inputs, Snapshot, device_name, snapshot, timed_call
 
+RUNNERS = ("eager", "respool", "compile")
 CACHES = ("static", "default")
 WARM_UP_REQUESTS = 2  # compiled decoding records its CUDA graph anew for the second
 TIMED_REQUESTS = 3

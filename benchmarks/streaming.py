@@ -5,8 +5,8 @@ starts on the CPU. Memory is what the driver reports beyond the bare context: th
 the set-up to the end of the warm-up, and again after the timed calls. Times are medians of whole, synchronised calls.
 
 The floor is the larger of the resident model's time, under respool, and the bytes that a call uploads over the rate of
-a copy from pinned memory. "smallest" is the minimum that respool's error states. Each peer that has a setting for it
-may keep a quarter of the weights, and respool then runs with that peer's peak as its budget.
+a copy from pinned memory. "smallest" is the minimum that respool's error states. accelerate and mmgp may keep a
+quarter of the weights, and FlexTensor chooses for itself. respool then runs with each peer's peak as its budget.
 """
 
 import argparse

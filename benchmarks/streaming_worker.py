@@ -77,8 +77,7 @@ def with_flextensor(model: nn.Module, weight_bytes: int) -> Model:
     import flextensor
 
     patterns = [f"{name}.*" for name in block_lists(model)]
-    share = weight_bytes / 4 / torch.cuda.mem_get_info()[1]
-    config = flextensor.OffloadConfig(include_patterns=patterns, max_gpu_mem_fraction=share, profiling_iters=3)
+    config = flextensor.OffloadConfig(include_patterns=patterns, profiling_iters=3)
     for name, part in model.named_children():
         if name not in block_lists(model):
             part.cuda()

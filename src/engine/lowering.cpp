@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "engine/convolutions.h"
 #include "engine/exactness.h"
 #include "engine/op_rules.h"
 #include "engine/tensors.h"
@@ -121,7 +120,6 @@ std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device dev
 }
 
 Lowerings lower(Tape& tape) {
-  convolve_channels_last(tape);
   std::vector<bool> used(tape.buffers.size());
   for (const Op& op : tape.ops) {
     for (BufferId b : op.reads()) used[b] = true;

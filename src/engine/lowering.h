@@ -8,8 +8,7 @@
 
 namespace respool {
 
-// The kernels for each op that has a formula and on whose device that formula gives ATen's bits. It first spells
-// out the copies that convolutions hide, so the tape may get more ops.
+// The kernels for each op that has a formula and on whose device that formula gives ATen's bits.
 Lowerings lower(Tape& tape);
 
 struct Lowered {

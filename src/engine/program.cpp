@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <list>
 
+#include "engine/convolutions.h"
 #include "engine/lowering.h"
 #include "engine/paged_storage.h"
 #include "engine/tensors.h"
@@ -20,8 +21,14 @@ std::string summary_of(const std::exception& error) {
 Program::Program(Recording recording, PlanOptions options, std::string not_to_fuse)
     : recording_(std::move(recording)), fusion_problem_(std::move(not_to_fuse)) {
   const ReplayScope scope;
+  // Checking a convolution's other spelling takes several times its memory, which a budget does not allow for.
+  const bool has_budget = std::ranges::any_of(recording_.sources, [](const Source& s) { return !!paged_weight(s); });
+  const auto spell_and_lower = [&](Tape& tape) {
+    if (!has_budget) convolve_channels_last(tape);
+    return lower(tape);
+  };
   try {
-    if (fusion_problem_.empty()) options.lower = lower;
+    if (fusion_problem_.empty()) options.lower = spell_and_lower;
     compile(options);
   } catch (const cuda::Error& error) {
     fusion_problem_ = summary_of(error);

@@ -112,7 +112,7 @@ def test_w1_calls_on_several_streams():
 @pytest.mark.parametrize("streams", [False, True])
 def test_a_graph_holds_the_steps_whose_weights_are_resident(streams):
     model = nn.Sequential(*(module for _ in range(400) for module in (nn.Linear(512, 512), nn.Tanh()))).cuda()
-    twins = Twins(model, budget=weight_bytes(model) + ((112 << 20) if streams else (1 << 30)))
+    twins = Twins(model, budget=weight_bytes(model) + ((80 << 20) if streams else (1 << 30)))
     twins.settle(lambda: (torch.randn(4, 512, device="cuda"),), calls=WARM_UP + 4)
     assert summary(model)["regions"][0]["mode"] == "graph", str(respool.explain(model))
     assert (memory(model)["uploaded_bytes"] > 0) == streams

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 import respool
 from budgets import WIDTH, assert_streams, budgeted, memory, rows, share_of, stack, weight_bytes
 from checkpoints import assert_same_model
-from twins import Twins, assert_same
+from twins import Twins, assert_same, summary
 
 
 class Tied(nn.Module):
@@ -48,14 +48,14 @@ class Borrower(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, width, batch_first=True) for _ in range(6))
-        self.attention, self.recurrent = nn.MultiheadAttention(width, 4), nn.GRU(width, width // 4)
+        self.attention = nn.MultiheadAttention(width, 4)
         self.child, self.apply_weight = nn.Linear(width, width), Product()
 
     def forward(self, x):
         for layer in self.layers:
             x = layer(x)
         x = self.attention(x, x, x)[0] @ self.child.weight.t()
-        return self.apply_weight(x, self.child.weight), self.recurrent(x)[0]
+        return self.apply_weight(x, self.child.weight)
 
 
 class Product(nn.Module):
@@ -66,12 +66,21 @@ class Product(nn.Module):
 def test_w4_weights_are_used_outside_their_forward(device):
     model = Borrower(WIDTH[device]).to(device).eval()
     twins = budgeted(model, device, 0.7)
-    twins.plain.recurrent.flatten_parameters()
-    twins.settle(lambda: (rows(device)[None],))
+    twins.settle(lambda: (rows(device)[None],), calls=9)
     assert memory(model)["uploaded_bytes"] <= 1.3 * memory(model)["streamed_bytes"]  # a layer is one op here
     x = rows(device)
     for _ in range(5):
         assert_same(model.apply_weight(x, model.child.weight), x @ twins.plain.child.weight)
+
+
+def test_w4_a_recurrent_layer_takes_all_its_weights_at_once(device):
+    model = nn.Sequential(stack(device), nn.GRU(WIDTH[device], WIDTH[device] // 4)).to(device).eval()
+    twins = budgeted(model, device, 0.7)
+    twins.plain[1].flatten_parameters()
+    for _ in range(9):
+        twins(rows(device))
+    assert summary(model)["replayed_op_share"] > 0.5, str(respool.explain(model))
+    assert_streams(model)
 
 
 def test_w4_an_op_may_take_more_weights_than_the_arena_holds(device):
