@@ -1,8 +1,9 @@
 """What respool costs a call: its guards where it replays, and its presence where it cannot.
 
 guards        the median time from the entry of a replayed call to the start of its first op, for the zoo's bert and
-              for a UNet with SDXL's tree of modules, narrow layers and a LoRA on every attention projection; "alone"
-              is the same check back to back, with no forward in between to push its data out of the CPU's caches
+              for a UNet with SDXL's tree of modules, narrow layers and a LoRA on every attention projection; then
+              the time of any guards that are checked after the launch; "alone" is the whole check back to back, with
+              no forward in between to push its data out of the CPU's caches
 never replay  small layers, each with a hook that counts its calls, beside the same model without respool; the mean
               includes the attempts that respool still makes now and then
 
@@ -86,7 +87,9 @@ def measure_guards(build: Callable[[torch.device], zoo.Workload], device: torch.
     size = f"{len(list(model.modules()))} modules, {len(model.state_dict())} weights"
     if region["last_replayed"] and region["plans"]:
         alone = statistics.median(timeit.repeat(lambda: entry.would_replay(**unseen), number=1, repeat=200)) * 1e6
-        cost = f"guards {region['plans'][0]['guard_us']:.1f} us in a call, {alone:.1f} us alone"
+        plan = region["plans"][0]
+        late = f" and {plan['late_guard_us']:.1f} us while the GPU runs" if plan["head_starts"] else ""
+        cost = f"guards {plan['guard_us']:.1f} us before the first op{late}, {alone:.1f} us alone"
         region["last_replayed"] = entry.would_replay(**unseen)
     else:
         cost = f"did not replay whole\n{respool.explain(model)}"

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import respool
+from respool._entries import entry_of
 from twins import Twins, assert_same, summary
 
 pytestmark = pytest.mark.gpu
@@ -105,3 +106,70 @@ def test_plans_that_share_scratch_take_turns_across_streams():
     assert_same(results, [twins.plain(x) for x in inputs])
     assert twins.replayed == 64
     assert_graph(twins.fast)
+
+
+class Many(nn.Module):
+    """Enough weights for a head start. `scales` is state that only the late guards see."""
+
+    def __init__(self, first=None):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(800))
+        self.scales = [1.0]
+        self.first = first
+
+    def forward(self, x, *extra):
+        if self.first:
+            x = self.first(x, *extra)
+        for layer in self.layers[::100]:
+            x = layer(x).tanh() * self.scales[0]
+        return x
+
+
+def head_starts(model):
+    return sum(plan["head_starts"] for plan in entry_of(model).describe()["plans"])
+
+
+def change_a_list(model):
+    model.scales[0] = 2.0
+
+
+def free_a_weight(model):
+    model.layers[0].weight.data = torch.eye(64, device="cuda")
+    torch.cuda.empty_cache()
+
+
+def transpose_a_weight(model):
+    model.layers[100].weight.data = model.layers[100].weight.data.t()
+
+
+def replace_a_layer(model):
+    model.layers[200] = nn.Identity()
+
+
+@pytest.mark.parametrize("edit", [change_a_list, free_a_weight, transpose_a_weight, replace_a_layer])
+def test_a_head_start_returns_nothing_stale(edit):
+    twins = Twins(Many().cuda())
+    twins.settle(lambda: (noise(),), calls=7)
+    assert head_starts(twins.fast) == 3
+    twins.edit(edit)
+    twins(noise())
+    assert twins.replayed == 4
+    twins.settle(lambda: (noise(),))
+
+
+@pytest.mark.parametrize(
+    ("first", "extra"),
+    [
+        (accumulate, lambda: State()),
+        (lambda x, rows: x[rows], lambda: torch.randint(8, (8,), device="cuda")),
+        (lambda x, _: x * 2 if x.abs().max() < 100 else x, lambda: None),
+        (lambda x, _: x + torch.rand_like(x), lambda: None),
+    ],
+    ids=["write", "index", "host read", "random"],
+)
+def test_a_run_that_could_do_harm_gets_no_head_start(first, extra):
+    model = respool.accelerate(Many(first).cuda())
+    for _ in range(7):
+        model(noise(), extra())
+    assert summary(model)["replayed_calls"] == 4
+    assert head_starts(model) == 0

@@ -158,7 +158,12 @@ py::object Region::try_variants(const Invocation& call, const CallKey& key, bool
   diverged_.reset();
   // Other threads change the list whenever the GIL is released.
   for (const std::shared_ptr<Variant>& variant : std::vector(variants_)) {
-    if (!variant->has_signature(key.signature()) || !variant->accepts(key)) continue;
+    if (!variant->has_signature(key.signature())) continue;
+    if (py::object result = variant->replay_with_head_start(call, key)) {
+      count_replay(variant);
+      return result;
+    }
+    if (!variant->accepts(key)) continue;
     if (!variant->is_trusted()) {
       if (!may_verify || observing_) continue;
       if (py::object result = verify(call, key, variant)) return result;
@@ -179,15 +184,19 @@ py::object Region::try_variants(const Invocation& call, const CallKey& key, bool
       diverged_ = outcome.site;
       continue;
     }
-    ++replayed_calls_;
-    last_replayed_ = true;
-    thread.replayed_ops += op_count_ = variant->op_count();
-    backoff().replayed();
-    const auto place = std::find(variants_.begin(), variants_.end(), variant);
-    if (place != variants_.end()) std::rotate(variants_.begin(), place, place + 1);
+    count_replay(variant);
     return result;
   }
   return {};
+}
+
+void Region::count_replay(const std::shared_ptr<Variant>& variant) {
+  ++replayed_calls_;
+  last_replayed_ = true;
+  thread.replayed_ops += op_count_ = variant->op_count();
+  backoff().replayed();
+  const auto place = std::find(variants_.begin(), variants_.end(), variant);
+  if (place != variants_.end()) std::rotate(variants_.begin(), place, place + 1);
 }
 
 py::object Region::reconsider(const Invocation& call, const std::shared_ptr<Variant>& variant) {

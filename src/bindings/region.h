@@ -50,6 +50,7 @@ class Region {
 
   py::object dispatch(const Invocation& call);
   py::object try_variants(const Invocation& call, const CallKey& key, bool may_verify);
+  void count_replay(const std::shared_ptr<Variant>& variant);
   py::object verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant);
   py::object reconsider(const Invocation& call, const std::shared_ptr<Variant>& variant);
   py::object check_arguments(const Invocation& call, const CallKey& key);

@@ -113,7 +113,7 @@ bool Snapshot::check_all() {
   return true;
 }
 
-bool Snapshot::holds() {
+bool Snapshot::may_hold() {
   constexpr size_t kMostSuspects = 64;
   failed_ = -1;
   for (const auto& [getter, answer] : answers_) {
@@ -132,7 +132,7 @@ bool Snapshot::holds() {
   // No watched dict was freed, so the suspects can be read before their parents are.
   if (!all_match(suspects_)) return false;
   suspects_.clear();
-  return check_unwatched();
+  return true;
 }
 
 std::string Snapshot::path_of(int32_t node, py::object* nearest_name) const {

@@ -21,7 +21,11 @@ class Snapshot {
   // The caller must hold the same roots whenever it checks.
   Snapshot(const std::vector<Root>& roots, const CodeSet& code);
 
-  bool holds();
+  bool holds() { return may_hold() && check_unwatched(); }
+  // The part of the check whose time does not grow with the model.
+  bool may_hold();
+  // How many objects the rest of it visits.
+  size_t unwatched_count() const { return unwatched_.size(); }
 
   // After `holds` has said no: what changed, as "self.blocks.0.scale", and the name nearest to it.
   struct Change {

@@ -15,6 +15,9 @@
 namespace respool {
 namespace {
 
+// A snapshot with fewer unwatched objects is checked in about the time that a launch takes.
+constexpr size_t kObjectsWorthHeadStart = 2000;
+
 void bump_version(PyObject* tensor) {
   c10::TensorImpl* impl = tensor_of(tensor).unsafeGetTensorImpl();
   if (!impl->is_inference()) impl->bump_version();
@@ -60,6 +63,7 @@ Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder&
     throw Refusal{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
   }
   relation_ = relation_to_state(key);
+  if (!residency && state_.unwatched_count() >= kObjectsWorthHeadStart) head_start_ = HeadStart::of(program);
   for (BufferId buffer : program.changed_buffers()) {
     if (buffer < std::ssize(key.inputs())) continue;
     // A storage stops being resizable when NumPy gets a view of it.
@@ -136,7 +140,7 @@ py::object Variant::replay(const Invocation& call, const CallKey& key, Outcome& 
   const std::vector<py::object> returned = template_.hold_state();
   bump_versions(key);
   Frame frame = replayer_->program().frame(key.inputs());
-  guard_times_[payoff_.replays() % guard_times_.size()] = static_cast<float>(call.clock.microseconds());
+  guard_time_.add(call.clock.microseconds());
   const bool timed = payoff_.wants_replay_time();
   {
     const py::gil_scoped_release unlocked;
@@ -146,6 +150,30 @@ py::object Variant::replay(const Invocation& call, const CallKey& key, Outcome& 
   if (!outcome.done()) return {};
   py::object result = template_.build(key.arguments(), frame, replayer_->program().outputs());
   payoff_.replayed(std::max(call.clock.microseconds(), timed ? 0 : replayer_->device_time()));
+  return result;
+}
+
+py::object Variant::replay_with_head_start(const Invocation& call, const CallKey& key) {
+  if (!head_start_ || !replayer_->uses_graph() || payoff_.wants_replay_time() || payoff_.wants_eager_time() ||
+      !state_.may_hold() || relation_to_state(key) != relation_) {
+    return {};
+  }
+  // Asking torch's getters may have let another thread waste it.
+  if (!head_start_ || !head_start_->weights_are_in_place()) return {};
+  Frame frame = replayer_->program().frame(key.inputs());
+  const double launch_time = call.clock.microseconds();
+  if (const py::gil_scoped_release unlocked; !replayer_->launch_whole(frame)) return {};
+  const Stopwatch late;
+  if (!accepts(key)) {
+    head_start_.reset();
+    return {};
+  }
+  late_guard_time_.add(late.microseconds());
+  guard_time_.add(launch_time);
+  ++head_starts_;
+  const std::vector<py::object> returned = template_.hold_state();
+  py::object result = template_.build(key.arguments(), frame, replayer_->program().outputs());
+  payoff_.replayed(std::max(call.clock.microseconds(), replayer_->device_time()));
   return result;
 }
 
@@ -242,11 +270,10 @@ py::dict Variant::describe() const {
     for (const std::string& name : names) ops.append(name);
     kernels.append(py::make_tuple(ops, count));
   }
-  std::vector guard_times(guard_times_.begin(),
-                          guard_times_.begin() + std::clamp<int64_t>(payoff_.replays(), 1, guard_times_.size()));
-  std::sort(guard_times.begin(), guard_times.end());
   py::dict description;
-  description["guard_us"] = guard_times[guard_times.size() / 2];
+  description["guard_us"] = guard_time_.median();
+  description["late_guard_us"] = late_guard_time_.median();
+  description["head_starts"] = head_starts_;
   description["trusted"] = trusted_;
   description["graph"] = replayer_->uses_graph();
   description["graph_problem"] = replayer_->device_time() > 0 ? replayer_->graph_problem() : "";

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <array>
 #include <memory>
 
 #include "bindings/invocation.h"
 #include "bindings/output_template.h"
+#include "engine/head_start.h"
 #include "engine/replayer.h"
 #include "plan/payoff.h"
+#include "plan/recent_times.h"
 
 namespace respool {
 
@@ -29,6 +30,10 @@ class Variant {
 
   // Null, with the cause in `outcome`, if Python must take the call.
   py::object replay(const Invocation& call, const CallKey& key, Outcome& outcome);
+
+  // For a call with its signature: checks most guards while the device already runs the plan, where there are many
+  // and that is harmless. Null if the call must go through `accepts`.
+  py::object replay_with_head_start(const Invocation& call, const CallKey& key);
 
   struct Verdict {
     py::object result;  // Python's; null if the plan diverged, and Python has not run
@@ -61,9 +66,13 @@ class Variant {
   std::vector<int64_t> relation_;
   std::vector<PyObject*> written_state_;  // tensors
 
+  std::optional<HeadStart> head_start_;  // until one is wasted
+  int64_t head_starts_ = 0;
+
   bool trusted_ = false;
   Payoff payoff_;
-  std::array<float, 31> guard_times_{};  // of the last replays, up to the start of their first op
+  RecentTimes guard_time_;       // up to the start of a replay's first op
+  RecentTimes late_guard_time_;  // after a head start
 };
 
 }  // namespace respool

@@ -23,6 +23,8 @@ class Graph {
   // True if the inputs that are read in place, and the weights under a budget, are where they were.
   bool accepts(std::span<const Input> inputs) const;
 
+  bool has_host_steps() const { return segments_.size() != 1 || !segments_[0].graph; }
+
   // Leaves the outputs in the frame, in memory of their own.
   Outcome run(Frame& frame) const;
 

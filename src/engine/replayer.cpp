@@ -108,6 +108,18 @@ Outcome Replayer::run(Frame& frame) {
   return program_.run(frame);
 }
 
+bool Replayer::launch_whole(Frame& frame) {
+  if (!uses_graph_) return false;
+  const Device device = program_.accelerators()[0];
+  const c10::DeviceGuard guard(torch_device(device));
+  cuda::use_device(device.index);
+  const std::lock_guard lock(Lanes::of(device).mutex);
+  if (!graph_ || graph_->has_host_steps() || !graph_->accepts(frame.inputs())) return false;
+  misses_ = 0;
+  ++graph_runs_;
+  return graph_->run(frame).done();
+}
+
 Outcome Replayer::tune(std::span<const Input> inputs) {
   const auto by_steps = [&](Frame& frame) { return program_.run(frame); };
   const Plan& plan = program_.plan();

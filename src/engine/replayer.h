@@ -23,6 +23,9 @@ class Replayer {
   // The first run on CUDA also captures, checks and times the graphs.
   Outcome run(Frame& frame);
 
+  // Runs the program if one graph that is already captured takes all of it. False if nothing came of that.
+  bool launch_whole(Frame& frame);
+
   // Under a budget, frees what a rehearsal takes. False if the budget does not have that much.
   bool make_room_to_rehearse() const;
 
