@@ -25,6 +25,7 @@ target_compile_options(respool_core PUBLIC ${RESPOOL_FLOAT_FLAGS})
 target_link_libraries(respool_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE fmt::fmt-header-only)
 
 include(cmake/engine.cmake)
+include(cmake/report.cmake)
 
 if(RESPOOL_BUILD_TESTS)
   enable_testing()

@@ -1,5 +1,6 @@
 # What the wheel holds under respool/_native, as python/respool/_bundle.py reads it:
 #   librespool_core.a   the core
+#   _report.so          the extension that reads and writes reports
 #   carried/            libraries of the system's that the core needs; a copy lies beside each engine too
 #   src/                every header, and the engine's sources
 #   build.json          the engine's flags, and a hash of those and of all sources
@@ -36,8 +37,9 @@ file(CONFIGURE OUTPUT build.json CONTENT [[{
 
 install(FILES ${PROJECT_BINARY_DIR}/build.json DESTINATION ${native})
 install(TARGETS respool_core ARCHIVE DESTINATION ${native})
+install(TARGETS _report LIBRARY DESTINATION ${native})
 install(FILES ${RESPOOL_CARRIED_LIBRARIES} DESTINATION ${native}/carried)
-install(DIRECTORY src DESTINATION ${native} PATTERN "*.cpp" EXCLUDE)
+install(DIRECTORY src DESTINATION ${native} PATTERN "*.cpp" EXCLUDE PATTERN "report*" EXCLUDE)
 install(DIRECTORY src/engine src/bindings DESTINATION ${native}/src FILES_MATCHING PATTERN "*.cpp")
 if(TARGET _engine)
   set(engine_folder ${native}/engines/${RESPOOL_PLATFORM_KEY}-${source_hash})

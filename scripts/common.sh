@@ -62,7 +62,7 @@ want_packages() {
 
 need_build_tools() {
   need_commands g++:g++ cmake:cmake ninja:ninja-build
-  want_packages ca-certificates ccache libfmt-dev libsimdjson-dev libgtest-dev libgmock-dev
+  want_packages ca-certificates ccache libfmt-dev libsimdjson-dev zlib1g-dev libgtest-dev libgmock-dev
 }
 
 # find_python VERSION: print a Python that can make a venv and build an extension; of that version if possible.

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from respool import _report_commands
 from respool._engine_key import EngineUnavailable
+from respool._reports import ReportError
 
-DONE, FAILED = 0, 1  # argparse itself exits with 2 on bad input or usage
+DONE, FAILED, BAD_INPUT = 0, 1, 2  # argparse itself exits with 2 on bad usage
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except EngineUnavailable as error:
         print(f"respool: {error}", file=sys.stderr)
         return FAILED
+    except ReportError as error:
+        print(f"respool: {error}", file=sys.stderr)
+        return BAD_INPUT
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=_report_path, default="respool-demo.md", help="the Markdown report (default: %(default)s)"
     )
     demo.set_defaults(run=_demo, parser=demo)
+
+    _report_commands.add_commands(commands, _report_path)
 
     doctor = commands.add_parser("doctor", help="show versions, devices and caches, and the fix for each problem")
     doctor.set_defaults(run=_doctor)

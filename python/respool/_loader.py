@@ -89,12 +89,16 @@ def _import_cached(path: Path) -> ModuleType:
 
 
 def _import(path: Path) -> ModuleType:
-    loader = importlib.machinery.ExtensionFileLoader(_MODULE_NAME, str(path))
-    spec = importlib.machinery.ModuleSpec(_MODULE_NAME, loader, origin=str(path))
+    return import_extension(_MODULE_NAME, path)
+
+
+def import_extension(name: str, path: Path) -> ModuleType:
+    loader = importlib.machinery.ExtensionFileLoader(name, str(path))
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
     spec.has_location = True
     module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
-    sys.modules[_MODULE_NAME] = module
+    sys.modules[name] = module
     return module
 
 

@@ -1,0 +1,135 @@
+#include "report/findings.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "report/words.h"
+
+namespace respool::report {
+namespace {
+
+constexpr double kIdleShare = 0.3;   // of a call, from which on it is host-bound
+constexpr double kBoundShare = 0.6;  // of a peak, from which on an op is bound by it
+constexpr double kLargePart = 0.25;  // of the device's time
+constexpr double kSmallPart = 0.02;
+constexpr double kSlowLayer = 1.5;  // times the median of its siblings
+constexpr double kHostNoise = 150;  // microseconds that cold caches can add to a layer on a CPU
+constexpr size_t kMostOfAKind = 3;
+
+void find_idleness(const Summary& summary, std::vector<Finding>& findings) {
+  const Totals& total = summary.total;
+  const double busy = total.time - summary.uploads + total.stall;
+  const double call = summary.section->elapsed > 0 ? summary.section->elapsed : busy + total.gap - total.stall;
+  if (call - busy > kIdleShare * call) {
+    findings.push_back(
+        {"host_bound", "",
+         fmt::format("Host-bound: no op is running for {} of {}.", share_text(call - busy, call), time_text(call))});
+  }
+  if (total.stall > kSmallPart * call) {
+    findings.push_back({"stalls", "",
+                        fmt::format("The device waits {} for uploads, which take {}.", time_text(total.stall),
+                                    time_text(summary.uploads))});
+  }
+}
+
+void find_bounds(const Summary& summary, std::vector<Finding>& findings) {
+  double memory = 0;
+  double compute = 0;
+  for (const OperatorRow& row : summary.operators) {
+    const Totals& total = row.total;
+    if (std::max(total.memory_share(), total.compute_share()) < kBoundShare) continue;
+    (total.memory_share() > total.compute_share() ? memory : compute) += total.time;
+  }
+  const auto add = [&](double time, std::string_view kind, std::string_view title, std::string_view peak) {
+    if (time <= kLargePart * summary.total.time) return;
+    findings.push_back({kind, "",
+                        fmt::format("{}: {} of the device time is in ops that reach 60% or more of its {}.", title,
+                                    share_text(time, summary.total.time), peak)});
+  };
+  add(memory, "memory_bound", "Memory-bound", "bandwidth");
+  add(compute, "compute_bound", "Compute-bound", "matmul rate");
+}
+
+// Among numbered siblings, most of which run the same ops.
+void find_slow_layers(const Report& report, const Summary& summary, std::vector<Finding>& findings) {
+  const Scopes& scopes = report.scopes;
+  const double least_excess =
+      std::max(kSmallPart * summary.total.time, report.device.starts_with("CPU") ? kHostNoise : 0);
+  std::map<std::pair<ScopeId, std::string_view>, std::vector<ScopeId>> families;
+  for (ScopeId scope = kRoot + 1; scope < scopes.size(); ++scope) {
+    const std::string_view name = scopes.short_name(scope);
+    const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
+    if (stem != name && summary.modules[scope].total.ops > 0) families[{scopes[scope].parent, stem}].push_back(scope);
+  }
+  const auto time = [&](ScopeId scope) { return summary.modules[scope].total.time; };
+  std::vector<std::pair<double, Finding>> slow;
+  for (auto& family : families) {
+    std::vector<ScopeId>& layers = family.second;
+    std::sort(layers.begin(), layers.end(), [&](ScopeId a, ScopeId b) { return time(a) < time(b); });
+    const ModuleRow& middle = summary.modules[layers[(layers.size() - 1) / 2]];
+    const Totals& median = middle.total;
+    const auto alike = std::count_if(layers.begin(), layers.end(), [&](ScopeId layer) {
+      const ModuleRow& row = summary.modules[layer];
+      return row.work == middle.work && std::abs(row.total.ops - median.ops) < 1.5;
+    });
+    const ScopeId worst = layers.back();
+    const double excess = time(worst) - median.time;
+    if (layers.size() < 3 || alike * 2 <= std::ssize(layers) || median.time <= 0 ||
+        time(worst) < kSlowLayer * median.time || excess < least_excess) {
+      continue;
+    }
+    slow.emplace_back(
+        excess, Finding{"slow_layer", scopes[worst].path,
+                        fmt::format("{} takes {}, {:.1f}x the median of the {} layers in its list.", scopes[worst].path,
+                                    time_text(time(worst)), time(worst) / median.time, layers.size())});
+  }
+  std::stable_sort(slow.begin(), slow.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
+  for (size_t i = 0; i < std::min(slow.size(), kMostOfAKind); ++i) findings.push_back(slow[i].second);
+}
+
+void find_fallbacks(const Report& report, const Summary& summary, std::vector<Finding>& findings) {
+  if (summary.section->name != "replay") return;
+  // An eager op is charged to the innermost module that fell back.
+  std::map<std::string_view, Totals> costs;
+  for (const Fallback& fallback : report.fallbacks) costs[fallback.module];
+  for (const OperatorRow& row : summary.operators) {
+    ScopeId scope = row.sample->fallback ? row.sample->scope : kNoScope;
+    while (scope != kNoScope && !costs.contains(report.scopes[scope].path)) scope = report.scopes[scope].parent;
+    if (scope != kNoScope) costs[report.scopes[scope].path].add(row.total);
+  }
+  std::vector<Fallback> fallbacks = report.fallbacks;
+  std::stable_sort(fallbacks.begin(), fallbacks.end(), [&](const Fallback& a, const Fallback& b) {
+    return costs[a.module].time + costs[a.module].gap > costs[b.module].time + costs[b.module].gap;
+  });
+  for (size_t i = 0; i < std::min(fallbacks.size(), kMostOfAKind); ++i) {
+    const Fallback& fallback = fallbacks[i];
+    const Totals& cost = costs[fallback.module];
+    findings.push_back({"fallback", fallback.module,
+                        fmt::format("{} runs eager: {}{}. Its eager ops take {}, with {} of gaps.",
+                                    fallback.module.empty() ? "The model" : fallback.module, fallback.reason,
+                                    fallback.where.empty() ? "" : " (" + fallback.where + ")", time_text(cost.time),
+                                    time_text(cost.gap))});
+  }
+  if (fallbacks.size() > kMostOfAKind || (fallbacks.empty() && summary.fallback > kSmallPart * summary.total.time)) {
+    findings.push_back(
+        {"fallback", "", fmt::format("In all, {} of ops run outside a replay.", time_text(summary.fallback))});
+  }
+}
+
+}  // namespace
+
+std::vector<Finding> findings_of(const Report& report, const Summary& summary) {
+  std::vector<Finding> findings;
+  if (const int64_t dropped = summary.section->dropped) {
+    findings.push_back(
+        {"dropped_events", "", fmt::format("The profiler dropped {} events, so the times are too low.", dropped)});
+  }
+  find_idleness(summary, findings);
+  find_bounds(summary, findings);
+  find_slow_layers(report, summary, findings);
+  find_fallbacks(report, summary, findings);
+  return findings;
+}
+
+}  // namespace respool::report

@@ -1,0 +1,153 @@
+#include "report/load.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "report/by_order.h"
+#include "report/error.h"
+#include "report/saved_report.h"
+#include "report/tenstorrent.h"
+#include "report/torch_trace.h"
+
+namespace respool::report {
+namespace {
+
+struct Contents {
+  std::vector<Section> sections;
+  bool is_ours = false;
+  bool is_graph = false;
+};
+
+std::string file_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+bool starts_as_json(Source& source) {
+  if (!source.more()) source.fail("the file is empty");
+  if (source.window().starts_with("\xef\xbb\xbf")) source.skip(3);
+  const std::string_view text = source.window();
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+    source.fail("the file is in UTF-16. Save it as UTF-8");
+  if (text.starts_with("PK\x03\x04"))
+    source.fail("the file is a zip archive or a workbook. Unpack it, or save it as CSV");
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  return first != std::string_view::npos && (text[first] == '{' || text[first] == '[');
+}
+
+Contents read_json(Source& source, Report& report) {
+  JsonStream json(source);
+  TorchTrace trace(report);
+  SavedReport saved(report);
+  const auto read_events = [&] { json.elements([&](Json event) { trace.add(event); }); };
+  std::string gpu;
+  try {
+    if (json.peek() == '[') {
+      read_events();
+    } else {
+      json.members([&](const std::string& key) {
+        if (key == "traceEvents") {
+          read_events();
+        } else if (key == "deviceProperties") {
+          json.elements([&](Json device) { gpu = gpu.empty() ? text_at(device, "name") : gpu; });
+        } else if (!saved.read_member(key, json)) {
+          json.skip();
+        }
+      });
+    }
+    json.expect_end();
+    if (saved.has_version()) return {saved.finish(), true};
+  } catch (const BadValue& bad) {
+    source.fail(bad.problem);
+  }
+  Contents contents;
+  const std::vector<Event>& events = contents.sections.emplace_back(trace.finish("all")).events;
+  if (std::none_of(events.begin(), events.end(), [](const Event& event) { return event.on_device(); })) {
+    throw Error(
+        fmt::format("{}:1: this JSON is neither a respool report, which has a \"format_version\", nor a "
+                    "torch.profiler trace with ops or kernels in its \"traceEvents\"",
+                    source.path()));
+  }
+  const bool on_gpu =
+      std::any_of(events.begin(), events.end(), [](const Event& event) { return !event.kernel.empty(); });
+  report.device = !on_gpu ? "CPU" : gpu.empty() ? "GPU" : gpu;
+  contents.is_graph = trace.is_graph();
+  return contents;
+}
+
+// An eager pass and replays that signposts mark become sections of their own.
+void add_passes(Report& report) {
+  std::optional<Section> eager = passes_named(report.sections[0], "eager");
+  std::optional<Section> replay = passes_named(report.sections[0], "trace");
+  if (eager && replay) attribute_by_order(*eager, *replay, report);
+  if (eager) report.sections.push_back(std::move(*eager));
+  if (!replay) return;
+  std::map<int32_t, ScopeId> scopes;  // by id
+  for (const Event& event : replay->events) scopes[event.id] = event.scope;
+  for (Event& event : report.sections[0].events) {
+    if (const auto found = scopes.find(event.id); found != scopes.end()) event.scope = found->second;
+  }
+  replay->name = "replay";
+  report.sections.push_back(std::move(*replay));
+}
+
+void add_json_files(std::vector<Contents> files, const std::vector<std::string>& paths, Report& report) {
+  const bool is_pair =
+      files.size() == 2 && !files[0].is_ours && !files[1].is_ours && files[0].is_graph != files[1].is_graph;
+  if (is_pair) {
+    report.sections.push_back(std::move(files[files[0].is_graph].sections[0]));
+    report.sections.push_back(std::move(files[files[1].is_graph].sections[0]));
+    report.sections[0].name = "eager";
+    report.sections[1].name = "replay";
+    return attribute_by_order(report.sections[0], report.sections[1], report);
+  }
+  for (size_t i = 0; i < files.size(); ++i) {
+    for (Section& section : files[i].sections) {
+      if (files.size() > 1) section.name = fmt::format("{}:{}:{}", i + 1, file_name(paths[i]), section.name);
+      report.sections.push_back(std::move(section));
+    }
+  }
+}
+
+}  // namespace
+
+Report load(const std::vector<std::string>& paths, const Selection& selection) {
+  if (paths.empty()) throw Error("there is no file to read");
+  Report report;
+  Section rows{"all"};
+  std::vector<Contents> files;
+  for (const std::string& path : paths) {
+    Source source(path);
+    if (starts_as_json(source)) {
+      files.push_back(read_json(source, report));
+    } else {
+      read_tenstorrent(source, selection.tracing_mode, report, rows);
+    }
+    if (!files.empty() && !rows.events.empty()) throw Error(path + ": CSV and JSON files cannot be in one report");
+  }
+  if (report.title.empty() || paths.size() > 1) {
+    report.title.clear();
+    for (const std::string& path : paths) report.title += (report.title.empty() ? "" : ", ") + file_name(path);
+  }
+
+  const bool is_csv = files.empty();
+  const bool is_one_import = is_csv || (files.size() == 1 && !files[0].is_ours);
+  if (is_csv) report.sections.push_back(std::move(rows));
+  add_json_files(std::move(files), paths, report);
+  if (is_one_import && !selection.ignore_signposts) {
+    add_passes(report);
+    if (selection.has_window()) report.sections.resize(1);
+  }
+  for (Section& section : report.sections) {
+    try {
+      cut_to_window(section, selection);
+    } catch (const Error& error) {
+      throw Error(fmt::format("{}: {}", fmt::join(paths, ", "), error.what()));
+    }
+    if (is_csv && selection.merge_devices) merge_devices(section);
+    filter_events(section, selection);
+    if (is_csv) lay_end_to_end(section);
+  }
+  limit_depth(report, selection.depth);
+  return report;
+}
+
+}  // namespace respool::report

@@ -1,0 +1,57 @@
+#include "report/source.h"
+
+#include <fmt/format.h>
+#include <zlib.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "report/error.h"
+
+namespace respool::report {
+namespace {
+
+constexpr unsigned kPiece = 256 << 10;
+
+int64_t count_lines(std::string_view text) {
+  int64_t count = 0;
+  for (size_t at = text.find('\n'); at != std::string_view::npos; at = text.find('\n', at + 1)) ++count;
+  return count;
+}
+
+}  // namespace
+
+Source::Source(std::string path) : path_(std::move(path)), file_(gzopen(path_.c_str(), "rbe")) {
+  if (!file_) throw Error(fmt::format("{}: cannot be opened: {}", path_, std::strerror(errno)));
+}
+
+Source::~Source() { gzclose(file_); }
+
+bool Source::more() {
+  if (end_ - begin_ > kLargestRecord) fail("a value or a row is longer than the limit of 16 MiB");
+  std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
+  end_ -= begin_;
+  begin_ = 0;
+  if (buffer_.size() < end_ + kPiece) buffer_.resize(end_ + kPiece);
+  const int count = gzread(file_, buffer_.data() + end_, kPiece);
+  if (count > 0) {
+    end_ += count;
+    return true;
+  }
+  int status = Z_OK;
+  gzerror(file_, &status);
+  if (status == Z_ERRNO) throw Error(fmt::format("{}: cannot be read: {}", path_, std::strerror(errno)));
+  if (status != Z_OK) fail(status == Z_BUF_ERROR ? "the gzip data is cut short" : "the gzip data is damaged", end_);
+  return false;
+}
+
+void Source::skip(size_t bytes) {
+  line_ += count_lines(window().substr(0, bytes));
+  begin_ += bytes;
+}
+
+void Source::fail(std::string_view problem, size_t offset) const {
+  throw Error(fmt::format("{}:{}: {}", path_, line_ + count_lines(window().substr(0, offset)), problem));
+}
+
+}  // namespace respool::report

@@ -1,0 +1,47 @@
+// Any bytes are either refused with an Error that names the file, or give a report that every writer takes and whose
+// JSON is valid. The contents choose the reader, and the seeds have a file for each.
+
+#include <simdjson.h>
+
+#include <cstdlib>
+#include <fstream>
+
+#include "cpp/scratch_folder.h"
+#include "report/diff.h"
+#include "report/error.h"
+#include "report/load.h"
+#include "report/writers.h"
+
+namespace respool::report {
+namespace {
+
+void require(bool holds) {
+  if (!holds) std::abort();
+}
+
+void check(const Report& report) {
+  simdjson::dom::parser parser;
+  for (const std::string& json : {write_json(report), write_perfetto(report)}) {
+    const simdjson::error_code error = parser.parse(json).error();
+    require(!error || error == simdjson::UTF8_ERROR);  // the binding mends those
+  }
+  require(!write_text(report, {.signposts = true}, false).empty() && !write_csv(report, {}).empty());
+  require(!write_html(report).empty() && !compare(report, report, 0, 0).text.empty());
+}
+
+}  // namespace
+}  // namespace respool::report
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace respool;
+  static const testing::ScratchFolder folder;
+  const std::string path = folder.path / "input";
+  std::filesystem::remove(path);
+  std::ofstream(path, std::ios::binary).write(reinterpret_cast<const char*>(data), static_cast<std::streamsize>(size));
+  try {
+    report::check(report::load({path}, {}));
+  } catch (const report::Error& error) {
+    report::require(std::string_view(error.what()).starts_with(path));
+  }
+  return 0;
+}
