@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from respool._holders import take
     from respool._memory import clear_memory
     from respool._meta import meta_init, to_meta
+    from respool._profile import Profiler, profile
+    from respool._reports import Report
+    from respool._signposts import label, signpost
     from respool._weights import CheckpointError, check_meta, load_weights
 
 __all__ = [
@@ -22,6 +25,8 @@ __all__ = [
     "Explanation",
     "FactorySite",
     "FallbackError",
+    "Profiler",
+    "Report",
     "accelerate",
     "audit_default_device",
     "check_meta",
@@ -30,10 +35,13 @@ __all__ = [
     "explain",
     "keep_default_device",
     "kernels",
+    "label",
     "load_weights",
     "meta_init",
+    "profile",
     "register_key",
     "restore",
+    "signpost",
     "take",
     "to_meta",
 ]
@@ -45,13 +53,18 @@ _HOMES = {
     "DeviceAudit": "_audit",
     "Explanation": "_explain",
     "FactorySite": "_audit",
+    "Profiler": "_profile",
+    "Report": "_reports",
     "audit_default_device": "_audit",
     "check_meta": "_weights",
     "clear_memory": "_memory",
     "default_device": "_devices",
     "keep_default_device": "_devices",
+    "label": "_signposts",
     "load_weights": "_weights",
     "meta_init": "_meta",
+    "profile": "_profile",
+    "signpost": "_signposts",
     "take": "_holders",
     "to_meta": "_meta",
 }

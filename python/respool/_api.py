@@ -65,7 +65,7 @@ def accelerate(
     problem = _engine_problem(fallback)
     if models is None:
         function = target.__wrapped__ if isinstance(target, _entries.AcceleratedFunction) else target
-        session = None if problem else _new_session(None, "", fallback, precision)
+        session = None if problem else new_session(None, "", fallback, precision)
         wrapper = _entries.AcceleratedFunction(cast(Callable[..., Any], function), session)
         if problem:
             _entries.unavailable[wrapper] = problem
@@ -94,7 +94,7 @@ def _accelerate_within(
 
 
 def install(model: nn.Module, name: str, fallback: str, budget: Any, precision: str = "exact") -> None:
-    session = _new_session(model, name, fallback, precision)
+    session = new_session(model, name, fallback, precision)
     if budget is not None:
         if model not in budget.front.homes:
             _budget.attach(budget, [model])  # a wrapper around a model that has one
@@ -179,7 +179,7 @@ def _engine_problem(fallback: str) -> str | None:
     return None
 
 
-def _new_session(model: nn.Module | None, name: str, fallback: str, precision: str) -> Any:
+def new_session(model: nn.Module | None, name: str, fallback: str, precision: str) -> Any:
     root = weakref.ref(model) if model is not None else lambda: None  # the model owns its session
 
     def raise_error(part: object, reason: str, advice: str, where: str) -> None:

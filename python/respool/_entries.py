@@ -16,7 +16,7 @@ from torch import nn
 from respool import _loader
 
 # nn.Module.__call__ calls this attribute in place of its own code, and leaves it out of pickles and copies.
-_SLOT = "_compiled_call_impl"
+SLOT = "_compiled_call_impl"
 
 # Why a model that `accelerate` was given has no entries.
 unavailable: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -61,7 +61,7 @@ class AcceleratedFunction:
 
 
 def entry_of(module: nn.Module) -> Any:
-    entry = vars(module).get(_SLOT)
+    entry = vars(module).get(SLOT)
     return entry if type(entry).__module__ == "respool._engine" else None
 
 
@@ -89,7 +89,7 @@ def adopt(model: nn.Module, session: Any) -> None:
 
 
 def _add_entry(module: nn.Module, session: Any, *, is_root: bool) -> None:
-    vars(module)[_SLOT] = engine().Entry(module, session, is_root, vars(module).get(_SLOT))
+    vars(module)[SLOT] = engine().Entry(module, session, is_root, vars(module).get(SLOT))
 
 
 def remove(model: nn.Module) -> None:
@@ -97,9 +97,9 @@ def remove(model: nn.Module) -> None:
         if (entry := entry_of(module)) is None:
             continue
         if entry.inner is None:
-            del vars(module)[_SLOT]
+            del vars(module)[SLOT]
         else:
-            vars(module)[_SLOT] = entry.inner
+            vars(module)[SLOT] = entry.inner
 
 
 def drop_plans(target: object, matches: Callable[[dict[str, Any]], bool]) -> None:
@@ -110,7 +110,7 @@ def drop_plans(target: object, matches: Callable[[dict[str, Any]], bool]) -> Non
         if isinstance(target, AcceleratedFunction):
             target.entry = engine().Entry(target.__wrapped__, entry.session, True, None)
         else:
-            vars(entry.module)[_SLOT] = engine().Entry(entry.module, entry.session, entry.is_root, entry.inner)
+            vars(entry.module)[SLOT] = engine().Entry(entry.module, entry.session, entry.is_root, entry.inner)
 
 
 def models_in(target: object) -> dict[str, nn.Module] | None:

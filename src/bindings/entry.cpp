@@ -6,6 +6,7 @@
 #include "bindings/budgeted_module.h"
 #include "bindings/devices.h"
 #include "bindings/precision_scope.h"
+#include "bindings/profiling.h"
 #include "bindings/python_errors.h"
 #include "bindings/region.h"
 
@@ -61,6 +62,7 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
   return from_python([&] {
     const Entry& entry = entry_of(self);
     const py::object target = entry.module ? calling_module(self) : borrowed(entry.inner);
+    const ProfiledCall profiled(target.ptr());
     const auto run_python = [&] {
       return entry.inner ? owned(PyObject_Call(entry.inner, args, kwargs)) : call_module(target.ptr(), args, kwargs);
     };

@@ -5,6 +5,7 @@
 #include "bindings/entry.h"
 #include "bindings/model_budget.h"
 #include "bindings/named_kernels.h"
+#include "bindings/profiling.h"
 #include "bindings/python_errors.h"
 #include "bindings/session.h"
 #include "bindings/weights.h"
@@ -62,6 +63,7 @@ PYBIND11_MODULE(_engine, module) {
   translate_op_error = translate_python_error;
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
+  add_profiling(module.def_submodule("profiling"));
   add_weight_types(module);
   add_devices(module);
   module.def("set_library_folders", &set_library_folders);

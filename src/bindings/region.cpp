@@ -19,7 +19,6 @@ constexpr int64_t kReplaysThatRepay = 16;  // making a plan
 
 struct ThreadState {
   bool standing_aside = false;  // an enclosing region wants to see plain Python
-  Tracer* tracer = nullptr;
   Region* resting_root = nullptr;
   int depth = 0;
   int64_t replayed_ops = 0;
@@ -62,19 +61,14 @@ Refusal effect_of(const Snapshot::Change& change, const CodeSet& code) {
 
 }  // namespace
 
-Region::Region(std::shared_ptr<Session> session, bool is_root)
-    : session_(std::move(session)), is_root_(is_root), id_(session_->regions++) {}
+Region::Region(std::shared_ptr<Session> session, bool is_root) : session_(std::move(session)), is_root_(is_root) {}
 
 Region::~Region() = default;
 
 Backoff& Region::backoff() { return backoffs_[c10::GradMode::is_enabled()]; }
 
 py::object Region::call(const Invocation& call) {
-  if (thread.standing_aside) {
-    if (!thread.tracer) return call.run_python();
-    const Scoped scope(thread.tracer->scope(), id_);
-    return call.run_python();
-  }
+  if (thread.standing_aside || session_->pace == Session::Pace::Eager) return call.run_python();
   ++calls_;
   const int64_t replayed_before = thread.replayed_ops;
   const Scoped depth(thread.depth, thread.depth + 1);
@@ -91,9 +85,9 @@ py::object Region::dispatch(const Invocation& call) {
   last_replayed_ = false;
   last_audited_ = is_auditing();
   if (last_audited_) return call.run_python();  // which counts neither for nor against it
-  const bool resting = backoff().tick();
+  const bool resting = session_->pace == Session::Pace::Settled || backoff().tick();
   if (resting && variants_.empty()) {
-    if (backoff().resting_long()) fall_asleep(call);
+    if (backoff().resting_long() && session_->pace == Session::Pace::Usual) fall_asleep(call);
     return run_eagerly(call);
   }
   if (!resting && !sleepers_.empty()) wake_sleepers();
@@ -272,12 +266,7 @@ py::object Region::record(const Invocation& call, const CallKey& key) {
   if (!expected.members().empty()) before.emplace(key.roots(), expected);
 
   Tracer tracer(key.inputs());
-  tracer.scope() = id_;
-  py::object result;
-  {
-    const Scoped tracing(thread.tracer, &tracer);
-    result = tracer.run(call.run_python);
-  }
+  py::object result = tracer.run(call.run_python);
   ++recordings_;
   op_count_ = tracer.recorder().op_count();
   entry_ = tracer.code().entry();

@@ -72,7 +72,6 @@ class Region {
 
   std::shared_ptr<Session> session_;
   bool is_root_;
-  int32_t id_;
   std::vector<std::shared_ptr<Variant>> variants_;  // the most recently used first
   std::vector<Candidate> candidates_;               // the oldest first
   std::array<Backoff, 2> backoffs_;                 // without grad, and with

@@ -14,6 +14,14 @@ class ModelBudget;
 
 // What the regions of one accelerated model share.
 struct Session {
+  // A profile takes its own sessions through the last three, in which no entry is taken off its module.
+  enum class Pace : uint8_t {
+    Usual,
+    Eager,
+    Warming,
+    Settled,  // nothing more is recorded or verified
+  };
+
   py::object keys;         // the list of callables from `register_key`
   py::object adopt;        // (module, session): gives entries to the submodules that have none
   py::object on_fallback;  // (module or function, reason, advice, where), or None
@@ -23,7 +31,7 @@ struct Session {
   std::shared_ptr<ModelBudget> budget;  // may be null; a pipeline's models share it
   py::object audit;                     // (call): makes the call under an audit of the default device; may be null
   bool is_device_explicit = false;
-  int32_t regions = 0;
+  Pace pace = Pace::Usual;
   double last_share = 0;  // of the last outermost call's ops that were replayed
 };
 

@@ -4,6 +4,7 @@
 
 #include "bindings/builtin_rules.h"
 #include "bindings/torch_objects.h"
+#include "engine/profile.h"
 
 namespace respool {
 namespace {
@@ -62,7 +63,9 @@ bool set_hooks(const Hooks& hooks, std::exception_ptr& raised) {
 
 }  // namespace
 
-Tracer::Tracer(std::span<const Input> inputs) : recorder_(inputs, [this] { return locate(); }) {}
+Tracer::Tracer(std::span<const Input> inputs)
+    : scope_depth_(Profile::current() ? Profile::current()->depth() : 0),
+      recorder_(inputs, [this] { return locate(); }) {}
 
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
@@ -70,7 +73,9 @@ Site Tracer::locate() const {
   const auto is_model = [&](const auto& entry) { return code_.members()[entry.second].info->is_model; };
   const auto in_model = std::find_if(frames_.rbegin(), frames_.rend(), is_model);
   const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;
-  return {scope_, code_.members()[member].info->file, PyFrame_GetLineNumber(frame)};
+  const Profile* profile = Profile::current();
+  return {profile ? profile->path_below(scope_depth_) : -1, code_.members()[member].info->file,
+          PyFrame_GetLineNumber(frame)};
 }
 
 bool is_compiling() {

@@ -17,9 +17,6 @@ class Tracer final : Traps::Listener {
   Recorder& recorder() { return recorder_; }
   CodeSet& code() { return code_; }
 
-  // The module that is running, for the sites of its ops.
-  int32_t& scope() { return scope_; }
-
  private:
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
@@ -31,7 +28,7 @@ class Tracer final : Traps::Listener {
 
   CodeSet code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
-  int32_t scope_ = -1;
+  size_t scope_depth_;                                     // of the thread's profile, when the call began
   Recorder recorder_;
 };
 

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "engine/paged_storage.h"
+#include "engine/profile.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -82,7 +83,7 @@ void Graph::capture(const Plan& plan, const Schedule& schedule, Frame& frame) {
     }
     size_t end = step;
     while (end < plan.steps.size() && !plan.steps[end].on_host) ++end;
-    segments_.push_back({step, capture_steps(schedule, step, end, frame)});
+    segments_.push_back({step, capture_steps(schedule, step, end, frame), {&schedule[step], &schedule[end - 1] + 1}});
     step = end;
   }
 }
@@ -126,6 +127,7 @@ bool Graph::accepts(std::span<const Input> inputs) const {
 }
 
 Outcome Graph::run(Frame& frame) const {
+  if (const Profile* profile = Profile::current(); profile && !profile->allows_graphs()) return program_.run(frame);
   cuda::Stream stream = current_stream(device_);
   lanes_.begin_turn(stream);
   const auto end_turn = c10::make_scope_exit([&] {
@@ -146,6 +148,7 @@ Outcome Graph::run(Frame& frame) const {
     for (const Segment& segment : segments_) {
       step = segment.step;
       if (segment.graph) {
+        const Profile::Mark mark(program_.plan(), step, segment.slots);
         segment.graph->launch(stream);
       } else if (!program_.run_step(step, frame)) {
         return false;

@@ -32,6 +32,7 @@ class Graph {
   struct Segment {
     size_t step;                       // its first
     std::optional<cuda::Graph> graph;  // without one, the segment is a host step
+    Schedule slots;                    // of the graph's steps
   };
 
   void capture(const Plan& plan, const Schedule& schedule, Frame& frame);

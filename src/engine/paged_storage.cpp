@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "engine/compat.h"
+#include "engine/profile.h"
 #include "engine/tensors.h"
 #include "engine/weight_watch.h"
 
@@ -93,6 +94,7 @@ void seal_with_error(c10::StorageImpl& storage, const std::string& error) {
 Lease::Lease(std::shared_ptr<PagedWeight> weight, bool writes, double reuse)
     : weight_(std::move(weight)), queue_(weight_->residency().queue()), writes_(writes) {
   weight_->residency().budget().watch();
+  const Profile::Mark mark{Profile::Mark::Wait()};
   address_ = weight_->residency().pager().acquire(weight_->id(), queue_, reuse);
 }
 

@@ -8,6 +8,7 @@
 #include "engine/convolutions.h"
 #include "engine/lowering.h"
 #include "engine/paged_storage.h"
+#include "engine/profile.h"
 #include "engine/tensors.h"
 #include "tape/add_once.h"
 
@@ -136,6 +137,7 @@ bool Program::run_step(size_t step, Frame& frame) const {
 }
 
 bool Program::launch_step(size_t step, Frame& frame) const {
+  const Profile::Mark mark(plan_, step, frame);
   if (kernel_of_[step] < 0) return run_op(plan_.tape.ops[plan_.steps[step].op], frame);
   kernels_[kernel_of_[step]].run(frame);
   return true;
@@ -153,6 +155,7 @@ Outcome Program::run(Frame& frame) const {
 
 Outcome Program::guard(Frame& frame, c10::function_ref<bool(size_t&)> body) const {
   const ReplayScope scope;
+  const Profile::Mark mark{Profile::Mark::Run()};
   std::optional<Checkpoint> saved;
   size_t step = 0;
   Outcome outcome{Outcome::Kind::Diverged, {}, ""};

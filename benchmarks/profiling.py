@@ -1,0 +1,176 @@
+"""respool's profiler beside torch's: how much time gets a module, whether the totals agree, and what it costs.
+
+The exit status is 1 if a workload fails to run or a figure misses its target.
+"""
+
+import argparse
+import gc
+import json
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import respool
+from benchmarks import zoo
+from respool import _reports
+from respool._measure import WARM_UP_CALLS, device_name, timed_call
+
+CALLS = 5
+SLOW_LAYER = 5
+LEAST_ATTRIBUTED, MOST_DIFFERENCE, MOST_SLOWDOWN = 0.99, 0.03, 1.4
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int, rounds: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.gate, self.up, self.down = (nn.Linear(width, width) for _ in range(3))
+        self.rounds = rounds
+
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(self.rounds):
+            normed = self.norm(x)
+            x = x + self.down(torch.relu(self.gate(normed)) * self.up(normed))
+        return x
+
+
+def build(name: str, device: str, small: bool) -> zoo.Workload:
+    if name != "slow_layer":
+        return zoo.build(name, device, small)
+    model = nn.Sequential(*(Layer(512, 3 if index == SLOW_LAYER else 1) for index in range(8))).to(device).eval()
+    return model, lambda _: {"input": torch.randn(128, 512, device=device)}
+
+
+def with_torch_profiler(call: Callable[[], float], device: torch.device, stacks: bool = False) -> tuple[float, float]:
+    """The device time of a call and its elapsed time, in microseconds. On the CPU the former is the ops' own."""
+    with torch.profiler.profile(with_stack=stacks, record_shapes=stacks) as profiler:
+        times = [call() for _ in range(1 if stacks else CALLS)]
+        if stacks:
+            times = [call()]
+    if device.type == "cuda":
+        events = profiler.profiler.kineto_results.events()
+        total = sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e3
+    else:
+        total = sum(event.self_cpu_time_total for event in profiler.events())
+    return total / CALLS, statistics.median(times)
+
+
+def figures_of(section: dict[str, Any], torch_us: float) -> dict[str, Any]:
+    total = section["device_us"]
+    by_module = sum(row["self_us"] for row in section["modules"]) + section["unattributed_us"]
+    by_op = sum(row["device_us"] for row in section["operators"])
+    kept = ("device_ops", "device_us", "elapsed_us", "profiled_us", "fallback_us", "dropped_events")
+    return {key: section[key] for key in kept} | {
+        "attributed": 1 - section["unattributed_us"] / total,
+        "shared": sum(row["device_us"] for row in section["operators"] if row["shared_by"]) / total,
+        "rows_add_up": max(abs(by_module - total), abs(by_op - total)) < 1e-4 * total,
+        "torch_us": torch_us,
+        "streams": len({event.get("stream") for event in section["events"]}),
+        "blamed": [finding["module"] for finding in section["findings"] if finding["kind"] == "slow_layer"],
+    }
+
+
+def measure(name: str, device: torch.device, small: bool, folder: Path) -> dict[str, Any]:
+    model, make_inputs = build(name, device.type, small)
+    inputs = make_inputs(0)
+
+    def call() -> float:
+        return timed_call(model, inputs, device) * 1e6
+
+    plain = statistics.median([call() for _ in range(CALLS + 2)][2:])
+    start = time.perf_counter()
+    report = _reports.assemble(respool.Profiler(replays=CALLS).capture(folder, model, **inputs))
+    seconds = time.perf_counter() - start
+    report.save(folder / "report.md")
+    data = report.to_dict()
+
+    torch_us = {"eager": with_torch_profiler(call, device)[0]}
+    with_stacks = with_torch_profiler(call, device, stacks=True)[1]
+    respool.accelerate(model)
+    for _ in range(WARM_UP_CALLS + 1):
+        call()
+    torch_us["replay"] = with_torch_profiler(call, device)[0]
+    respool.restore(model)
+    return {
+        "seconds": seconds,
+        "plain_eager_us": plain,
+        "slowdown": data["sections"]["eager"]["profiled_us"] / plain,
+        "torch_slowdown": with_stacks / plain,
+        "torch_works_afterwards": torch_us["eager"] > 0,
+        "warnings": data["warnings"],
+        "sections": {key: figures_of(section, torch_us[key]) for key, section in data["sections"].items()},
+    }
+
+
+def misses_of(name: str, result: dict[str, Any], device: torch.device) -> list[str]:
+    checks = {"slowdown": result["slowdown"] <= MOST_SLOWDOWN, "torch.profiler": result["torch_works_afterwards"]}
+    for key, section in result["sections"].items():
+        checks[f"{key} attribution"] = section["attributed"] >= LEAST_ATTRIBUTED
+        checks[f"{key} rows"] = section["rows_add_up"]
+        checks[f"{key} dropped events"] = section["dropped_events"] == 0
+        if device.type == "cuda":  # on the CPU, torch.profiler does not see fused kernels
+            checks[f"{key} total"] = (
+                abs(section["device_us"] - section["torch_us"]) <= MOST_DIFFERENCE * section["torch_us"]
+            )
+        if name == "slow_layer":
+            checks[f"{key} blame"] = section["blamed"] == [str(SLOW_LAYER)]
+    return [check for check, passed in checks.items() if not passed]
+
+
+def show(name: str, result: dict[str, Any]) -> None:
+    print(
+        f"{name}: profiled in {result['seconds']:.1f} s; eager takes {result['slowdown']:.2f}x of its plain "
+        f"{result['plain_eager_us']:.0f} us (torch.profiler with stacks: {result['torch_slowdown']:.2f}x)"
+    )
+    for key, section in result["sections"].items():
+        print(
+            f"  {key:<7}{section['device_ops']:.0f} ops, {section['device_us']:.1f} us "
+            f"(torch.profiler: {section['torch_us']:.1f}); {section['attributed']:.2%} has a module, "
+            f"{section['shared']:.1%} is shared; {section['dropped_events']} dropped; blamed: {section['blamed']}"
+        )
+    for warning in result["warnings"]:
+        print(f"  {warning}")
+    print(f"  missed: {', '.join(result['misses']) or 'nothing'}", flush=True)
+
+
+@torch.no_grad()
+def main() -> int:
+    names = ["slow_layer", *zoo.MODELS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.profiling", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=names, default=names)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--small", action="store_true", help="shrink the models, for a CPU")
+    parser.add_argument("--json", type=Path, metavar="OUT", help="save the figures, after each model")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep each model's raw traces and its report")
+    args = parser.parse_args()
+
+    device = torch.device(args.device)
+    results: dict[str, Any] = {}
+    print(f"{device_name(device)}; torch {torch.__version__}; means of {CALLS} calls", flush=True)
+    for name in args.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = (args.keep or Path(scratch)) / name
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                result = results[name] = measure(name, device, args.small, folder)
+                result["misses"] = misses_of(name, result, device)
+                show(name, result)
+            except Exception:
+                results[name] = {"misses": ["it failed"], "error": traceback.format_exc()}
+                print(f"{name} failed:\n{results[name]['error']}", flush=True)
+        if args.json:
+            args.json.write_text(json.dumps({"device": device_name(device), "models": results}, indent=1))
+        gc.collect()
+    return int(any(result["misses"] for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,167 @@
+"""The Python state that a call can reach, saved so that it can be put back. The engine keeps the tensors' values."""
+
+import contextlib
+import functools
+import operator
+import random
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from respool._entries import SLOT
+
+_ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, torch.dtype, torch.device)
+_SEQUENCES = (list, deque, set)
+_UNSET = object()
+
+
+class SavedState:
+    """Follows attributes, containers and closures from the roots, and the globals that the root functions name."""
+
+    def __init__(self, roots: Iterable[tuple[str, object]]) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.modules: list[tuple[str, nn.Module]] = []  # each with the name that it was first found under
+        self.others: list[object] = []
+        self._undos: list[Callable[[], object]] = []
+        seen: dict[int, object] = {}
+        queue = deque((name, root, True) for name, root in roots)
+        while queue:
+            name, value, is_root = queue.popleft()
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            # What a function or a method is made of is as much the caller's as it is itself.
+            is_root = is_root and callable(value) and not isinstance(value, nn.Module)
+            parts = self._save(name, value, is_root)
+            queue.extend((key, part, is_root) for key, part in parts if not isinstance(part, _ATOMS))
+
+    def restore(self) -> None:
+        for undo in self._undos:
+            undo()
+
+    def _save(self, name: str, value: Any, is_root: bool) -> Iterator[tuple[str, object]]:
+        if isinstance(value, _ATOMS):
+            return
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+            return  # asking for its `__dict__` would make one, which its model's guards would see
+        if isinstance(value, nn.Module):
+            self.modules.append((name, value))
+        elif isinstance(value, torch.Generator):
+            self._undos.append(functools.partial(value.set_state, value.get_state()))
+        elif isinstance(value, dict):
+            saved = _items(value)
+            self._undos.append(functools.partial(_restore_dict, value, saved))
+            yield from ((key if isinstance(key, str) else name, item) for key, item in saved)
+        elif isinstance(value, (tuple, frozenset, *_SEQUENCES)):
+            if isinstance(value, _SEQUENCES):
+                self._undos.append(functools.partial(_restore_sequence, value, list(value)))
+            yield from ((f"{name}.{index}", item) for index, item in enumerate(value))
+        elif isinstance(value, types.FunctionType):
+            yield from self._save_function(value, is_root)
+        elif isinstance(value, types.MethodType):
+            yield from ((name, value.__self__), (name, value.__func__))
+        elif isinstance(value, functools.partial):
+            yield from ((name, value.func), (name, value.args), (name, value.keywords))
+        else:
+            self.others.append(value)
+        # Loggers, threads and queues are not the model's state.
+        if (
+            type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+            or type(value) is types.SimpleNamespace
+        ):
+            yield from self._save_attributes(name, value)
+
+    def _save_attributes(self, name: str, value: object) -> Iterator[tuple[str, object]]:
+        with contextlib.suppress(AttributeError):
+            yield name, object.__getattribute__(value, "__dict__")
+        for slot in _slots_of(type(value)):  # type: ignore[arg-type]
+            yield slot.__name__, self._save_slot(slot, value)
+
+    def _save_function(self, function: types.FunctionType, is_root: bool) -> Iterator[tuple[str, object]]:
+        contents = vars(types.CellType)["cell_contents"]
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            yield name, self._save_slot(contents, cell)
+        yield "argument", function.__defaults__
+        for name in _names_in(function.__code__) if is_root else ():
+            value = function.__globals__.get(name)
+            if not isinstance(value, types.FunctionType) or value.__globals__ is function.__globals__:
+                yield name, value
+
+    def _save_slot(self, slot: Any, owner: object) -> object:
+        saved = _read_slot(slot, owner)
+        self._undos.append(functools.partial(_restore_slot, slot, owner, saved))
+        return saved
+
+
+def save_generators() -> Callable[[], None]:
+    """Returns what puts back the default generators of torch, Python and NumPy."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    undos = [functools.partial(generator.set_state, generator.get_state()) for generator in generators]
+    undos.append(functools.partial(random.setstate, random.getstate()))  # type: ignore[arg-type]
+    if numpy_random := sys.modules.get("numpy.random"):
+        undos.append(functools.partial(numpy_random.set_state, numpy_random.get_state(legacy=False)))
+
+    def restore() -> None:
+        for undo in undos:
+            undo()
+
+    return restore
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: type) -> list[Any]:
+    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [slot for base in classes for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType)]
+
+
+def _read_slot(slot: Any, owner: object) -> object:
+    try:
+        return slot.__get__(owner)
+    except (AttributeError, ValueError):
+        return _UNSET
+
+
+def _restore_slot(slot: Any, owner: object, saved: object) -> None:
+    if _read_slot(slot, owner) is not saved:
+        slot.__delete__(owner) if saved is _UNSET else slot.__set__(owner, saved)
+
+
+def _dict_base(value: dict[Any, Any]) -> Any:
+    """A subclass may forbid changes, as transformers' outputs do."""
+    return OrderedDict if isinstance(value, OrderedDict) else dict
+
+
+def _items(value: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """Without a module's entry, which is the profile's to manage."""
+    return [item for item in _dict_base(value).items(value) if item[0] is not SLOT] if dict.__len__(value) else []
+
+
+def _restore_dict(value: dict[Any, Any], saved: list[tuple[Any, Any]]) -> None:
+    now = _items(value)
+    if len(now) == len(saved) and all(a[0] is b[0] and a[1] is b[1] for a, b in zip(now, saved, strict=True)):
+        return
+    base = _dict_base(value)
+    entry = [item for item in base.items(value) if item[0] is SLOT]
+    base.clear(value)
+    for key, item in saved + entry:
+        base.__setitem__(value, key, item)
+
+
+def _restore_sequence(value: Any, saved: list[object]) -> None:
+    if len(value) != len(saved) or not all(map(operator.is_, value, saved)):
+        base: Any = next(kind for kind in _SEQUENCES if isinstance(value, kind))
+        base.clear(value)
+        (base.update if base is set else base.extend)(value, saved)

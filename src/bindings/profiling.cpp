@@ -1,0 +1,146 @@
+#include "bindings/profiling.h"
+
+#include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
+
+#include "bindings/code_set.h"
+#include "bindings/session.h"
+#include "bindings/translated.h"
+#include "engine/scope_paths.h"
+
+namespace respool {
+namespace {
+
+// A Profile, with what it needs from Python. Its notes go to src/report/capture.cpp as JSON.
+class PythonProfile {
+ public:
+  Profile& engine() { return profile_; }
+
+  void call(const py::object& body, int duty) {
+    translated([&] {
+      profile_.begin(static_cast<Profile::Duty>(duty));
+      const auto end = c10::make_scope_exit([&] { profile_.end(); });
+      caller_ = PyEval_GetFrame();
+      body();
+    });
+  }
+
+  py::list take_notes() {
+    py::list notes;
+    for (const Note& note : profile_.take_notes()) notes.append(to_dict(note));
+    return notes;
+  }
+
+  py::list scopes() const { return scopes_; }
+
+ private:
+  // The innermost line of the model's own code, or else the innermost line.
+  Site locate() const {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    const auto release = c10::make_scope_exit([&] { PyGILState_Release(state); });
+    Site site;
+    py::object held = borrowed(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    for (auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr()); frame && frame != caller_;) {
+      const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+      const auto info = CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr()));
+      if (info->is_model || site.file < 0) site = {-1, info->file, PyFrame_GetLineNumber(frame)};
+      if (info->is_model) break;
+      frame = PyFrame_GetBack(frame);
+      held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(frame));
+    }
+    return site;
+  }
+
+  // Scopes are numbered in the order of their first use, from 1. The call itself is 0.
+  int number_of(int32_t path) {
+    if (path == ScopePaths::kEmpty) return 0;
+    if (const auto found = numbers_.find(path); found != numbers_.end()) return found->second;
+    const ScopePaths::Label& label = ScopePaths::global().last_of(path);
+    const int parent = number_of(ScopePaths::global().parent_of(path));
+    scopes_.append(py::dict(py::arg("parent") = parent, py::arg("name") = label.name,
+                            py::arg("kind") = label.is_module ? "module" : "signpost"));
+    return numbers_[path] = static_cast<int>(scopes_.size());
+  }
+
+  static py::list to_list(const std::vector<Note::Operand>& operands) {
+    py::list list;
+    for (const Note::Operand& operand : operands) {
+      list.append(py::dict(py::arg("type") = c10::toString(operand.type), py::arg("bytes") = operand.bytes,
+                           py::arg("sizes") = std::vector(operand.sizes.begin(), operand.sizes.end())));
+    }
+    return list;
+  }
+
+  py::dict to_dict(const Note& note) {
+    constexpr std::array kKinds = {"scope", "op", "step", "graph", "wait"};
+    std::vector<int> scopes;
+    for (const int32_t path : note.scopes) scopes.push_back(number_of(path));
+    py::dict dict(py::arg("kind") = kKinds[static_cast<size_t>(note.kind)], py::arg("scopes") = scopes);
+    if (note.plan) {
+      dict["plan"] = plans_.try_emplace({note.plan, note.caller}, plans_.size()).first->second;
+      dict["step"] = note.step;
+    }
+    if (note.kind == Note::Kind::Graph) {
+      py::list slots;
+      for (const Slot& slot : note.slots)
+        slots.append(py::dict(py::arg("lane") = slot.lane, py::arg("waits") = slot.waits));
+      dict["slots"] = slots;
+    } else if (note.kind == Note::Kind::Op || note.kind == Note::Kind::Step) {
+      dict["name"] = note.name;
+      dict["where"] = describe(note.site);
+      dict["inputs"] = to_list(note.inputs);
+      dict["results"] = to_list(note.results);
+      if (note.bytes > 0) dict["bytes"] = note.bytes;
+    }
+    return dict;
+  }
+
+  Profile profile_{[this] { return locate(); }};
+  PyFrameObject* caller_ = nullptr;  // no part of the model
+  py::list scopes_;
+  std::unordered_map<int32_t, int> numbers_;
+  std::map<std::pair<const void*, int32_t>, size_t> plans_;
+};
+
+// It plans as the original does, in the same memory and under the same budget, and never raises for a fallback.
+std::shared_ptr<Session> twin_of(const Session& session) {
+  auto twin = std::make_shared<Session>(session);
+  twin->on_fallback = py::none();
+  twin->audit = {};
+  return twin;
+}
+
+}  // namespace
+
+void add_profiling(py::module_ module) {
+  py::class_<PythonProfile>(module, "Profile", py::module_local())
+      .def(py::init())
+      .def("name_module", [](PythonProfile& self, const py::handle& module,
+                             std::string path) { self.engine().name_module(module.ptr(), std::move(path)); })
+      .def("call", &PythonProfile::call)
+      .def("keep_layout",
+           [](PythonProfile& self, const py::handle& tensor) {
+             translated([&] { self.engine().journal().keep_layout(checked_tensor(tensor)); });
+           })
+      .def("undo", [](PythonProfile& self) { translated([&] { self.engine().journal().undo(); }); })
+      .def("devices",
+           [](PythonProfile& self) {
+             std::vector<std::string> names;
+             for (const c10::Device& device : self.engine().devices()) names.push_back(device.str());
+             return names;
+           })
+      .def("take_notes", &PythonProfile::take_notes)
+      .def("scopes", &PythonProfile::scopes);
+  module.def("twin_of", &twin_of);
+  module.def("set_pace", [](Session& session, int pace) { session.pace = static_cast<Session::Pace>(pace); });
+  // The depth is 0 on a thread without a profile.
+  module.def("enter_signpost", [](std::string name) {
+    Profile* profile = Profile::current();
+    return profile ? profile->enter_signpost(std::move(name)) : 0;
+  });
+  module.def("leave_signpost", [](size_t depth) {
+    if (Profile* profile = Profile::current(); profile && depth > 0) profile->leave(depth);
+  });
+}
+
+}  // namespace respool

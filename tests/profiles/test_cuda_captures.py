@@ -1,0 +1,126 @@
+"""What a profile makes of CUDA's events, on synthetic captures that need no GPU."""
+
+import contextlib
+import json
+
+import pytest
+
+from reports import assert_adds_up, findings, modules, sections
+from respool import _reports
+from synthetic_traces import CudaTrace
+
+SCOPES = ["attention", "attention.q", "attention.k", "mlp"]
+ATTENTION, Q, K, MLP = 1, 2, 3, 4
+
+
+class MarkedTrace(CudaTrace):
+    def __init__(self):
+        super().__init__()
+        self.notes = []
+
+    @contextlib.contextmanager
+    def mark(self, kind="scope", scope=0, **note):
+        self.notes.append({"kind": kind, "scopes": [scope], **note})
+        with self.span(f"respool#{len(self.notes) - 1}"):
+            yield
+
+    def section(self, path, **more):
+        return {"trace": self.save(path).name, "notes": self.notes, **more}
+
+
+def assemble(folder, section):
+    scopes = [{"parent": ATTENTION if "." in name else 0, "name": name, "kind": "module"} for name in SCOPES]
+    index = {"device_type": "cuda", "scopes": scopes, "sections": [section]}
+    (folder / "capture.json").write_text(json.dumps(index))
+    return _reports.assemble(folder / "capture.json")
+
+
+def graph_report(folder, kernels, *, k_width=64):
+    """q and k run side by side, and the mlp after both. `kernels` are the graph's: name, start, time and stream."""
+    steps = MarkedTrace()
+    with steps.mark():
+        for step, (scope, width) in enumerate([(Q, 64), (K, k_width), (MLP, 256)]):
+            inputs = [{"type": "Float", "sizes": [8, width]}, {"type": "Float", "sizes": [width, 8]}]
+            with steps.mark("step", scope, name="aten::mm", inputs=inputs, plan=0, step=step):
+                if scope == MLP:
+                    steps.kernel("Memset (Device)", 1, steps.call("cudaMemsetAsync"), category="gpu_memset")
+                steps.kernel("gemm", 5)
+
+    replay = MarkedTrace()
+    replay.kernel("gemm", 99, replay.call())  # of the call that leads in
+    replay.now += 100
+    for _ in range(2):
+        with replay.mark():
+            replay.kernel("Memcpy DtoD (Device -> Device)", 2, replay.call(), category="gpu_memcpy")
+            with replay.mark("graph", plan=0, step=0, slots=[{"lane": 0}, {"lane": 1}, {"lane": 0, "waits": [1]}]):
+                ids = replay.call()
+            origin = replay.now
+            for name, start, duration, stream in reversed(kernels):
+                replay.kernel(name, duration, ids, start=origin + start, stream=stream)
+        replay.now += 1000
+        replay.kernel("undo", 50)
+    twin = steps.section(folder / "steps.json")
+    return assemble(folder, replay.section(folder / "replay.json", name="replay", calls=2, steps=twin))
+
+
+GRAPH = [("gemm", 0, 100, 13), ("gemm", 1, 110, 14), ("memset32", 112, 1, 13), ("gemm", 114, 400, 13)]
+
+
+def test_a_graphs_kernels_take_the_modules_of_their_steps(tmp_path):
+    report = graph_report(tmp_path, GRAPH)
+    replay = sections(report)["replay"]
+    times = {path: row["self_us"] for path, row in modules(replay).items()}
+    assert times == {"": 2, "attention": 0, "attention.q": 100, "attention.k": 110, "mlp": 401}
+    assert (replay["gap_us"], replay["dropped_events"], report.to_dict()["warnings"]) == (4, 0, [])
+    assert modules(replay)["mlp"]["flops"] == pytest.approx(2 * 8 * 256 * 8)
+    assert_adds_up(replay)
+
+
+def test_unlike_kernels_that_may_have_changed_places_are_shared(tmp_path):
+    found = modules(sections(graph_report(tmp_path, GRAPH, k_width=128))["replay"])
+    assert (found["attention"]["self_us"], found["mlp"]["self_us"]) == (210, 401)
+    assert (found["attention.k"]["device_us"], found["attention.k"]["shared_us"]) == (0, 210)
+
+
+def test_a_kernel_without_a_step_is_not_guessed(tmp_path):
+    replay = sections(graph_report(tmp_path, [*GRAPH, ("stranger", 520, 3, 13)]))["replay"]
+    assert (replay["unattributed_us"], modules(replay)["mlp"]["device_us"]) == (3, 401)
+    assert_adds_up(replay)
+
+
+def test_a_kernel_that_a_graph_lacks_counts_as_dropped(tmp_path):
+    assert sections(graph_report(tmp_path, [k for k in GRAPH if k[0] == "gemm"]))["replay"]["dropped_events"] == 2
+
+
+@pytest.mark.parametrize("kernels", [[], [("other", 0, 100, 13)]])
+def test_the_steps_stand_in_for_a_graph_that_does_not_match(tmp_path, kernels):
+    report = graph_report(tmp_path, kernels)
+    replay = sections(report)["replay"]
+    assert (replay["device_us"], replay["gap_us"], replay["unattributed_us"]) == (16, 0, 0)
+    assert "the replay shows the steps" in report.to_dict()["warnings"][0]
+
+
+def test_uploads_stalls_and_kernels_outside_the_dispatcher(tmp_path):
+    trace = MarkedTrace()
+    with trace.mark():
+        with trace.mark("op", Q, name="aten::linear"):
+            trace.kernel("gemm", 10)
+            end = trace.now
+        with trace.mark("wait", MLP):
+            upload = trace.call()
+        trace.kernel("Memcpy HtoD (Pinned -> Device)", 300, upload, start=end, stream=21, category="gpu_memcpy")
+        with trace.mark("scope", MLP):
+            trace.kernel("triton_kernel", 20, trace.call("cuLaunchKernelEx"))
+            trace.call("cudaLaunchKernel")
+    eager = sections(assemble(tmp_path, trace.section(tmp_path / "eager.json", name="eager")))["eager"]
+    times = {path: row["self_us"] for path, row in modules(eager).items() if row["self_us"]}
+    assert times == {"attention.q": 10, "mlp": 20, "(uploads)": 300}
+    assert (eager["upload_us"], modules(eager)["mlp"]["stall_us"], eager["dropped_events"]) == (300, 300, 1)
+    assert "waits 300.0 us for uploads" in findings(eager, "stalls")[0]["text"]
+
+
+def test_a_profiler_that_sees_no_kernels_is_reported(tmp_path):
+    trace = MarkedTrace()
+    with trace.mark(), trace.mark("op", Q, name="aten::linear"):
+        pass
+    assert "saw no kernel" in str(assemble(tmp_path, trace.section(tmp_path / "eager.json", name="eager")))
