@@ -1,4 +1,4 @@
-# The engine: the Python extension that is tied to one torch build.
+# The engine, which is tied to one torch build, and the Python extension around it.
 
 # python/respool/_engine_build.py rebuilds the engine with these same lists, which wheel.cmake hands to it.
 # NDEBUG is not optional: torch's headers must be read as they were when torch was built.
@@ -7,35 +7,51 @@ set(RESPOOL_ENGINE_COMPILE_FLAGS
 set(RESPOOL_ENGINE_LINK_FLAGS -Wl,--exclude-libs,ALL)
 set(RESPOOL_TORCH_LIBRARIES c10 torch_cpu torch_python)
 
-if(RESPOOL_SANITIZE OR NOT RESPOOL_BUILD_ENGINE)
+if(RESPOOL_SANITIZE OR NOT (RESPOOL_BUILD_ENGINE OR RESPOOL_LIBTORCH))
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+if(RESPOOL_LIBTORCH)
+  if(NOT EXISTS ${RESPOOL_LIBTORCH}/lib/libtorch_cpu.so)
+    message(FATAL_ERROR "RESPOOL_LIBTORCH is ${RESPOOL_LIBTORCH}, which has no lib/libtorch_cpu.so")
+  endif()
+  set(torch_root ${RESPOOL_LIBTORCH})
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
-# find_package(Torch) would demand a CUDA toolkit for a CUDA build of torch, so ask Python instead.
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -P ${PROJECT_SOURCE_DIR}/cmake/probe_torch.py
-  OUTPUT_VARIABLE probe
-  COMMAND_ERROR_IS_FATAL ANY)
-string(JSON torch_problem GET "${probe}" problem)
-if(torch_problem AND SKBUILD)
-  message(STATUS "The engine is left for the first use to build: ${torch_problem}")
-  return()
-elseif(torch_problem)
-  message(FATAL_ERROR "Cannot build the engine with ${Python_EXECUTABLE}: ${torch_problem}\n"
-                      "Set -DPython_EXECUTABLE, or -DRESPOOL_BUILD_ENGINE=OFF for the core alone.")
+  # find_package(Torch) would demand a CUDA toolkit for a CUDA build of torch, so ask Python instead.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -P ${PROJECT_SOURCE_DIR}/cmake/probe_torch.py
+    OUTPUT_VARIABLE probe
+    COMMAND_ERROR_IS_FATAL ANY)
+  string(JSON torch_problem GET "${probe}" problem)
+  if(torch_problem AND SKBUILD)
+    message(STATUS "The engine is left for the first use to build: ${torch_problem}")
+    return()
+  elseif(torch_problem)
+    message(FATAL_ERROR "Cannot build the engine with ${Python_EXECUTABLE}: ${torch_problem}\n"
+                        "Set -DPython_EXECUTABLE, or -DRESPOOL_BUILD_ENGINE=OFF for the core alone.")
+  endif()
+  string(JSON torch_root GET "${probe}" root)
+  string(JSON RESPOOL_PLATFORM_KEY GET "${probe}" platform_key)
 endif()
-string(JSON torch_root GET "${probe}" root)
-string(JSON RESPOOL_PLATFORM_KEY GET "${probe}" platform_key)
+set(torch_includes ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
 
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/engine/*.cpp src/bindings/*.cpp)
-Python_add_library(_engine MODULE WITH_SOABI ${engine_sources})
-respool_group_by_folder(_engine ${engine_sources})
-target_include_directories(_engine SYSTEM PRIVATE ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
-target_compile_options(_engine PRIVATE ${RESPOOL_ENGINE_COMPILE_FLAGS})
-target_link_options(_engine PRIVATE ${RESPOOL_ENGINE_LINK_FLAGS})
-target_link_directories(_engine PRIVATE ${torch_root}/lib)
-target_link_libraries(_engine PRIVATE respool_core ${RESPOOL_TORCH_LIBRARIES})
+file(GLOB engine_sources CONFIGURE_DEPENDS src/engine/*.cpp)
+add_library(respool_engine OBJECT ${engine_sources})
+respool_group_by_folder(respool_engine ${engine_sources})
+target_include_directories(respool_engine SYSTEM PUBLIC ${torch_includes})
+target_compile_options(respool_engine PUBLIC ${RESPOOL_ENGINE_COMPILE_FLAGS})
+target_link_options(respool_engine PUBLIC ${RESPOOL_ENGINE_LINK_FLAGS})
+target_link_directories(respool_engine PUBLIC ${torch_root}/lib)
+target_link_libraries(respool_engine PUBLIC respool_core)
+if(RESPOOL_LIBTORCH)
+  return()
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
+respool_group_by_folder(_engine ${binding_sources})
+target_link_libraries(_engine PRIVATE respool_engine ${RESPOOL_TORCH_LIBRARIES})
 # torch is imported first, so its libraries are already loaded, wherever they are on that machine.
 set_target_properties(_engine PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "bindings/builtin_rules.h"
 #include "engine/paged_storage.h"
@@ -18,14 +17,6 @@ constexpr int kDeepest = 64;
 
 // What follows in a signature.
 enum Tag : int64_t { kAbsent = -100, kFloat, kValue, kRepeat, kIdentity, kObject };
-
-// As much of an address as kernels go by. MKL's results depend on the offset within a cache line, and cuBLAS picks
-// kernels by the largest power of two, up to 256.
-int64_t alignment_class(const Input& input) {
-  const auto address = reinterpret_cast<uintptr_t>(input.address());
-  const uintptr_t period = input.storage.device().is_cpu() ? 64 : 256;
-  return static_cast<int64_t>(address % 64 != 0 ? address % 64 : std::gcd(address, period));
-}
 
 }  // namespace
 
@@ -131,44 +122,8 @@ void Flattened::add_tensor(PyObject* object, bool in_object) {
     return;
   }
   append_layout(object, signature.words);
-  const int64_t item = tensor.element_size();
-  int64_t last = 0;
-  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.sizes()[d] - 1) * tensor.strides()[d];
-  const int64_t begin = tensor.storage_offset() * item;
-  const int64_t end = tensor.numel() == 0 ? begin : begin + (last + 1) * item;
-  // Sums of integers, and a single number, come out the same at any address. Such inputs are often slices that move.
-  const bool address_matters = (tensor.is_floating_point() || tensor.is_complex()) && end - begin > item;
-
-  const auto shared = std::find_if(inputs.begin(), inputs.end(), [&](const Input& input) {
-    return input.storage.unsafeGetStorageImpl() == tensor.storage().unsafeGetStorageImpl();
-  });
   tensors.push_back(object);
-  input_of_.push_back(static_cast<int>(shared - inputs.begin()));
-  if (shared == inputs.end()) {
-    inputs.push_back(
-        {tensor.storage(), begin, end - begin, address_matters ? 0 : static_cast<int32_t>(item), in_object});
-    return;
-  }
-  const int64_t shared_end = std::max(end, shared->base + shared->bytes);
-  shared->base = std::min(begin, shared->base);
-  shared->bytes = shared_end - shared->base;
-  shared->alignment = 0;
-}
-
-void Flattened::finish() {
-  for (Input& input : inputs) {
-    const bool is_pinned_down = input.alignment == 0;
-    word(is_pinned_down ? alignment_class(input) : 0);
-    const auto address = reinterpret_cast<uintptr_t>(input.address());
-    input.alignment =
-        static_cast<int32_t>(std::gcd(address, static_cast<uintptr_t>(is_pinned_down ? 16 : input.alignment)));
-    word(input.alignment);
-  }
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor& tensor = tensor_of(tensors[i]);
-    word(input_of_[i]);
-    word(tensor.storage_offset() * tensor.element_size() - inputs[input_of_[i]].base);
-  }
+  grouper_.add(tensor, in_object);
 }
 
 }  // namespace respool

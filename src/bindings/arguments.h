@@ -6,7 +6,7 @@
 
 #include "bindings/kinds.h"
 #include "bindings/snapshot.h"
-#include "engine/recording.h"
+#include "engine/input_grouper.h"
 
 namespace respool {
 
@@ -28,7 +28,7 @@ class Flattened {
   // Adds the entries of a dict that is not itself part of the call. Null counts as empty.
   void add_items(PyObject* dict);
   // After the last object: works out the inputs.
-  void finish();
+  void finish() { inputs = grouper_.finish(signature.words); }
 
   Signature signature;
   std::vector<PyObject*> objects;  // those with an identity, each once
@@ -49,7 +49,7 @@ class Flattened {
   void word(int64_t value) { signature.words.push_back(value); }
 
   ska::flat_hash_map<PyObject*, int> index_;
-  std::vector<int> input_of_;  // by tensor
+  InputGrouper grouper_;
 };
 
 }  // namespace respool

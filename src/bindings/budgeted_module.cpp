@@ -37,6 +37,7 @@ stream::CallSize size_of(const Invocation& call, c10::Device device) {
   Flattened arguments;
   arguments.add(call.args);
   arguments.add_items(call.kwargs);
+  arguments.finish();
   stream::CallSize size{c10::GradMode::is_enabled()};
   for (PyObject* tensor : arguments.tensors) size.tensors.push_back(tensor_of(tensor).numel());
   for (const Input& input : arguments.inputs) size.bytes += input.storage.device() == device ? input.bytes : 0;

@@ -2,8 +2,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <map>
-
 #include "bindings/python_errors.h"
 
 namespace respool {
@@ -66,32 +64,12 @@ class Pool final : public MemoryPool {
   PoolId id_;
 };
 
-// The GIL guards the tables.
-class Pools final : public MemoryPools {
- public:
-  std::shared_ptr<MemoryPool> scratch(int device) override {
-    const py::gil_scoped_acquire gil;
-    std::shared_ptr<MemoryPool> pool = scratch_[device].lock();
-    if (!pool) scratch_[device] = pool = std::make_shared<Pool>(device);
-    return pool;
-  }
-
-  std::shared_ptr<MemoryPool> permanent(int device) override {
-    const py::gil_scoped_acquire gil;
-    static auto* const pools = new std::map<int, std::shared_ptr<MemoryPool>>;  // outlives Python
-    std::shared_ptr<MemoryPool>& pool = (*pools)[device];
-    if (!pool) pool = std::make_shared<Pool>(device);
-    return pool;
-  }
-
-  void empty_cache() override { call_torch("_cuda_emptyCache"); }
-
- private:
-  std::map<int, std::weak_ptr<MemoryPool>> scratch_;  // by device; it goes with the last graph
-};
-
 }  // namespace
 
-std::shared_ptr<MemoryPools> make_cuda_pools() { return std::make_shared<Pools>(); }
+std::shared_ptr<MemoryPools> make_cuda_pools() {
+  return std::make_shared<MemoryPools>(
+      [](int device) -> std::shared_ptr<MemoryPool> { return std::make_shared<Pool>(device); },
+      [] { call_torch("_cuda_emptyCache"); });
+}
 
 }  // namespace respool

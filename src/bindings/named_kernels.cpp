@@ -1,6 +1,5 @@
 #include "bindings/named_kernels.h"
 
-#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/hash.h>
 #include <pybind11/stl.h>
@@ -80,20 +79,10 @@ bool flatten(const py::tuple& arguments, Flattened& call) {
   return true;
 }
 
-Processor processor_of(c10::Device device) {
-  using enum Processor::Kind;
-  if (!device.is_cuda()) return {device.is_cpu() ? Cpu : Other};
-  return device_of(device).is_cuda() ? Processor{Cuda, cuda::architecture(device.index())} : Processor{Hip};
-}
-
-Demand demand_of(const Flattened& call) {
-  Demand demand{processor_of(call.inputs[0].storage.device())};
-  for (PyObject* object : call.tensors) {
-    const at::Tensor& tensor = tensor_of(object);
-    demand.dtypes |= bit_of(dtype_of(c10::toRealValueType(tensor.scalar_type())));
-    demand.needs_grad |= tensor.requires_grad() && c10::GradMode::is_enabled();
-  }
-  return demand;
+Demand demand_of_call(const Flattened& call) {
+  std::vector<at::Tensor> tensors(call.tensors.size());
+  std::ranges::transform(call.tensors, tensors.begin(), tensor_of);
+  return demand_of(tensors);
 }
 
 std::shared_ptr<Route> route_of(const Signature& signature) {
@@ -176,7 +165,7 @@ py::object dispatch(int kernel, bool in_place, const py::handle& definition, con
   }
   std::optional<Offer> offer = route->offer;
   if (!offer) {
-    route->offer = offer = choose(kernel, demand_of(call), *route, arguments);
+    route->offer = offer = choose(kernel, demand_of_call(call), *route, arguments);
     if (!offer) return py::none();
     announce(kernel, offer->family);
   }

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/tensor_probes.h"
+#include "engine/tensors.h"
 
 namespace respool {
 namespace {
@@ -39,19 +40,7 @@ const void* generator_identity(PyObject* generator) {
   return reinterpret_cast<THPGenerator*>(generator)->cdata.unsafeGetGeneratorImpl();
 }
 
-void append_layout(PyObject* tensor, std::vector<int64_t>& key) {
-  const c10::TensorImpl& impl = impl_of(tensor);
-  const c10::DispatchKeySet keys = impl.key_set();
-  key.push_back(static_cast<int64_t>(keys.raw_repr()));
-  // A subclass would answer the other questions with Python code.
-  if (keys.has(c10::DispatchKey::Python) || impl.is_nested()) return;
-  const int64_t device = impl.device().index() & 0xff;
-  key.push_back(impl.dim() << 32 | static_cast<int64_t>(impl.dtype().toScalarType()) << 16 | device << 8 |
-                static_cast<int64_t>(impl.requires_grad()));
-  for (const int64_t size : impl.sizes()) key.push_back(size);
-  if (!keys.has(c10::DispatchKey::Dense)) return;
-  for (const int64_t stride : impl.strides()) key.push_back(stride);
-}
+void append_layout(PyObject* tensor, std::vector<int64_t>& key) { append_layout(impl_of(tensor), key); }
 
 void append_location(PyObject* tensor, std::vector<int64_t>& key) {
   const c10::TensorImpl& impl = impl_of(tensor);

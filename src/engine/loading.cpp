@@ -198,6 +198,13 @@ bool is_stored_verbatim(const at::Tensor& tensor, const weights::Source& source)
          tensor.storage().nbytes() == source.tensor->bytes;
 }
 
+at::Tensor meta_like(const StoredTensor& stored) {
+  const Type type = type_of(stored);
+  std::vector<int64_t> shape = stored.shape;
+  if (!shape.empty()) shape.back() /= element_type_of(type).bits / stored.type->bits;  // torch counts packed pairs
+  return at::empty(shape, at::TensorOptions(at::kMeta).dtype(type));
+}
+
 void describe_tensor(const at::Tensor& tensor, weights::Slot& slot) {
   slot.has_values = !tensor.is_meta();
   slot.storage = tensor.storage().unsafeGetStorageImpl();

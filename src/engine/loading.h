@@ -13,6 +13,9 @@ namespace respool {
 // Fills in all of a slot that its tensor tells.
 void describe_tensor(const at::Tensor& tensor, weights::Slot& slot);
 
+// A meta tensor with its shape and dtype.
+at::Tensor meta_like(const weights::StoredTensor& stored);
+
 // What becomes of a tensor for the CPU whose stored bytes are exactly those of its storage.
 enum class Verbatim : uint8_t {
   Read,

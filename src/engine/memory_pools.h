@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 namespace respool {
@@ -16,16 +17,24 @@ class MemoryPool {
   virtual void end() = 0;
 };
 
+// Whoever asks for a pool holds the mutex of its device's lanes.
 class MemoryPools {
  public:
-  virtual ~MemoryPools() = default;
+  // `make_pool` throws if the allocator in use has no pools that graphs can rely on.
+  MemoryPools(std::shared_ptr<MemoryPool> (*make_pool)(int device), void (*empty_cache)())
+      : make_pool_(make_pool), empty_cache_(empty_cache) {}
 
-  // The pool that the graphs of one model share. Throws if the allocator in use has no pools that graphs can rely on.
-  virtual std::shared_ptr<MemoryPool> scratch(int device) = 0;
+  // The pool that the graphs of one model share.
+  std::shared_ptr<MemoryPool> scratch(int device);
   // A pool that lives as long as the process.
-  virtual std::shared_ptr<MemoryPool> permanent(int device) = 0;
+  std::shared_ptr<MemoryPool> permanent(int device);
   // Returns the allocator's unused memory to the driver.
-  virtual void empty_cache() = 0;
+  void empty_cache() const { empty_cache_(); }
+
+ private:
+  std::shared_ptr<MemoryPool> (*make_pool_)(int);
+  void (*empty_cache_)();
+  std::map<int, std::weak_ptr<MemoryPool>> scratch_;  // by device; it goes with the last graph
 };
 
 }  // namespace respool

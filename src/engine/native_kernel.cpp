@@ -1,5 +1,7 @@
 #include "engine/native_kernel.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 
 #include "engine/recorder.h"
@@ -25,7 +27,23 @@ bool is_self_contained(const Recording& recording) {
          });
 }
 
+Processor processor_of(c10::Device device) {
+  using enum Processor::Kind;
+  if (!device.is_cuda()) return {device.is_cpu() ? Cpu : Other};
+  return device_of(device).is_cuda() ? Processor{Cuda, cuda::architecture(device.index())} : Processor{Hip};
+}
+
 }  // namespace
+
+Demand demand_of(std::span<const at::Tensor> tensors) {
+  Demand demand{processor_of(tensors[0].device())};
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    demand.dtypes |= bit_of(dtype_of(c10::toRealValueType(tensor.scalar_type())));
+    demand.needs_grad |= tensor.requires_grad() && c10::GradMode::is_enabled();
+  }
+  return demand;
+}
 
 void NativeKernel::reset_patience() { unrepaid_plans = 0; }
 

@@ -4,8 +4,12 @@
 #include <mutex>
 
 #include "engine/program.h"
+#include "kernels/eligibility.h"
 
 namespace respool {
+
+// What a named kernel's call asks of an implementation. The first tensor is defined, and the others are on its device.
+Demand demand_of(std::span<const at::Tensor> tensors);
 
 // The native family's implementation of a named kernel, for one signature: the kernel's definition in ATen's ops,
 // recorded on one call, planned and compared with the definition on a later one, and replayed from then on.

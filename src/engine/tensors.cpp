@@ -69,6 +69,19 @@ const char* unsupported_kind(const at::TensorBase& tensor) {
   return keys.has_any(wrappers) ? "a tensor of a functorch transform" : nullptr;
 }
 
+void append_layout(const c10::TensorImpl& impl, std::vector<int64_t>& key) {
+  const c10::DispatchKeySet keys = impl.key_set();
+  key.push_back(static_cast<int64_t>(keys.raw_repr()));
+  // A subclass would answer the other questions with Python code.
+  if (keys.has(c10::DispatchKey::Python) || impl.is_nested()) return;
+  const int64_t device = impl.device().index() & 0xff;
+  key.push_back(impl.dim() << 32 | static_cast<int64_t>(impl.dtype().toScalarType()) << 16 | device << 8 |
+                static_cast<int64_t>(impl.requires_grad()));
+  for (const int64_t size : impl.sizes()) key.push_back(size);
+  if (!keys.has(c10::DispatchKey::Dense)) return;
+  for (const int64_t stride : impl.strides()) key.push_back(stride);
+}
+
 at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& view) {
   const c10::ScalarType type = torch_type(view);
   const c10::DispatchKeySet keys(c10::computeDispatchKey(type, at::kStrided, storage.device()));

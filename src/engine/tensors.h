@@ -20,6 +20,9 @@ DType dtype_of(c10::ScalarType type);
 // What kind of tensor it is ("a sparse tensor") if a storage and strides do not describe it fully, or null.
 const char* unsupported_kind(const at::TensorBase& tensor);
 
+// Appends its dispatch keys, dtype, device, sizes and strides, and whether it requires grad.
+void append_layout(const c10::TensorImpl& impl, std::vector<int64_t>& key);
+
 // `base` is the byte of the storage at which the view's buffer starts.
 at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& view);
 at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count);

@@ -1,0 +1,3 @@
+#pragma once
+
+#define RESPOOL_API __attribute__((visibility("default")))
