@@ -79,6 +79,7 @@ class Profiler:
                 "scopes": calls.engine.scopes(),
                 "fallbacks": fallbacks,
                 "warnings": calls.warnings,
+                **({"rank": torch.distributed.get_rank()} if calls.has_peers else {}),
                 "sections": sections,
                 **_describe_device(calls.device, sections),
             }
@@ -101,6 +102,8 @@ class _Calls:
         self.twins = Twins(model, self._original)
         self.device = torch.device("cpu")
         self.warnings: list[str] = []
+        # Ranks must make the same number of calls, whatever their times and verdicts, or a collective would hang.
+        self.has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -122,22 +125,24 @@ class _Calls:
         progress = None
         for _ in range(_MOST_WARM_UP_CALLS):
             self._call(_Duty.FOLLOW)
-            if progress == (progress := self.twins.progress()):
+            if progress == (progress := self.twins.progress()) and not self.has_peers:
                 break
         self.twins.set_pace(Pace.SETTLED)
 
     def section(self, name: str, count: int) -> dict[str, Any]:
         times: list[float] = []
-        while len(times) < _MOST_TIMED_CALLS and sum(times) < _TIMING_SECONDS * 1e6:
+        while len(times) < _MOST_TIMED_CALLS and (self.has_peers or sum(times) < _TIMING_SECONDS * 1e6):
             times.append(self._call(_Duty.FOLLOW))
         elapsed = statistics.median(times)
         # The first launches under the profiler take milliseconds, and starting it has emptied the CPU's caches.
-        leads_in = bool(self._gpus) or elapsed < _TIMING_SECONDS * 1e6
+        leads_in = bool(self._gpus) or self.has_peers or elapsed < _TIMING_SECONDS * 1e6
         section = {"name": name, "elapsed_us": elapsed, **self._trace(name, _Duty.MARK, count, leads_in)}
-        if any(note["kind"] == "graph" for note in section["notes"]):
+        has_graphs = any(note["kind"] == "graph" for note in section["notes"])
+        if has_graphs or (self.has_peers and name == "replay"):
             self._call(_Duty.MARK_STEPS)  # so that the allocator has the steps' memory at hand
             self.engine.take_notes()
-            section["steps"] = self._trace("steps", _Duty.MARK_STEPS, 1, leads_in)
+            steps = self._trace("steps", _Duty.MARK_STEPS, 1, leads_in)
+            section |= {"steps": steps} if has_graphs else {}
         return section
 
     def _settle(self) -> None:

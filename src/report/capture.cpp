@@ -67,6 +67,7 @@ class Assembler {
       report_.fallbacks.push_back({text("module"), text("reason"), text("where")});
     });
     for_each_at(capture, "sections", [&](Json section) { add_section(section); });
+    for (Section& section : report_.sections) section.rank = static_cast<int32_t>(number_at(capture, "rank", -1));
     limit_depth(report_, static_cast<int>(number_at(capture, "depth", Scopes::kDeepest)));
     return std::move(report_);
   }

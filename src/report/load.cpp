@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "report/by_order.h"
 #include "report/error.h"
+#include "report/ranks.h"
 #include "report/saved_report.h"
 #include "report/tenstorrent.h"
 #include "report/torch_trace.h"
@@ -89,7 +91,23 @@ void add_passes(Report& report) {
   report.sections.push_back(std::move(*replay));
 }
 
+// Two reports of one rank come from different runs.
+bool are_ranks_of_one_run(const std::vector<Contents>& files) {
+  std::set<std::string> names;
+  return files.size() > 1 && std::ranges::all_of(files, [&](const Contents& file) {
+           return std::ranges::all_of(file.sections, [&](const Section& section) {
+             return section.rank >= 0 && names.insert(ranked_name(section)).second;
+           });
+         });
+}
+
 void add_json_files(std::vector<Contents> files, const std::vector<std::string>& paths, Report& report) {
+  if (are_ranks_of_one_run(files)) {
+    for (Contents& file : files) std::ranges::move(file.sections, std::back_inserter(report.sections));
+    for (Section& section : report.sections) section.name = ranked_name(section);
+    std::ranges::stable_sort(report.sections, {}, &Section::rank);
+    return;
+  }
   const bool is_pair =
       files.size() == 2 && !files[0].is_ours && !files[1].is_ours && files[0].is_graph != files[1].is_graph;
   if (is_pair) {

@@ -57,6 +57,8 @@ Section SavedReport::read_section(const std::string& name, JsonStream& json) {
       json.elements([&](Json value) { section.events.push_back(read_event(value)); });
     } else if (key == "calls") {
       json.value([&](Json value) { section.calls = whole_number_of(number_of(value, key), key, 1); });
+    } else if (key == "rank") {
+      json.value([&](Json value) { section.rank = whole_number_of(number_of(value, key), key); });
     } else if (key == "dropped_events") {
       json.value([&](Json value) { section.dropped = whole_number_of(number_of(value, key), key); });
     } else if (key == "elapsed_us" || key == "profiled_us") {

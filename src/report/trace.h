@@ -122,6 +122,7 @@ struct Section {
   double elapsed = 0;         // of a call without a profiler; 0 if it was not measured
   double profiled = 0;        // of a call under the profiler
   int64_t dropped = 0;        // events that the profiler lost
+  int32_t rank = -1;          // of the process in a distributed run
 };
 
 // A module that runs eager in the replay section.

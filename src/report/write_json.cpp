@@ -1,5 +1,6 @@
 #include "report/findings.h"
 #include "report/json_writer.h"
+#include "report/ranks.h"
 #include "report/writers.h"
 
 namespace respool::report {
@@ -78,6 +79,7 @@ void put_section(JsonWriter& json, const Report& report, const Summary& summary,
   const Section& section = *summary.section;
   json.open(section.name, '{');
   json.number("calls", static_cast<double>(section.calls));
+  if (section.rank >= 0) json.number("rank", section.rank);
   put_totals(json, summary.total);
   json.number("unattributed_us", summary.unattributed);
   json.number("upload_us", summary.uploads);
@@ -104,6 +106,25 @@ void put_section(JsonWriter& json, const Report& report, const Summary& summary,
   if (with_events) {
     json.open("events", '[');
     for (const Event& event : section.events) put_event(json, report, event);
+    json.close(']');
+  }
+  json.close('}');
+}
+
+void put_ranks(JsonWriter& json, const std::vector<RankComparison>& comparisons) {
+  if (comparisons.empty()) return;
+  json.open("slowest_ranks", '{');
+  for (const RankComparison& comparison : comparisons) {
+    json.open(comparison.name, '[');
+    for (const RankRow& row : comparison.rows) {
+      json.open("", '{');
+      json.text("path", row.path);
+      json.number("rank", row.slowest.rank);
+      json.number("device_us", row.slowest.time);
+      json.number("fastest_rank", row.fastest.rank);
+      json.number("fastest_us", row.fastest.time);
+      json.close('}');
+    }
     json.close(']');
   }
   json.close('}');
@@ -137,8 +158,10 @@ std::string write_json(const Report& report, bool with_events) {
     json.close('}');
   }
   json.close(']');
+  const std::vector<Summary> summaries = summarise(report);
+  put_ranks(json, compare_ranks(report.scopes, summaries));
   json.open("sections", '{');
-  for (const Summary& summary : summarise(report)) put_section(json, report, summary, with_events);
+  for (const Summary& summary : summaries) put_section(json, report, summary, with_events);
   json.close('}');
   json.close('}');
   return json.take();

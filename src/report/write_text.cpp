@@ -4,6 +4,7 @@
 
 #include "report/document.h"
 #include "report/findings.h"
+#include "report/ranks.h"
 #include "report/words.h"
 #include "report/writers.h"
 
@@ -148,6 +149,24 @@ Table signposts_table(const Section& section) {
   return table;
 }
 
+Table ranks_table(const RankComparison& comparison, double min_percentage) {
+  Table table{{"module", "slowest rank", "device", "fastest rank", "device"}, "lrrrr"};
+  for (const RankRow& row : comparison.rows) {
+    if (row.slowest.time * 100 < min_percentage * comparison.slowest->total.time) continue;
+    table.rows.push_back({{row.path.empty() ? "(model)" : tail_of(std::string(row.path), '.', kNameWidth),
+                           std::to_string(row.slowest.rank), time_text(row.slowest.time),
+                           std::to_string(row.fastest.rank), time_text(row.fastest.time)}});
+  }
+  return table;
+}
+
+void add_ops(Document& document, const Report& report, const Summary& summary, const Layout& layout) {
+  if (!summary.section->events.empty()) document.heading("Ops in " + summary.section->name);
+  document.table(groups_table(summary, layout));
+  document.table(longest_table(report, summary));
+  if (layout.signposts) document.table(signposts_table(*summary.section));
+}
+
 }  // namespace
 
 std::string write_text(const Report& report, const Layout& layout, bool markdown) {
@@ -163,13 +182,15 @@ std::string write_text(const Report& report, const Layout& layout, bool markdown
   }
   lines.insert(lines.end(), report.warnings.begin(), report.warnings.end());
   document.items(lines);
-  document.table(ModuleTree(report.scopes, summaries, layout.min_percentage).table());
-  for (const Summary& summary : summaries) {
-    if (!summary.section->events.empty()) document.heading("Ops in " + summary.section->name);
-    document.table(groups_table(summary, layout));
-    document.table(longest_table(report, summary));
-    if (layout.signposts) document.table(signposts_table(*summary.section));
+  const std::vector<RankComparison> ranks = compare_ranks(report.scopes, summaries);
+  for (const RankComparison& comparison : ranks) {
+    document.heading("Ranks in " + comparison.name);
+    document.table(ranks_table(comparison, layout.min_percentage));
+    add_ops(document, report, *comparison.slowest, layout);
   }
+  if (!ranks.empty()) return document.take();
+  document.table(ModuleTree(report.scopes, summaries, layout.min_percentage).table());
+  for (const Summary& summary : summaries) add_ops(document, report, summary, layout);
   return document.take();
 }
 
