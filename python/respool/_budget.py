@@ -149,6 +149,13 @@ def attach(native: Any, models: list[nn.Module], home: torch.device | None = Non
     native.adopt([tensor for tensor in found.weights if not tensor.is_meta], found.followers)
 
 
+def join(native: Any, model: nn.Module) -> None:
+    """Puts one more model under a budget, if that has room for its weights."""
+    refuse_meta([model])
+    native.check(model, tensors_of([*native.front.homes, model]).weights)
+    attach(native, [model])
+
+
 def detach(model: nn.Module) -> None:
     """Makes the weights ordinary again, where they were before. If that device has no room, on the CPU."""
     for module in _owners(model):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from respool import _report_commands
+from respool import _report_commands, _run_command
 from respool._engine_key import EngineUnavailable
 from respool._reports import ReportError
 
@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.set_defaults(run=_demo, parser=demo)
 
+    _run_command.add_command(commands, _report_path)
     _report_commands.add_commands(commands, _report_path)
 
     doctor = commands.add_parser("doctor", help="show versions, devices and caches, and the fix for each problem")

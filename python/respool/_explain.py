@@ -19,6 +19,10 @@ def fallback_message(name: str, reason: str, where: str, advice: str, others: in
     return f"{subject} eager: {reason}{place}. {advice}".rstrip()
 
 
+def headline(title: str, replayed: int, calls: int, share: float) -> str:
+    return f"{title} replayed {replayed} of {_count(calls, 'call')} whole, and {share:.0%} of the ops of the last one."
+
+
 def _mode(region: Description) -> str:
     if region["last_replayed"] and region["plans"]:
         return "graph" if region["plans"][0]["graph"] else "steps"
@@ -106,10 +110,7 @@ class Explanation:
         if not self._regions:
             return f"respool: {self._title} has not been called yet."
         summary = self.to_dict()
-        lines = [
-            f"{self._title} replayed {summary['replayed_calls']} of {_count(summary['calls'], 'call')} whole, "
-            f"and {summary['replayed_op_share']:.0%} of the ops of the last one."
-        ]
+        lines = [headline(self._title, summary["replayed_calls"], summary["calls"], summary["replayed_op_share"])]
         lines += self._gain_lines() + self._budget_lines() + self._fallback_lines()
         if warming := [path for path, region in self._regions.items() if _mode(region) == "warming"]:
             subject = f"{warming[0] or self._title} is" if len(warming) == 1 else f"{len(warming)} modules are"

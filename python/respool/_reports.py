@@ -60,6 +60,12 @@ def format_of(path: str | os.PathLike[str]) -> str:
     raise ValueError(f"cannot tell the format of {path}: its name must end with one of {', '.join(_FORMATS)}")
 
 
+def with_tag(path: Path, tag: str) -> Path:
+    """With ".tag" before the ending that gives its format."""
+    length = max(len(ending) for ending in _FORMATS if path.name.lower().endswith(ending))
+    return path.with_name(f"{path.name[:-length]}.{tag}{path.name[-length:]}")
+
+
 def render(report: Report, kind: str) -> str:
     layout = report._layout
     grouping = GROUPINGS.index(layout.group_by)

@@ -66,6 +66,7 @@ bool is_harmless_function(std::string_view module, std::string_view name) {
   if (module == "respool._engine.devices") return true;  // the default device is one of the modes
   // Signposts. A plan has their scopes, and does without their NVTX ranges.
   if (is_one_of(module, {"respool._engine.profiling", "torch._C._nvtx"})) return true;
+  if (module == "respool._engine.calls") return true;  // a call that is recorded is always inside one
   if (module.starts_with("torch")) return is_harmless_in_torch(name);
   return is_one_of(module, {"math", "cmath", "_operator", "itertools", "_functools", "_collections", "_abc", "_sre",
                             "_contextvars", "_bisect", "_heapq", "_struct", "_warnings", "_weakref", "_typing", "_json",

@@ -7,6 +7,7 @@
 #include "bindings/named_kernels.h"
 #include "bindings/profiling.h"
 #include "bindings/python_errors.h"
+#include "bindings/region.h"
 #include "bindings/session.h"
 #include "bindings/weights.h"
 #include "cuda/disk_cache.h"
@@ -56,6 +57,9 @@ PYBIND11_MODULE(_engine, module) {
   using namespace respool;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local())
       .def(py::init(&make_session))
+      .def_readonly("calls", &Session::calls)
+      .def_readonly("replayed_calls", &Session::replayed_calls)
+      .def_readonly("last_share", &Session::last_share)
       .def_readwrite("audit", &Session::audit)
       .def_readwrite("is_device_explicit", &Session::is_device_explicit)
       .def_readwrite("budget", &Session::budget);
@@ -67,6 +71,7 @@ PYBIND11_MODULE(_engine, module) {
   add_weight_types(module);
   add_devices(module);
   module.def("set_library_folders", &set_library_folders);
+  module.def_submodule("calls").def("is_in_call", &Region::is_in_call);
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);
 }

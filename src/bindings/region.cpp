@@ -67,6 +67,8 @@ Region::~Region() = default;
 
 Backoff& Region::backoff() { return backoffs_[c10::GradMode::is_enabled()]; }
 
+bool Region::is_in_call() { return thread.depth > 0; }
+
 py::object Region::call(const Invocation& call) {
   if (thread.standing_aside || session_->pace == Session::Pace::Eager) return call.run_python();
   ++calls_;
@@ -74,6 +76,8 @@ py::object Region::call(const Invocation& call) {
   const Scoped depth(thread.depth, thread.depth + 1);
   py::object result = dispatch(call);
   if (is_root_ || thread.depth == 1) {
+    ++session_->calls;
+    session_->replayed_calls += last_replayed_;
     const auto replayed = static_cast<double>(thread.replayed_ops - replayed_before);
     session_->last_share =
         last_replayed_ ? 1 : std::min(1.0, replayed / static_cast<double>(std::max<int64_t>(op_count_, 1)));

@@ -24,6 +24,9 @@ class Region {
   // Whether a trusted plan would take the call. It runs nothing, which lets a benchmark time the guards alone.
   bool would_replay(const Invocation& call);
 
+  // True while this thread is inside the call of any region.
+  static bool is_in_call();
+
   py::dict describe() const;
   // Lists, for the garbage collector, the references that could lead back to the model.
   int traverse(visitproc visit, void* arg) const;

@@ -32,6 +32,8 @@ struct Session {
   py::object audit;                     // (call): makes the call under an audit of the default device; may be null
   bool is_device_explicit = false;
   Pace pace = Pace::Usual;
+  int64_t calls = 0;  // outermost ones
+  int64_t replayed_calls = 0;
   double last_share = 0;  // of the last outermost call's ops that were replayed
 };
 
