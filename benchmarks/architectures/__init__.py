@@ -1,0 +1,1 @@
+"""Public architectures from four libraries, beside plain eager: `python -m benchmarks.architectures`."""
