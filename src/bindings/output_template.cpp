@@ -46,7 +46,7 @@ class OutputTemplate::Reader {
       if (depth > kDeepest) {
         refuse("objects that are nested too deeply");
       } else if (kind == Kind::Tensor) {
-        read_tensor(object, part);
+        read_tensor(object, part, depth + 1);
       } else {
         read_object(object, part, depth + 1);
       }
@@ -64,11 +64,9 @@ class OutputTemplate::Reader {
         {"it returns " + what + ", which respool cannot make again", "Return tensors in plain containers.", {}});
   }
 
-  void read_tensor(PyObject* object, Part& part) {
+  void read_tensor(PyObject* object, Part& part, int depth) {
     const at::Tensor& tensor = tensor_of(object);
-    PyObject* attributes = dict_of(object);
     if (!is_exactly_tensor(object)) return refuse(std::string("a new ") + Py_TYPE(object)->tp_name);
-    if (attributes && PyDict_GET_SIZE(attributes) > 0) return refuse("a tensor with attributes");
     part.source = Part::Source::Output;
     part.index = recorder_.add_output(tensor).value_or(0);
     part.inference = tensor.is_inference();
@@ -78,6 +76,7 @@ class OutputTemplate::Reader {
     for (PyObject* base : state_.tensors_on(storage_identity(object))) part.items = {read(base, 0)};
     part.requires_grad = tensor.requires_grad();
     if (part.requires_grad && c10::GradMode::is_enabled()) refuse("a tensor that requires grad");
+    read_attributes(object, part, depth);
   }
 
   void read_entries(PyObject* dict, std::vector<Part>& parts, int depth) {
@@ -88,6 +87,10 @@ class OutputTemplate::Reader {
       if (!value) return refuse("a dict with a key that it cannot find");
       parts.push_back(read(value, depth));
     }
+  }
+
+  void read_attributes(PyObject* object, Part& part, int depth) {
+    if (PyObject* attributes = dict_of(object)) read_entries(attributes, part.attributes, depth);
   }
 
   void read_object(PyObject* object, Part& part, int depth) {
@@ -105,7 +108,7 @@ class OutputTemplate::Reader {
       part.items.push_back(read(PySequence_Fast_GET_ITEM(object, i), depth));
     }
     open_tuples_.erase(object);
-    if (PyObject* attributes = dict_of(object)) read_entries(attributes, part.attributes, depth);
+    read_attributes(object, part, depth);
     for_each_slot(object, [&](const char*, PyObject* value) { part.slots.push_back(read(value, depth)); });
   }
 
@@ -132,7 +135,9 @@ class OutputTemplate::Builder {
       case Part::Source::Earlier:
         return made_[part.id];
       case Part::Source::Output:
-        return made_[part.id] = build_tensor(part);
+        made_[part.id] = build_tensor(part);
+        fill_attributes(part);
+        return made_[part.id];
       default:
         return build_object(part);
     }
@@ -163,6 +168,12 @@ class OutputTemplate::Builder {
     }
   }
 
+  // The object is already among those that are made, since its attributes may lead back to it.
+  void fill_attributes(const Part& part) {
+    if (part.attributes.empty()) return;
+    fill(owned(PyObject_GenericGetDict(made_[part.id].ptr(), nullptr)).ptr(), part.attributes);
+  }
+
   // No `__new__` or `__init__` of a Python class runs: the recorded call ran them, and this copies what they left.
   py::object build_object(const Part& part) {
     auto* type = reinterpret_cast<PyTypeObject*>(part.constant.ptr());
@@ -177,7 +188,7 @@ class OutputTemplate::Builder {
     for (size_t i = 0; part.kind == Kind::List && i < part.items.size(); ++i) {
       check(PyList_Append(object.ptr(), build(part.items[i]).ptr()));
     }
-    if (!part.attributes.empty()) fill(owned(PyObject_GenericGetDict(object.ptr(), nullptr)).ptr(), part.attributes);
+    fill_attributes(part);
     auto slot = part.slots.begin();
     for_each_slot(object.ptr(), [&](const char*, PyObject*& value) { value = build(*slot++).release().ptr(); });
     return object;

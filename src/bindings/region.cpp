@@ -312,6 +312,8 @@ void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer
     return add(call, key, std::move(variant));
   }
 
+  // What cannot be guarded may be why the ops differ: TorchScript, for one, changes its ops as it warms up.
+  if (before && before->objection() && tracer.code().contains(expected)) throw Refusal(*before->objection());
   Refusal cause = cause_of_miss(key, parts_at ? parts_at : diverged_);
   if (candidates_.size() == kMostCandidates) candidates_.erase(candidates_.begin());
   candidates_.push_back({key.signature(), recorder.take(), std::move(tracer.code())});

@@ -304,6 +304,45 @@ def test_r7_a_tag_on_an_argument_or_a_result():
             assert tagged(x, fast(x)).tag == 1
 
 
+def test_r7_a_result_with_attributes_replays_with_new_ones():
+    def step(x):
+        y = x * 2 + 1
+        y.tag, y.notes, y.half, y.source = "static", [1], y / 2, x
+        return y
+
+    twins = Twins(step)
+    first = twins.settle(lambda: (torch.randn(4),))
+    first.notes.append(2)
+    x = torch.randn(4)
+    second = twins.settle(lambda: (x,), calls=1)
+    assert second.source is x
+    assert_same(first.half, first / 2)
+
+
+def test_r7_a_result_that_is_its_own_attribute():
+    fast = respool.accelerate(lambda x: setattr(y := x * 2 + 1, "whole", y) or y)
+    for _ in range(WARM_UP + 1):
+        x = torch.randn(4)
+        y = fast(x)
+        assert y.whole is y and torch.equal(y, x * 2 + 1)
+    assert summary(fast)["replayed_calls"] == 1
+
+
+def test_r7_a_result_with_an_attribute_that_cannot_be_made_again():
+    fast = respool.accelerate(lambda x: setattr(y := x * 2 + 1, "read", lambda: x) or y)
+    for _ in range(8):
+        x = torch.randn(4)
+        assert fast(x).read() is x
+    assert "a new function" in summary(fast)["regions"][0]["reason"]
+
+
+def test_r6_an_unreadable_object_is_blamed_for_the_ops_that_it_changes():
+    model = respool.accelerate(Outer(lambda self, x: x * next(self.scales), scales=itertools.count()))
+    for _ in range(12):
+        model(torch.randn(2, 8))
+    assert_only_children_replay(model, "self.scales")
+
+
 def test_r7_printing(capsys):
     def step(self, x):
         print("called")
