@@ -173,3 +173,19 @@ def test_a_run_that_could_do_harm_gets_no_head_start(first, extra):
         model(noise(), extra())
     assert summary(model)["replayed_calls"] == 4
     assert head_starts(model) == 0
+
+
+def test_a_graph_outlasts_the_unloading_of_idle_kernels():
+    def widths(first):
+        return lambda x: [x[:width] * 2 + 1 for width in range(first, first + 280)]
+
+    kept = Twins(Branches().cuda())
+    kept.settle(lambda: (noise(),))
+    # The first plan's kernels lie idle when the second's are loaded, and are needed again for the third.
+    for function in (widths(2), lambda x: x * 3 - x.abs(), widths(2)):
+        passing = Twins(function)
+        passing.settle(lambda: (torch.randn(512, device="cuda"),))
+        assert summary(passing.fast)["kernels"]
+        del passing
+        kept.settle(lambda: (noise(),), calls=1)
+    assert_graph(kept.fast)

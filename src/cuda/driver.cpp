@@ -39,7 +39,9 @@ struct Api {
   int (*retain_context)(void**, int);
   int (*set_context)(void*);
   int (*get_context)(void**);
+  int (*synchronize_context)();
   int (*load_module)(void**, const void*);
+  int (*unload_module)(void*);
   int (*get_function)(Function*, void*, const char*);
   int (*set_attribute)(Function, int, int);
   int (*version)(int*);
@@ -70,7 +72,9 @@ Api load_api() {
   library.bind(api.retain_context, "cuDevicePrimaryCtxRetain");
   library.bind(api.set_context, "cuCtxSetCurrent");
   library.bind(api.get_context, "cuCtxGetCurrent");
+  library.bind(api.synchronize_context, "cuCtxSynchronize");
   library.bind(api.load_module, "cuModuleLoadData");
+  library.bind(api.unload_module, "cuModuleUnload");
   library.bind(api.get_function, "cuModuleGetFunction");
   library.bind(api.set_attribute, "cuFuncSetAttribute");
   library.bind(api.version, "cuDriverGetVersion");
@@ -98,6 +102,9 @@ const Api& api() {
   static const Api loaded = load_api();
   return loaded;
 }
+
+std::shared_mutex captures;  // each open `Capture` shares it
+thread_local bool in_own_capture = false;
 
 }  // namespace
 
@@ -136,12 +143,16 @@ int architecture(int device) {
   return major * 10 + minor;
 }
 
-Function load_function(const std::string& cubin, const char* name) {
-  void* module = nullptr;
-  Function function = nullptr;
-  check(api().load_module(&module, cubin.data()), "loading a kernel");
-  check(api().get_function(&function, module, name), "loading a kernel");
-  return function;
+Module::Module(const std::string& cubin, const char* name) {
+  check(api().load_module(&handle, cubin.data()), "loading a kernel");
+  check(api().get_function(&function, handle, name), "loading a kernel");
+}
+
+void Module::unload() const { api().unload_module(handle); }
+
+bool try_to_drain() {
+  const std::unique_lock lock(captures, std::try_to_lock);
+  return lock && api().synchronize_context() == 0;
 }
 
 bool can_launch_early(int device) {
@@ -154,11 +165,12 @@ void allow_shared_bytes(Function function, unsigned bytes) {
   check(api().set_attribute(function, kMostDynamicSharedBytes, static_cast<int>(bytes)), "reserving shared memory");
 }
 
-void launch(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream,
-            void** parameters, bool early) {
+void launch(Module& module, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream, void** parameters,
+            bool early) {
+  if (!in_own_capture && is_capturing(stream)) module.in_foreign_graph = true;
   LaunchAttribute attribute{kProgrammaticSerialization, {1}};
   const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, stream, &attribute, early ? 1U : 0U};
-  check(api().launch(&config, function, parameters, nullptr), "launching a kernel");
+  check(api().launch(&config, module.function, parameters, nullptr), "launching a kernel");
 }
 
 void copy(void* to, const void* from, size_t bytes, Stream stream) {
@@ -192,11 +204,13 @@ void Event::synchronize() const { check(api().await_event(event_.get()), "waitin
 
 void Graph::launch(Stream stream) const { check(api().launch_graph(exec_.get(), stream), "launching a graph"); }
 
-Capture::Capture(Stream stream) : stream_(stream) {
+Capture::Capture(Stream stream) : no_draining_(captures), stream_(stream) {
   check(api().begin_capture(stream, kCaptureRelaxed), "starting a capture");
+  in_own_capture = true;
 }
 
 Capture::~Capture() {
+  in_own_capture = false;
   void* graph = nullptr;
   if (open_ && api().end_capture(stream_, &graph) == 0) api().destroy_graph(graph);
 }

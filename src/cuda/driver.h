@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
+#include <shared_mutex>
 #include <string>
 
 #include "cuda/library.h"
@@ -33,8 +35,20 @@ void check(int status, const char* doing);
 // 90 for compute capability 9.0.
 int architecture(int device);
 
-// Loads a cubin into the current context for the rest of the process: a launch may be in flight at any time.
-Function load_function(const std::string& cubin, const char* name);
+// A cubin in the current context, and its one kernel. Destroying this does not unload it.
+struct Module {
+  Module(const std::string& cubin, const char* name);
+
+  // No launch of it may be in flight, or in a graph.
+  void unload() const;
+
+  void* handle = nullptr;
+  Function function = nullptr;
+  std::atomic<bool> in_foreign_graph = false;  // a capture that was not a `Capture` has seen a launch of it
+};
+
+// Waits for all work in the current context. False, at once, while a `Capture` is open, which that would break.
+bool try_to_drain();
 
 // Whether a kernel can be launched, also in a graph, while the one before it on its stream is ending.
 bool can_launch_early(int device);
@@ -43,8 +57,8 @@ bool can_launch_early(int device);
 void allow_shared_bytes(Function function, unsigned bytes);
 
 // A kernel that is launched `early` must itself wait for the one before it.
-void launch(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream,
-            void** parameters, bool early);
+void launch(Module& module, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream, void** parameters,
+            bool early);
 void copy(void* to, const void* from, size_t bytes, Stream stream);
 void synchronize(Stream stream);
 
@@ -84,6 +98,7 @@ class Capture {
   Graph finish();
 
  private:
+  std::shared_lock<std::shared_mutex> no_draining_;
   Stream stream_;
   bool open_ = true;
 };

@@ -14,6 +14,27 @@
 #include "cuda/nvrtc.h"
 
 namespace respool::cuda {
+namespace {
+
+// Sizes are compiled in, so shapes that keep changing would otherwise fill the host and the device with kernels.
+constexpr size_t kMostIdle = 256;
+
+using Modules = std::map<std::string, std::shared_ptr<Module>>;  // by source
+
+// All at once, since it has to wait for the device. One that is needed again comes from the disk.
+void unload_idle(Modules& loaded) {
+  std::vector<Modules::iterator> idle;
+  for (auto entry = loaded.begin(); entry != loaded.end(); ++entry) {
+    if (entry->second.use_count() == 1 && !entry->second->in_foreign_graph) idle.push_back(entry);
+  }
+  if (idle.size() <= kMostIdle || !try_to_drain()) return;
+  for (const Modules::iterator& entry : idle) {
+    entry->second->unload();
+    loaded.erase(entry);
+  }
+}
+
+}  // namespace
 
 std::vector<std::string> build_cubins(const std::vector<std::string>& sources, int architecture,
                                       const DiskCache& cache) {
@@ -38,11 +59,11 @@ std::vector<std::string> build_cubins(const std::vector<std::string>& sources, i
   return cubins;
 }
 
-std::vector<Function> load_kernels(const std::vector<std::string>& sources, int device) {
+std::vector<std::shared_ptr<Module>> load_kernels(const std::vector<std::string>& sources, int device) {
   static std::mutex mutex;
-  static std::map<int, std::map<std::string, Function>> by_device;
+  static std::map<int, Modules> by_device;
   const std::lock_guard lock(mutex);
-  auto& loaded = by_device[device];
+  Modules& loaded = by_device[device];
 
   std::set<std::string> distinct;
   for (const std::string& source : sources) {
@@ -52,13 +73,16 @@ std::vector<Function> load_kernels(const std::vector<std::string>& sources, int 
     const std::vector<std::string> missing(distinct.begin(), distinct.end());
     const auto cubins = build_cubins(missing, architecture(device), DiskCache(kernel_cache_folder()));
     use_device(device);
-    for (size_t i = 0; i < missing.size(); ++i) loaded.emplace(missing[i], load_function(cubins[i], kEntryPoint));
+    for (size_t i = 0; i < missing.size(); ++i) {
+      loaded.emplace(missing[i], std::make_shared<Module>(cubins[i], kEntryPoint));
+    }
   }
 
-  std::vector<Function> functions;
-  functions.reserve(sources.size());
-  for (const std::string& source : sources) functions.push_back(loaded.at(source));
-  return functions;
+  std::vector<std::shared_ptr<Module>> modules;
+  modules.reserve(sources.size());
+  for (const std::string& source : sources) modules.push_back(loaded.at(source));
+  if (!distinct.empty()) unload_idle(loaded);
+  return modules;
 }
 
 }  // namespace respool::cuda

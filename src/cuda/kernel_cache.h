@@ -15,7 +15,8 @@ inline constexpr const char* kEntryPoint = "respool_fused";
 std::vector<std::string> build_cubins(const std::vector<std::string>& sources, int architecture,
                                       const DiskCache& cache);
 
-// The kernel of each source on a device. A process builds and loads each distinct source once.
-std::vector<Function> load_kernels(const std::vector<std::string>& sources, int device);
+// The kernel of each source on a device. Equal sources share one. A kernel stays loaded while it is held, which a
+// graph that launches it must see to, and then for as long as few others lie idle.
+std::vector<std::shared_ptr<Module>> load_kernels(const std::vector<std::string>& sources, int device);
 
 }  // namespace respool::cuda

@@ -78,13 +78,13 @@ std::vector<ReadyKernel> ReadyKernel::prepare(const std::vector<const Kernel*>& 
     const c10::DeviceGuard guard(torch_device(group[0]->device_));
     std::vector<std::string> sources;
     for (ReadyKernel* kernel : group) sources.push_back(std::move(kernel->cuda_.source));
-    const std::vector<cuda::Function> functions = cuda::load_kernels(sources, index);
+    const auto modules = cuda::load_kernels(sources, index);
     cuda::use_device(index);
     const bool early = cuda::can_launch_early(index);
     for (size_t i = 0; i < group.size(); ++i) {
-      group[i]->function_ = functions[i];
+      group[i]->module_ = modules[i];
       group[i]->early_ = early;
-      if (const unsigned bytes = group[i]->cuda_.shared_bytes) cuda::allow_shared_bytes(functions[i], bytes);
+      if (const unsigned bytes = group[i]->cuda_.shared_bytes) cuda::allow_shared_bytes(modules[i]->function, bytes);
     }
   }
   return ready;
@@ -114,7 +114,7 @@ void ReadyKernel::run_cuda(Frame& frame) const {
   values.append(cuda_.constants.begin(), cuda_.constants.end());
   c10::SmallVector<void*, 16> parameters;
   for (uint64_t& value : values) parameters.push_back(&value);
-  cuda::launch(function_, cuda_.blocks, cuda_.threads, cuda_.shared_bytes, current_stream(device_), parameters.data(),
+  cuda::launch(*module_, cuda_.blocks, cuda_.threads, cuda_.shared_bytes, current_stream(device_), parameters.data(),
                early_);
 }
 

@@ -26,7 +26,7 @@ class ReadyKernel {
   Kernel cpu_;  // with buffers renumbered as in `cpu_buffers_`
   std::vector<BufferId> cpu_buffers_;
   CudaKernel cuda_;
-  cuda::Function function_ = nullptr;
+  std::shared_ptr<cuda::Module> module_;
   bool early_ = false;
 };
 
