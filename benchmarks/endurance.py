@@ -5,14 +5,14 @@ more than a module keeps plans for, so plans are made and dropped all the time. 
 """
 
 import argparse
+import array
 import copy
 import ctypes
 import gc
 import os
-import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -58,6 +58,7 @@ _mallinfo.restype = MallocInfo
 
 def read_memory(device: torch.device) -> dict[str, int]:
     gc.collect()
+    sys._clear_type_cache()  # which keeps up to 4,096 attribute names alive
     heap = _mallinfo()
     memory = {
         "resident KiB": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 10,
@@ -72,17 +73,16 @@ def read_memory(device: torch.device) -> dict[str, int]:
 
 
 def shapes_of_round(number: int, novel: bool) -> Iterator[tuple[int, int]]:
-    choices = random.Random(number)
     for visitor in range(VISITORS):
         visiting = (3 + number % 4, 8 + visitor + VISITORS * (number // 4)) if novel else (3, 8 + 4 * visitor)
         for call in range(CALLS_A_VISIT):
             if call % 50 == 49:
-                yield choices.randint(1, 2), choices.randint(33, 64)
+                yield 1 + call // 50, 33 + visitor
             else:
                 yield visiting if call % 2 else RECURRING[call // 2 % len(RECURRING)]
 
 
-def growth(readings: list[int]) -> int:
+def growth(readings: Sequence[int]) -> int:
     """By how much the most of the last rounds exceeds the most of the first ones."""
     third = max(len(readings) // 3, 1)
     return max(readings[-third:]) - max(readings[:third])
@@ -104,7 +104,7 @@ def main() -> int:
     columns = ["calls", "replayed", "seconds", *read_memory(device)]
     print(f"{device_name(device)}, torch {torch.__version__}\n\n|", " | ".join(columns), "|")
     print("|---" * len(columns) + "|")
-    readings: dict[str, list[int]] = {name: [] for name in columns[3:]}
+    readings = {name: array.array("q") for name in columns[3:]}  # lists would add to Python's blocks
     differences = 0
     start = time.perf_counter()
     for number in range(WARM_UP_ROUNDS + arguments.rounds):

@@ -16,7 +16,7 @@ from benchmarks.architectures.catalog import ARCHITECTURES, Draw
 from respool._measure import snapshot, timed_call
 
 # Each level of modules that cannot replay takes a few calls to hand over to the next.
-MOST_WARM_UP_CALLS = 24
+MOST_WARM_UP_CALLS = 30
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ def _calibrate(model: torch.nn.Module, run: Callable[[], object]) -> None:
         norm.running_mean.uniform_(-0.1, 0.1).add_(arguments[0].mean())
         norm.running_var.uniform_(0.8, 1.2).mul_(arguments[0].var())
 
-    norms = [module for module in model.modules() if hasattr(module, "running_var")]
+    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
     hooks = [norm.register_forward_pre_hook(adopt) for norm in norms]
     if hooks:
         run()
@@ -132,8 +132,7 @@ class Trial:
     def warm_up(self) -> None:
         for _ in range(MOST_WARM_UP_CALLS):
             self._compare()
-            summary = self._summary()
-            if summary["replayed_op_share"] and all(region["mode"] != "warming" for region in summary["regions"]):
+            if all(region["mode"] in ("graph", "steps") for region in self._summary()["regions"]):
                 break
 
     @torch.inference_mode()
