@@ -50,6 +50,8 @@ bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
     if (handle.hasKernelForDispatchKey(key)) return true;
   }
   if (!handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) return false;
+  // On the CPU this one runs a kernel of its own.
+  if (base_name(handle) == "max_pool1d" && keys.has(DispatchKey::CPU)) return false;
   return !keys.has(DispatchKey::Dense) || !handle.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(
                                               DispatchKey::Dense, keys.highestBackendKey()));
 }
@@ -60,7 +62,9 @@ bool reads_values_unseen(const c10::OperatorHandle& handle) {
   return (name == "tensor_split" && overload == "tensor_indices_or_sections") ||
          (is_one_of(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}) && overload == "data") ||
          (name == "ctc_loss" && overload == "Tensor") ||
-         is_one_of(name, {"_pad_packed_sequence", "_reshape_from_tensor"});
+         is_one_of(name, {"_pad_packed_sequence", "_reshape_from_tensor", "_rowwise_prune", "_saturate_weight_to_fp16",
+                          "choose_qparams_optimized"}) ||
+         starts_with_one_of(name, {"_sobol_engine_", "fbgemm_", "quantized_", "_wrapped_"});
 }
 
 bool only_allocates(const c10::OperatorHandle& handle) {

@@ -18,7 +18,8 @@ const c10::IValue* argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10
 // True if the op only calls other ops, which are then recorded in its place.
 bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
 
-// True if the op reads a tensor's values, to decide what it calls, where the dispatcher cannot see it.
+// True if the op reads a tensor's values, to decide what it calls or for a kernel of its own, where the dispatcher
+// cannot see it.
 bool reads_values_unseen(const c10::OperatorHandle& handle);
 
 // True if the op only allocates. A plan allocates a buffer when it is first used.

@@ -4,6 +4,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "engine/compat.h"
@@ -47,8 +48,14 @@ class Recorder::Impl {
       attempt([&] { throw Unrecordable{std::string(base_name(handle)) + " reads a tensor's values on the host", ""}; });
     }
     // A named kernel is recorded as the ops that it calls.
-    if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"}) || decomposes(handle, keys)) {
-      return run();
+    if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"})) return run();
+    if (decomposes(handle, keys)) {
+      if (std::exchange(in_composite_, true)) return run();
+      const auto leave = c10::make_scope_exit([&] { in_composite_ = false; });
+      writer.begin_composite();
+      run();
+      return attempt(
+          [&] { writer.finish_composite(handle, torch::jit::last(stack, handle.schema().returns().size())); });
     }
 
     ++op_count;
@@ -107,6 +114,7 @@ class Recorder::Impl {
 
   std::vector<int64_t> settings_;
   std::vector<int64_t> now_;
+  bool in_composite_ = false;
 };
 
 namespace {

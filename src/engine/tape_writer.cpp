@@ -108,9 +108,30 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
   op.traits = traits_of(op);
 
   const bool only_views = op.writes().empty() && !op.results.empty();
-  if (only_views || (only_allocates(handle) && !at::globalContext().deterministicAlgorithms())) return;
+  if (only_views) return;
+  if (only_allocates(handle)) {
+    for (BufferId buffer : op.writes()) blanks_.allocated(buffer);
+    if (!at::globalContext().deterministicAlgorithms()) return;
+  } else {
+    blanks_.note(op);
+  }
   if (op.traits.random) add_generator(op);
   recording_.tape.ops.push_back(std::move(op));
+}
+
+void TapeWriter::begin_composite() { blanks_.enter(static_cast<BufferId>(recording_.tape.buffers.size())); }
+
+void TapeWriter::finish_composite(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> results) {
+  c10::SmallVector<at::Tensor, 4> tensors;
+  torch::jit::Stack values;
+  split_results(results, tensors, values);
+  std::vector<BufferId> buffers;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || unsupported_kind(tensor) || tensor.numel() == 0 || !buffers_.knows(tensor)) continue;
+    buffers.push_back(buffers_.view_of(tensor, Buffer::Kind::Temporary, {}).buffer);
+  }
+  if (!blanks_.leave(handle, buffers)) return;
+  throw Unrecordable{std::string(base_name(handle)) + " fills a tensor where respool cannot see it", ""};
 }
 
 void TapeWriter::add_generator(const Op& op) {

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "engine/aten_call.h"
+#include "engine/blank_buffers.h"
 #include "engine/buffer_table.h"
 
 namespace respool {
@@ -22,6 +23,10 @@ class TapeWriter {
   Pending begin(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, Site site);
   void finish(Pending pending, c10::ArrayRef<c10::IValue> results);
 
+  // Around an op that is recorded as the ops that it calls, unless another such op calls it.
+  void begin_composite();
+  void finish_composite(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> results);
+
   // A tensor that torch.tensor made from Python data, outside the dispatcher.
   void add_literal(const at::Tensor& tensor, Site site);
   void add_read(const at::Tensor& tensor, Site site);
@@ -36,6 +41,7 @@ class TapeWriter {
 
   Recording recording_;
   BufferTable buffers_;
+  BlankBuffers blanks_;
   bool caller_has_grad_ = c10::GradMode::is_enabled();
 };
 

@@ -159,6 +159,41 @@ def test_r9_a_read_behind_the_dispatcher_is_never_frozen(read, device):
     assert region["mode"] in ("steps", "graph") or (region["reason"] and __file__ in region["where"]), region
 
 
+def test_r12_a_pooled_mask_is_computed_by_a_replay(device):
+    """On the CPU `max_pool1d` calls no op for its work. A result of NaNs would pass for a mask of ones."""
+    twins = Twins(lambda x, mask: torch.where(F.max_pool1d(mask, 2) != 0, x, 0) + 1)
+    mask = torch.ones(1, 128, device=device)
+    twins.settle(lambda: (torch.randn(1, 64, device=device), mask))
+    mask[:, 40:] = 0
+    twins.settle(lambda: (torch.randn(1, 64, device=device), mask), calls=1)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x * torch._shape_as_tensor(x).bool(), "_shape_as_tensor fills a tensor"),
+        (lambda x: x * torch._shape_as_tensor(x).abs_().bool(), "_shape_as_tensor fills a tensor"),
+        (lambda x: torch._saturate_weight_to_fp16(x * 2) + 1, "_saturate_weight_to_fp16 reads"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:FOUND weight out of range")
+def test_r12_an_op_that_works_behind_the_dispatcher_runs_eager(function, reason):
+    twins = Twins(function)
+    for scale in [1] * 6 + [1e6] * 2:
+        twins(torch.randn(2, 2) * scale)
+    assert reason in summary(twins.fast)["regions"][0]["reason"]
+
+
+def test_r12_a_tensor_that_starts_empty_and_is_filled_by_ops_replays(device):
+    def function(x):
+        parts = torch.empty(2, 4, 4, device=x.device).flatten(0, 1).unflatten(0, (2, 4))
+        parts[0] = x
+        torch.matmul(x, x, out=parts[1])
+        return parts
+
+    Twins(function).settle(lambda: (torch.randn(4, 4, device=device),))
+
+
 def test_r9_a_read_tells_the_zeros_apart_and_accepts_nan(device):
     twins = Twins(lambda x, n: 1 / (x * n.item()))
     for value in (0.0, -0.0, float("nan")):
