@@ -206,7 +206,7 @@ def detr() -> Built:
     ), _pixels(160)
 
 
-@_entry("transformers", "detector")
+@_entry("transformers", "detector", takes_bfloat16=False)
 def rt_detr() -> Built:
     backbone = importlib.import_module("transformers").RTDetrResNetConfig(depths=[1, 1, 1, 1], out_indices=[2, 3, 4])
     return _transformers("RTDetrForObjectDetection", backbone_config=backbone, decoder_layers=2), _pixels(128)

@@ -130,9 +130,12 @@ class Trial:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
+        """Stops short of a whole model's first replay, which times its graphs and should have the device to itself."""
         for _ in range(MOST_WARM_UP_CALLS):
             self._compare()
-            if all(region["mode"] in ("graph", "steps") for region in self._summary()["regions"]):
+            summary = self._summary()
+            modes = [region["mode"] for region in summary["regions"]]
+            if (summary["plans"] and modes == ["warming"]) or set(modes) <= {"graph", "steps"}:
                 break
 
     @torch.inference_mode()
