@@ -65,6 +65,11 @@ need_build_tools() {
   want_packages ca-certificates ccache libfmt-dev libsimdjson-dev zlib1g-dev libgtest-dev libgmock-dev
 }
 
+# For the test of the report's page, which skips without one. Ubuntu has no package of this name.
+want_browser() {
+  have chromium || ! have apt-get || ! grep -qx ID=debian /etc/os-release || apt_install chromium
+}
+
 # find_python VERSION: print a Python that can make a venv and build an extension; of that version if possible.
 # Each candidate is run, since a pyenv shim is on the PATH even when its version is not active.
 find_python() {

@@ -62,6 +62,7 @@ def test_demo_replays_with_the_same_bits(demo, capsys, tmp_path, device):
     assert "same bits  8 of 8" in capsys.readouterr().out
     report = (tmp_path / "report.md").read_text()
     assert "| same bits | 8 of 8" in report and "| replayed | 8 of 8" in report
+    assert "## Ops in replay" in report and '"title":"Transformer"' in (tmp_path / "report.profile.html").read_text()
 
 
 def test_demo_fails_when_nothing_replays(demo, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """The `respool` command. Each subcommand imports what it needs, so that `--help` does not wait for torch."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,6 +67,7 @@ def _report_path(text: str) -> Path:
 def _demo(args: argparse.Namespace) -> bool:
     from respool._loader import load
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or torch's profiler logs an error where there is no GPU
     load()  # any build happens here, outside the timed warm-up
 
     import torch
@@ -76,11 +78,13 @@ def _demo(args: argparse.Namespace) -> bool:
         args.parser.error("--device cuda: torch sees no GPU (`respool doctor` says more)")
     result = run_demo(torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu")))
     print(result.text())
+    page = args.out.with_suffix(".profile.html")
     try:
         args.out.write_text(result.markdown(), encoding="utf-8")
+        result.profile.save(page)
     except OSError as error:
-        args.parser.error(f"cannot write {args.out}: {error.strerror}")
-    print(f"\nThe report is in {args.out}.")
+        args.parser.error(f"cannot write {error.filename or args.out}: {error.strerror}")
+    print(f"\nThe report is in {args.out}, and its profile by module also in {page}.")
     if result.failure:
         print(f"respool: {result.failure}", file=sys.stderr)
     return result.failure is None

@@ -9,9 +9,11 @@ import torch
 import respool
 from respool._demo_model import VOCABULARY, Transformer
 from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_call, timed_calls
+from respool._reports import Report, render
 
 _DEPTH = 8
 _FRESH_INPUTS = 8
+_PROFILED_CALLS = 3
 _TIMING_SECONDS = 0.5
 
 
@@ -25,6 +27,7 @@ class DemoResult:
     equal: int
     replayed: int
     explanation: str
+    profile: Report
 
     @property
     def failure(self) -> str | None:
@@ -42,7 +45,7 @@ class DemoResult:
         rows = "\n".join(f"| {name} | {value} |" for name, value in self._rows())
         return (
             f"# respool demo\n\n{self.setting}\n\n| measure | result |\n|---|---|\n{rows}\n\n"
-            f"## `respool.explain(model)`\n\n```\n{self.explanation}\n```\n"
+            f"## `respool.explain(model)`\n\n```\n{self.explanation}\n```\n\n{render(self.profile, 'md')}"
         )
 
     def _rows(self) -> list[tuple[str, str]]:
@@ -81,6 +84,7 @@ def run_demo(device: torch.device) -> DemoResult:
         replayed = respool.explain(model).to_dict()["replayed_calls"] - replayed_before
         respool_times = timed_calls(model, fresh, device, _TIMING_SECONDS)
         explanation = str(respool.explain(model))
+        profile = respool.Profiler(replays=_PROFILED_CALLS).run(model, **fresh[0])
     finally:
         respool.restore(model)
 
@@ -94,4 +98,5 @@ def run_demo(device: torch.device) -> DemoResult:
         equal=equal,
         replayed=replayed,
         explanation=explanation,
+        profile=profile,
     )

@@ -88,30 +88,50 @@ void find_slow_layers(const Report& report, const Summary& summary, std::vector<
   for (size_t i = 0; i < std::min(slow.size(), kMostOfAKind); ++i) findings.push_back(slow[i].second);
 }
 
-void find_fallbacks(const Report& report, const Summary& summary, std::vector<Finding>& findings) {
-  if (summary.section->name != "replay") return;
+// The modules that fall back for one cause: the one that has it, and those around it or like it.
+struct Cause {
+  const Fallback* innermost;
+  size_t others = 0;
+  Totals cost;
+};
+
+std::vector<Cause> causes_of(const Report& report, const Summary& summary) {
+  std::vector<Cause> causes;
+  std::map<std::string_view, size_t> by_module;
+  std::map<std::pair<std::string, std::string_view>, size_t> by_text;
+  for (const Fallback& fallback : report.fallbacks) {
+    // A reason names what changes by its path from the module, which ends alike for all of them.
+    const std::string ending = fallback.reason.substr(fallback.reason.rfind('.') + 1);
+    const auto [place, is_new] = by_text.try_emplace({ending, fallback.where}, causes.size());
+    if (is_new) causes.push_back({&fallback});
+    Cause& cause = causes[by_module[fallback.module] = place->second];
+    cause.others += !is_new;
+    if (fallback.module.starts_with(cause.innermost->module)) cause.innermost = &fallback;
+  }
   // An eager op is charged to the innermost module that fell back.
-  std::map<std::string_view, Totals> costs;
-  for (const Fallback& fallback : report.fallbacks) costs[fallback.module];
   for (const OperatorRow& row : summary.operators) {
     ScopeId scope = row.sample->fallback ? row.sample->scope : kNoScope;
-    while (scope != kNoScope && !costs.contains(report.scopes[scope].path)) scope = report.scopes[scope].parent;
-    if (scope != kNoScope) costs[report.scopes[scope].path].add(row.total);
+    while (scope != kNoScope && !by_module.contains(report.scopes[scope].path)) scope = report.scopes[scope].parent;
+    if (scope != kNoScope) causes[by_module[report.scopes[scope].path]].cost.add(row.total);
   }
-  std::vector<Fallback> fallbacks = report.fallbacks;
-  std::stable_sort(fallbacks.begin(), fallbacks.end(), [&](const Fallback& a, const Fallback& b) {
-    return costs[a.module].time + costs[a.module].gap > costs[b.module].time + costs[b.module].gap;
-  });
-  for (size_t i = 0; i < std::min(fallbacks.size(), kMostOfAKind); ++i) {
-    const Fallback& fallback = fallbacks[i];
-    const Totals& cost = costs[fallback.module];
-    findings.push_back({"fallback", fallback.module,
-                        fmt::format("{} runs eager: {}{}. Its eager ops take {}, with {} of gaps.",
-                                    fallback.module.empty() ? "The model" : fallback.module, fallback.reason,
-                                    fallback.where.empty() ? "" : " (" + fallback.where + ")", time_text(cost.time),
-                                    time_text(cost.gap))});
+  std::ranges::stable_sort(causes, std::greater(), [](const Cause& cause) { return cause.cost.time + cause.cost.gap; });
+  return causes;
+}
+
+void find_fallbacks(const Report& report, const Summary& summary, std::vector<Finding>& findings) {
+  if (summary.section->name != "replay") return;
+  const std::vector<Cause> causes = causes_of(report, summary);
+  for (size_t i = 0; i < std::min(causes.size(), kMostOfAKind); ++i) {
+    const auto& [fallback, others, cost] = causes[i];
+    const std::string place = fallback->where.empty() ? "" : fmt::format(" ({})", file_name(fallback->where));
+    const std::string subject =
+        others == 0 ? "Its" : fmt::format("So {} {} more. Their", others == 1 ? "does" : "do", others);
+    findings.push_back({"fallback", fallback->module,
+                        fmt::format("{} runs eager: {}{}. {} eager ops take {}, with {} of gaps.",
+                                    fallback->module.empty() ? "The model" : fallback->module, fallback->reason, place,
+                                    subject, time_text(cost.time), time_text(cost.gap))});
   }
-  if (fallbacks.size() > kMostOfAKind || (fallbacks.empty() && summary.fallback > kSmallPart * summary.total.time)) {
+  if (causes.size() > kMostOfAKind || (causes.empty() && summary.fallback > kSmallPart * summary.total.time)) {
     findings.push_back(
         {"fallback", "", fmt::format("In all, {} of ops run outside a replay.", time_text(summary.fallback))});
   }

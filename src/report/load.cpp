@@ -11,6 +11,7 @@
 #include "report/saved_report.h"
 #include "report/tenstorrent.h"
 #include "report/torch_trace.h"
+#include "report/words.h"
 
 namespace respool::report {
 namespace {
@@ -20,8 +21,6 @@ struct Contents {
   bool is_ours = false;
   bool is_graph = false;
 };
-
-std::string file_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
 bool starts_as_json(Source& source) {
   if (!source.more()) source.fail("the file is empty");
@@ -143,7 +142,7 @@ Report load(const std::vector<std::string>& paths, const Selection& selection) {
   }
   if (report.title.empty() || paths.size() > 1) {
     report.title.clear();
-    for (const std::string& path : paths) report.title += (report.title.empty() ? "" : ", ") + file_name(path);
+    for (const std::string& path : paths) report.title.append(report.title.empty() ? "" : ", ") += file_name(path);
   }
 
   const bool is_csv = files.empty();

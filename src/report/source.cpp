@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <zlib.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -13,10 +14,16 @@ namespace {
 
 constexpr unsigned kPiece = 256 << 10;
 
+// Compilers turn a loop of fixed length over bytes into vector code.
 int64_t count_lines(std::string_view text) {
+  constexpr size_t kBlock = 128;
   int64_t count = 0;
-  for (size_t at = text.find('\n'); at != std::string_view::npos; at = text.find('\n', at + 1)) ++count;
-  return count;
+  for (; text.size() >= kBlock; text.remove_prefix(kBlock)) {
+    uint8_t in_block = 0;
+    for (size_t i = 0; i < kBlock; ++i) in_block += text[i] == '\n';
+    count += in_block;
+  }
+  return count + std::count(text.begin(), text.end(), '\n');
 }
 
 }  // namespace

@@ -27,6 +27,8 @@ bool has_any(std::string_view text, std::initializer_list<std::string_view> part
   return std::any_of(parts.begin(), parts.end(), [&](auto part) { return text.find(part) != std::string_view::npos; });
 }
 
+std::string_view file_name(std::string_view path) { return path.substr(path.rfind('/') + 1); }
+
 size_t width_of(std::string_view text) { return std::count_if(text.begin(), text.end(), starts_character); }
 
 std::string shortened(std::string_view text, size_t width) {

@@ -11,6 +11,9 @@ std::string_view trimmed(std::string_view text);
 std::string lowered(std::string_view text);
 bool has_any(std::string_view text, std::initializer_list<std::string_view> parts);
 
+// A path without its folders.
+std::string_view file_name(std::string_view path);
+
 // In characters of UTF-8.
 size_t width_of(std::string_view text);
 std::string shortened(std::string_view text, size_t width);

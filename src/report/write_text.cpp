@@ -12,6 +12,7 @@ namespace respool::report {
 namespace {
 
 constexpr size_t kLongestOps = 10;
+constexpr size_t kMostSmallAtTop = 12;  // a model's heads and signposts are small, and worth their rows
 constexpr size_t kNameWidth = 56;
 
 std::string count_text(double count) { return fmt::format("{:.10g}", std::round(count * 10) / 10); }
@@ -77,9 +78,12 @@ class ModuleTree {
     add_row(scope == kRoot ? "(model)" : std::string(scopes_.short_name(scope)), {scope}, opens);
     if (!opens) return;
     std::vector<ScopeId> small;
-    for (const ScopeId child : children) is_large(child) ? add(child) : small.push_back(child);
-    if (small.size() == 1) add(small[0]);
-    if (small.size() > 1) add_row(fmt::format("({} more)", small.size()), small, false);
+    std::ranges::copy_if(children, std::back_inserter(small), [&](ScopeId child) { return !is_large(child); });
+    const bool folds = small.size() > (scope == kRoot ? kMostSmallAtTop : 1);
+    for (const ScopeId child : children) {
+      if (!folds || is_large(child)) add(child);
+    }
+    if (folds) add_row(fmt::format("({} more)", small.size()), small, false);
   }
 
   const Scopes& scopes_;
@@ -123,12 +127,10 @@ Table longest_table(const Report& report, const Summary& summary) {
               "lrrrrrlll"};
   for (size_t i = 0; i < std::min(summary.operators.size(), kLongestOps); ++i) {
     const Event& event = *summary.operators[i].sample;
-    const std::string_view where = *event.where;
     Table::Row row = figures_row(shortened(*event.name, 36), summary.operators[i].total, summary);
-    row.cells.insert(
-        row.cells.end(),
-        {event.sharers >= 0 ? shortened(module_text(report, event), 44) : tail_of(module_text(report, event), '.', 41),
-         shortened(*event.shapes, kNameWidth), std::string(where.substr(where.rfind('/') + 1))});
+    row.cells.insert(row.cells.end(), {event.sharers >= 0 ? shortened(module_text(report, event), 44)
+                                                          : tail_of(module_text(report, event), '.', 41),
+                                       shortened(*event.shapes, kNameWidth), std::string(file_name(*event.where))});
     table.rows.push_back(std::move(row));
   }
   return table;
