@@ -72,7 +72,7 @@ class SavedState:
             self.others.append(value)
         # Loggers, threads and queues are not the model's state.
         if (
-            type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+            str(type(value).__module__).partition(".")[0] not in sys.stdlib_module_names
             or type(value) is types.SimpleNamespace
         ):
             yield from self._save_attributes(name, value)

@@ -46,7 +46,8 @@ int64_t bytes_moved(const Kernel& kernel, const Tape& tape) {
 }
 
 void describe_kernel(Note& note, const Kernel& kernel, const Tape& tape) {
-  const std::vector<BufferId> reads = kernel.reads();
+  std::vector<BufferId> reads = kernel.reads();
+  for (const BufferId local : kernel.locals) std::erase(reads, local);
   std::vector<std::string_view> names;
   std::vector<View> inputs;
   for (const int index : kernel.ops) {

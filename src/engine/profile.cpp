@@ -92,7 +92,8 @@ void Profile::leave(size_t depth) {
 
 int32_t Profile::path_below(size_t depth) const {
   int32_t path = ScopePaths::kEmpty;
-  for (; depth < open_.size(); ++depth) path = ScopePaths::global().extend(path, open_[depth].label);
+  for (depth = std::max<size_t>(depth, 1); depth < open_.size(); ++depth)
+    path = ScopePaths::global().extend(path, open_[depth].label);
   return path;
 }
 
@@ -165,7 +166,11 @@ void Profile::Mark::open_wait(Profile& profile) {
 }
 
 void Profile::Mark::open_step(Profile& profile, const Plan& plan, size_t step, Frame& frame) {
-  if (profile.is_marking()) span_ = profile.open_span(note_of_step(plan, step, profile.open_.back().path));
+  if (profile.is_marking()) {
+    Note note = note_of_step(plan, step, profile.open_.back().path);
+    if (note.site.file < 0) note.site = profile.locate_();  // a named kernel's plan has no lines
+    span_ = profile.open_span(std::move(note));
+  }
   if (profile.duty_ != Duty::Journal || profile.inside_ops_ > 0) return;
   for (const BufferId buffer : plan.steps[step].writes(plan.tape)) {
     if (plan.tape.buffers[buffer].is_external()) profile.journal_.keep_values(frame.bytes(buffer));

@@ -21,7 +21,7 @@ void find_idleness(const Summary& summary, std::vector<Finding>& findings) {
   const Totals& total = summary.total;
   const double busy = total.time - summary.uploads + total.stall;
   const double call = summary.section->elapsed > 0 ? summary.section->elapsed : busy + total.gap - total.stall;
-  if (call - busy > kIdleShare * call) {
+  if (busy > 0 && call - busy > kIdleShare * call) {
     findings.push_back(
         {"host_bound", "",
          fmt::format("Host-bound: no op is running for {} of {}.", share_text(call - busy, call), time_text(call))});
@@ -98,11 +98,11 @@ struct Cause {
 std::vector<Cause> causes_of(const Report& report, const Summary& summary) {
   std::vector<Cause> causes;
   std::map<std::string_view, size_t> by_module;
-  std::map<std::pair<std::string, std::string_view>, size_t> by_text;
+  std::map<std::string, size_t> by_text;
   for (const Fallback& fallback : report.fallbacks) {
     // A reason names what changes by its path from the module, which ends alike for all of them.
     const std::string ending = fallback.reason.substr(fallback.reason.rfind('.') + 1);
-    const auto [place, is_new] = by_text.try_emplace({ending, fallback.where}, causes.size());
+    const auto [place, is_new] = by_text.try_emplace(ending, causes.size());
     if (is_new) causes.push_back({&fallback});
     Cause& cause = causes[by_module[fallback.module] = place->second];
     cause.others += !is_new;

@@ -139,7 +139,7 @@ function showTimeline() {
         pen.fillRect(left, AXIS + row * ROW, size, ROW - 1);
         if (size < 16) continue;
         pen.fillStyle = "#111";
-        pen.fillText(item.name.slice(0, Math.floor((size - 4) / 6.5)), left + 3, AXIS + row * ROW + 12, size - 4);
+        pen.fillText(item.name.replace("aten::", "").slice(0, Math.floor((size - 4) / 6.5)), left + 3, AXIS + row * ROW + 12, size - 4);
       }
     });
   }
@@ -191,6 +191,11 @@ function showTable() {
     const words = [name, module, row.name, row.kernel, row.shapes, row.where].join(" ").toLowerCase();
     return Object.assign(row, { section: name, module, words });
   }));
+  // The end of a path says more than its start.
+  const shorteners = {
+    where: (line) => line.split("/").pop(),
+    module: (path) => (path.length > 34 && /^\S+\.\S+$/.test(path) ? `\u2026${path.slice(-33)}` : path),
+  };
   let shown = PAGE;
 
   function fill() {
@@ -202,7 +207,7 @@ function showTable() {
     for (const row of found.slice(0, shown)) {
       const line = add(byId("rows"), "tr");
       for (const [, key, format] of columns) {
-        const text = format ? format(row[key]) : key === "where" ? row.where.split("/").pop() : row[key];
+        const text = (format ?? shorteners[key] ?? String)(row[key]);
         add(line, "td", text, format ? "number" : "").title = format ? "" : (key === "name" && row.kernel) || row[key];
       }
     }

@@ -64,6 +64,8 @@ class TenstorrentReader {
     if (type == "signpost") {
       event.kind = Event::Kind::Signpost;
     } else if (type != "tt_dnn_device") {
+      if (type != "python_fallback" && type != "tt_dnn_cpu")
+        flagged_["an unknown OP TYPE, which counts as a host op"].push_back(id);
       event.kind = Event::Kind::Host;
       event.duration = std::clamp(number("HOST DURATION [ns]").value_or(0) / 1e3, 0.0, kLongestTime);
     } else {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 #include "report/words.h"
 
@@ -31,10 +32,11 @@ double rate_of(const Chip& chip, std::string_view fidelity) {
   return found == kFidelities.end() ? 0 : chip.rates[found - kFidelities.begin()];
 }
 
+// NaN if its type is not known.
 double dram_bytes(const TenstorrentTensor& tensor) {
   if (!has_any(lowered(tensor.memory), {"dram"})) return 0;
   const size_t digits = tensor.type.find_first_of("123456789");
-  const double bits = digits == std::string_view::npos ? 32 : leading_number(tensor.type.substr(digits));
+  const double bits = digits == std::string_view::npos ? NAN : leading_number(tensor.type.substr(digits));
   return tensor.sizes[0] * tensor.sizes[1] * tensor.sizes[2] * tensor.sizes[3] * bits / 8;
 }
 
@@ -76,6 +78,7 @@ void add_cost(const TenstorrentOp& op, Event& event) {
     event.flops = 2 * op.output.sizes[2] * a[3] * window_area(op.attributes) * b[3];
     if (chip) cores = op.available_cores > 0 ? op.available_cores : chip->cores;
   }
+  if (std::isnan(event.bytes)) event.bytes = 0;
   if (event.flops > kMostWork || event.bytes > kMostWork) event.flops = event.bytes = 0;
   if (!chip) return;
   const double rate = rate_of(*chip, op.fidelity) * cores;

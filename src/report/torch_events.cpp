@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cmath>
 #include <optional>
 
 #include "report/aten_cost.h"
@@ -12,17 +13,22 @@
 namespace respool::report {
 namespace {
 
+// A tool that wrote the trace again may have made 7.0 of 7.
+std::optional<int64_t> integer_of(Json value) {
+  if (int64_t whole = 0; !value.get(whole)) return whole;
+  if (double real = 0; !value.get(real) && std::abs(real) < 1e18) return static_cast<int64_t>(real);
+  return std::nullopt;
+}
+
 int64_t integer_at(const std::optional<Json>& object, std::string_view key, int64_t otherwise) {
-  int64_t value = 0;
-  return object && !(*object)[key].get(value) ? value : otherwise;
+  Json value;
+  return object && !(*object)[key].get(value) ? integer_of(value).value_or(otherwise) : otherwise;
 }
 
 // Older versions write some ids as strings.
 int64_t id_of(Json value) {
-  int64_t number = 0;
   std::string_view text;
-  if (!value.get(number)) return number;
-  return value.get(text) ? 0 : static_cast<int64_t>(TextHash()(text));
+  return value.get(text) ? integer_of(value).value_or(0) : static_cast<int64_t>(TextHash()(text));
 }
 
 void append_bytes(std::string& key, Json value) {
@@ -52,7 +58,7 @@ std::vector<double> sizes_in(Json value) {
   simdjson::dom::array list;
   if (value.get(list)) return sizes;
   for (const Json item : list) {
-    if (int64_t size = 0; !item.get(size)) sizes.push_back(static_cast<double>(size));
+    if (const auto size = integer_of(item)) sizes.push_back(static_cast<double>(*size));
   }
   return sizes;
 }

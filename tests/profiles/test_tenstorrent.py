@@ -158,3 +158,9 @@ def test_impossible_timings_are_flagged(read_rows):
     assert (report["sections"]["all"]["device_us"], len(report["warnings"])) == (3, 3)
     assert any("impossible duration" in line and "id 3" in line for line in report["warnings"])
     assert any("impossible gap" in line and "id 4" in line for line in report["warnings"])
+
+
+def test_what_is_not_known_is_not_guessed(read_rows):
+    report = read_rows([ROWS[2] | {"INPUT_1_DATATYPE": ""}, ROWS[0] | {"OP TYPE": "tt_dnn_devise"}])
+    assert report["sections"]["all"]["bandwidth_share"] is None
+    assert "1 op has an unknown OP TYPE" in report["warnings"][0]

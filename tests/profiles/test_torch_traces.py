@@ -1,6 +1,7 @@
 """`respool report` on torch.profiler's traces."""
 
 import gzip
+import json
 import os
 import shlex
 import subprocess
@@ -45,6 +46,13 @@ def test_kernels_get_their_op_module_and_line(read, tmp_path, zipped):
     expected = {"module": "Net_0.Linear_1", "name": "aten::linear", "kernel": "gemm", "shapes": "f32[4,8] f32[30,8]"}
     assert section["operators"][0].items() >= (expected | {"where": "net.py(12): forward", "flops": 1920}).items()
     assert_adds_up(section)
+
+
+def test_whole_numbers_may_have_a_point(read, tmp_path):
+    path = eager_trace().save(tmp_path / "trace.json")
+    expected = read(path)
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    assert read(path) == expected
 
 
 def test_a_graph_takes_its_modules_from_an_eager_trace(read, tmp_path):
