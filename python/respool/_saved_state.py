@@ -1,6 +1,7 @@
 """The Python state that a call can reach, saved so that it can be put back. The engine keeps the tensors' values."""
 
 import contextlib
+import dis
 import functools
 import operator
 import random
@@ -8,7 +9,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,25 +21,34 @@ _SEQUENCES = (list, deque, set)
 _UNSET = object()
 
 
+class FoundModule(NamedTuple):
+    name: str  # of the variable, attribute or key that first led to it
+    module: nn.Module
+    is_held: bool  # by another module
+
+
 class SavedState:
     """Follows attributes, containers and closures from the roots, and the globals that the root functions name."""
 
     def __init__(self, roots: Iterable[tuple[str, object]]) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.modules: list[tuple[str, nn.Module]] = []  # each with the name that it was first found under
+        self.modules: list[FoundModule] = []
         self.others: list[object] = []
         self._undos: list[Callable[[], object]] = []
         seen: dict[int, object] = {}
-        queue = deque((name, root, True) for name, root in roots)
+        queue = deque((name, root, True, False) for name, root in roots)
         while queue:
-            name, value, is_root = queue.popleft()
+            name, value, is_root, is_held = queue.popleft()
             if id(value) in seen:
                 continue
             seen[id(value)] = value
+            if isinstance(value, nn.Module):
+                self.modules.append(FoundModule(name, value, is_held))
+                is_root, is_held = False, True
             # What a function or a method is made of is as much the caller's as it is itself.
-            is_root = is_root and callable(value) and not isinstance(value, nn.Module)
+            is_root = is_root and callable(value)
             parts = self._save(name, value, is_root)
-            queue.extend((key, part, is_root) for key, part in parts if not isinstance(part, _ATOMS))
+            queue.extend((key, part, is_root, is_held) for key, part in parts if not isinstance(part, _ATOMS))
 
     def restore(self) -> None:
         for undo in self._undos:
@@ -50,9 +60,7 @@ class SavedState:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             return  # asking for its `__dict__` would make one, which its model's guards would see
-        if isinstance(value, nn.Module):
-            self.modules.append((name, value))
-        elif isinstance(value, torch.Generator):
+        if isinstance(value, torch.Generator):
             self._undos.append(functools.partial(value.set_state, value.get_state()))
         elif isinstance(value, dict):
             saved = _items(value)
@@ -115,7 +123,7 @@ def save_generators() -> Callable[[], None]:
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)

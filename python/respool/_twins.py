@@ -10,7 +10,7 @@ from torch import nn
 from respool import _api, _budget, _entries
 from respool._entries import SLOT, AcceleratedFunction
 from respool._explain import Explanation
-from respool._saved_state import SavedState
+from respool._saved_state import FoundModule, SavedState
 
 
 class Pace(enum.IntEnum):
@@ -25,24 +25,26 @@ class Twins:
     """What is accelerated is profiled as it was accelerated. If nothing is, all is profiled as if it were."""
 
     def __init__(self, target: Callable[..., Any], found: SavedState) -> None:
-        self.models = _name_models(target, found.modules)
+        self._models, self._strays = _name_models(target, found.modules)
         self._target = target
         self._engine = _entries.engine()
         self._sessions: dict[Any, Any] = {}  # the twins, by their originals
         self._bystander = _default_session()  # for modules that are not accelerated beside some that are
         self._engine.profiling.set_pace(self._bystander, Pace.EAGER)
         self._functions = [other for other in found.others if isinstance(other, AcceleratedFunction) and other.entry]
-        self._is_plain = not self._functions and not any(_entries.entry_of(module) for _, module in found.modules)
+        self._is_plain = not self._functions and not any(_entries.entry_of(each.module) for each in found.modules)
         self.call = target
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             done: set[int] = set()
-            for model in self.models.values():
+            for model in self._models.values():
                 session = self._twin_of(_default_session()) if self._is_plain else self._bystander
                 session.budget = _budget.kept_budget(model) if self._is_plain else None
                 self._install(model, session, True, done, undo)
+            for module in self._strays.values():
+                self._install(module, self._bystander, True, done, undo)
             for function in self._functions:
                 entry: Any = function.entry
                 undo.callback(setattr, function, "entry", entry)
@@ -58,7 +60,7 @@ class Twins:
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         seen: set[nn.Module] = set()
-        for name, model in self.models.items():
+        for name, model in (self._models | self._strays).items():
             yield from model.named_modules(seen, prefix=name)
 
     def progress(self) -> tuple[int, int]:
@@ -109,15 +111,14 @@ def _default_session() -> Any:
     return _api.new_session(None, "", "eager", "exact")
 
 
-def _name_models(target: object, modules: list[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
-    """The outermost modules. One that is alone, or is the target, needs no name."""
-    models = _entries.models_in(target) or {}
-    inside = {id(part) for model in models.values() for part in model.modules()}
-    inside |= {id(child) for _, module in modules for child in module.children()}
-    for name, module in modules:
-        if id(module) in inside:
+def _name_models(target: object, found: list[FoundModule]) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """The outermost modules, of which a lone one needs no name, and those that they hold without registering them."""
+    models, strays = _entries.models_in(target) or {}, dict[str, nn.Module]()
+    known = {id(model) for model in models.values()} | {id(child) for each in found for child in each.module.children()}
+    for name, module, is_held in found:
+        if id(module) in known:
             continue
-        while name in models:
+        while name in models or name in strays:
             name += "'"
-        models[name] = module
-    return {"": next(iter(models.values()))} if len(models) == 1 else models
+        (strays if is_held else models)[name] = module
+    return {"": next(iter(models.values()))} if len(models) == 1 else models, strays

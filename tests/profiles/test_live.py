@@ -228,6 +228,17 @@ def test_a_function_names_its_models():
             assert section["fallback_us"] == 0
 
 
+def test_a_module_in_a_plain_list_has_a_row():
+    class Holder(Block):
+        def forward(self, x):
+            return self.extras[0](super().forward(x))
+
+    model = Holder(8)
+    model.extras = [nn.Linear(8, 8)]
+    for section in sections(respool.profile(model.forward, torch.randn(2, 8))).values():
+        assert {"up", "down", "extras.0"} <= set(modules(section))
+
+
 def test_generate_with_its_cache(device):
     from benchmarks import zoo
 
