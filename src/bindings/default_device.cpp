@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bindings/call_trap.h"
+#include "bindings/compiler.h"
 #include "bindings/factories.h"
 #include "bindings/python_errors.h"
 
@@ -25,7 +26,6 @@ thread_local SavedDefault::State our_default;
 // torch.compile turns itself on and off with `set_eval_frame`. It knows nothing of our default: its guards and its
 // caches would hand out a graph that was made for another. So for the length of a compiled call ours becomes torch's.
 std::optional<CallTrap> compiler_switch;
-py::handle compiler_callback;  // get_eval_frame_callback
 
 void set_our_default(SavedDefault::State state) {
   if (state.choice && !our_default.choice) {
@@ -93,11 +93,7 @@ const DeviceChoice& choice_of(const py::handle& device) {
 
 }  // namespace
 
-void find_compiler_hooks() {
-  const py::object hooks = py::module_::import("torch._C").attr("_dynamo").attr("eval_frame");
-  compiler_switch.emplace(hooks.attr("set_eval_frame"), switch_compiler);
-  compiler_callback = py::object(hooks.attr("get_eval_frame_callback")).release();
-}
+void find_compiler_hooks() { compiler_switch.emplace(compiler_hooks().attr("set_eval_frame"), switch_compiler); }
 
 PyObject* default_device() {
   return our_default.choice && !our_default.compiled_call ? our_default.choice->device.ptr() : nullptr;
@@ -107,7 +103,7 @@ SavedDefault::SavedDefault() : ours_(our_default) {}
 
 void SavedDefault::replace(const py::handle& device) const {
   const DeviceChoice* choice = device.is_none() ? nullptr : &choice_of(device);
-  const bool is_in_compiled_call = choice && !compiler_callback().is_none();
+  const bool is_in_compiled_call = choice && is_compiling();
   remember_device_mode(choice ? choice->stand_in : py::object());
   set_device_modes({});
   set_our_default({choice});

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "bindings/compiler.h"
 #include "bindings/device_audit.h"
 #include "bindings/tracer.h"
 #include "bindings/variant.h"

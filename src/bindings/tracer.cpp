@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bindings/builtin_rules.h"
+#include "bindings/compiler.h"
 #include "bindings/torch_objects.h"
 #include "engine/profile.h"
 
@@ -76,10 +77,6 @@ Site Tracer::locate() const {
   const Profile* profile = Profile::current();
   return {profile ? profile->path_below(scope_depth_) : -1, code_.members()[member].info->file,
           PyFrame_GetLineNumber(frame)};
-}
-
-bool is_compiling() {
-  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
 }
 
 void Tracer::on_call(PyFrameObject* frame) {

@@ -32,7 +32,4 @@ class Tracer final : Traps::Listener {
   Recorder recorder_;
 };
 
-// True while torch.compile evaluates Python's frames in its place.
-bool is_compiling();
-
 }  // namespace respool

@@ -189,8 +189,12 @@ def test_w6_edits_outlive_eviction(device, share, edit):
     assert_same_model(respool.restore(model), twins.plain)
 
 
+LIBRARIES = []  # torch.compile trips over the operators of one that has been freed
+
+
 def test_w6_an_operator_that_does_not_declare_its_write(device):
     library = torch.library.Library(f"budget_test_{device}", "DEF")
+    LIBRARIES.append(library)
     library.define("clear_(Tensor weight) -> ()")
 
     def clear(weight):

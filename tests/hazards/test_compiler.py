@@ -1,0 +1,52 @@
+"""respool stands aside for torch.compile, and only on the thread and for the time that that runs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import respool
+from twins import WARM_UP, Twins, assert_same
+
+
+def noise():
+    return (torch.randn(4),)
+
+
+def test_a_failed_compile_does_not_end_replay():
+    def refuse(graph, inputs):
+        raise KeyError
+
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
+        torch.compile(lambda x: x + 1, backend=refuse)(*noise())
+    Twins(lambda x: x * 2 + 1).settle(noise)
+
+
+def test_another_threads_compiled_call_does_not_end_replay():
+    inside, done = threading.Event(), threading.Event()
+
+    @torch.compile(backend=lambda graph, inputs: lambda *args: (inside.set(), done.wait(120), graph(*args))[-1])
+    def slow(x):
+        return x + 1
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(slow, torch.ones(1))
+        try:
+            assert inside.wait(120)
+            Twins(lambda x: x * 2 + 1).settle(noise)
+        finally:
+            done.set()
+        assert result.result() == 2
+
+
+def test_a_call_of_compiled_code_is_never_replayed():
+    graphs = []
+    inner = torch.compile(lambda x: x.sin() + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    inner(*noise())
+    fast = respool.accelerate(lambda x: inner(x) * 2)
+    for _ in range(WARM_UP + 2):
+        (x,) = noise()
+        assert_same(fast(x), (x.sin() + 1) * 2)
+    told = respool.explain(fast)
+    assert told.to_dict()["replayed_calls"] == 0 and "runs eager" in str(told) and graphs
