@@ -71,6 +71,7 @@ def figures_of(section: dict[str, Any], torch_us: float) -> dict[str, Any]:
     return {key: section[key] for key in kept} | {
         "attributed": 1 - section["unattributed_us"] / total,
         "shared": sum(row["device_us"] for row in section["operators"] if row["shared_by"]) / total,
+        "without_op": sum(row["device_us"] for row in section["operators"] if row["name"] == row["kernel"]) / total,
         "rows_add_up": max(abs(by_module - total), abs(by_op - total)) < 1e-4 * total,
         "torch_us": torch_us,
         "streams": len({event.get("stream") for event in section["events"]}),

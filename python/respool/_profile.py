@@ -32,8 +32,9 @@ class _Duty(enum.IntEnum):
 
     FOLLOW = 0
     JOURNAL = 1
-    MARK = 2
-    MARK_STEPS = 3
+    MARK_SCOPES = 2
+    MARK = 3
+    MARK_STEPS = 4
 
 
 def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -136,7 +137,12 @@ class _Calls:
         elapsed = statistics.median(times)
         # The first launches under the profiler take milliseconds, and starting it has emptied the CPU's caches.
         leads_in = bool(self._gpus) or self.has_peers or elapsed < _TIMING_SECONDS * 1e6
-        section = {"name": name, "elapsed_us": elapsed, **self._trace(name, _Duty.MARK, count, leads_in)}
+        section: dict[str, Any] = {"name": name, "elapsed_us": elapsed}
+        # Marking each op slows the host. Kernels can do without: one more call tells which op launches which.
+        if name == "eager" and self._gpus:
+            section |= self._trace(name, _Duty.MARK_SCOPES, count, leads_in)
+            return section | {"ops": self._trace("ops", _Duty.MARK, 1, leads_in)}
+        section |= self._trace(name, _Duty.MARK, count, leads_in)
         has_graphs = any(note["kind"] == "graph" for note in section["notes"])
         if has_graphs or (self.has_peers and name == "replay"):
             self._call(_Duty.MARK_STEPS)  # so that the allocator has the steps' memory at hand
@@ -221,7 +227,7 @@ def _torch_profiler(path: Path, on_gpu: bool) -> Iterator[None]:
 
 
 def _describe_device(device: torch.device, sections: list[dict[str, Any]]) -> dict[str, Any]:
-    notes = (note for section in sections for note in section.get("steps", section)["notes"])
+    notes = (note for section in sections for note in section.get("ops", section.get("steps", section))["notes"])
     types = {note["results"][0]["type"] for note in notes if note.get("results") and len(note["inputs"]) > 1}
     with torch.autocast(device.type, enabled=False):
         rates = [

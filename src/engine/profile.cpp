@@ -56,7 +56,7 @@ void Profile::begin(Duty duty) {
   TORCH_CHECK(!taken_.exchange(true), "respool: another profile is running");
   profile_of_thread = this;
   duty_ = duty;
-  if (duty != Duty::Follow) {
+  if (sees_ops()) {
     callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_op, after_op)
                                                .needsInputs(true)
                                                .needsOutputs(true)
@@ -68,14 +68,15 @@ void Profile::begin(Duty duty) {
 void Profile::end() {
   if (profile_of_thread != this) return;
   while (!open_.empty()) open_.pop_back();
-  if (duty_ != Duty::Follow) at::removeCallback(callback_);
+  if (sees_ops()) at::removeCallback(callback_);
   profile_of_thread = nullptr;
   taken_ = false;
 }
 
 size_t Profile::enter(int32_t label) {
   const int32_t path = label < 0 ? ScopePaths::kEmpty : ScopePaths::global().extend(open_.back().path, label);
-  open_.push_back({label, path, is_marking() ? open_span({.scopes = {path}}) : nullptr});
+  const bool marks = is_marking() || duty_ == Duty::MarkScopes;
+  open_.push_back({label, path, marks ? open_span({.scopes = {path}}) : nullptr});
   return open_.size() - 1;
 }
 

@@ -19,8 +19,9 @@ class Frame;
 class Profile {
  public:
   enum class Duty : uint8_t {
-    Follow,   // only the scopes
-    Journal,  // and keep what ops overwrite
+    Follow,      // only the scopes
+    Journal,     // and keep what ops overwrite
+    MarkScopes,  // and no ops, which costs far less
     Mark,
     MarkSteps,  // of plans that would run as graphs
   };
@@ -76,6 +77,7 @@ class Profile {
   void finish_op(const at::RecordFunction& function, RunningOp& op);
   size_t enter(int32_t label);
   Span open_span(Note note);
+  bool sees_ops() const { return duty_ == Duty::Journal || duty_ >= Duty::Mark; }
   bool is_marking() const { return duty_ >= Duty::Mark && inside_ops_ == 0; }
 
   static inline std::atomic<bool> taken_ = false;

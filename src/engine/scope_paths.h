@@ -14,7 +14,7 @@ class ScopePaths {
   struct Label {
     std::string name;
     bool is_module;
-    auto operator<=>(const Label&) const = default;
+    auto operator<=>(const Label&) const = default;  // NOLINT(modernize-use-nullptr): the 0 is the compiler's
   };
   static constexpr int32_t kEmpty = -1;
 

@@ -7,9 +7,9 @@
 
 #include "report/aten_cost.h"
 #include "report/error.h"
-#include "report/graph_kernels.h"
 #include "report/select.h"
 #include "report/torch_trace.h"
+#include "report/twins.h"
 #include "tape/add_once.h"
 
 namespace respool::report {
@@ -143,6 +143,7 @@ class Assembler {
   void add_section(Json json) {
     const std::string name(text_at(json, "name"));
     MarkedSection marked = read_section(json, name);
+    if (Json twin; !json["ops"].get(twin)) describe_kernels(marked.section, read_section(twin, name).section);
     if (Json twin; !json["steps"].get(twin)) {
       MarkedSection steps = read_section(twin, name);
       const double matched = attribute_graph_kernels(report_, marked, steps);

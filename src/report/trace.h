@@ -20,7 +20,7 @@ class Name {
   Name() = default;
   std::string_view operator*() const { return text_ ? std::string_view(*text_) : std::string_view(); }
   bool empty() const { return text_ == nullptr; }
-  auto operator<=>(const Name&) const = default;
+  auto operator<=>(const Name&) const = default;  // NOLINT(modernize-use-nullptr): the 0 is the compiler's
 
  private:
   friend class Names;

@@ -100,6 +100,27 @@ def test_the_steps_stand_in_for_a_graph_that_does_not_match(tmp_path, kernels):
     assert "the replay shows the steps" in report.to_dict()["warnings"][0]
 
 
+def test_eager_kernels_take_their_ops_from_a_call_that_marks_them(tmp_path):
+    ops, timed = MarkedTrace(), MarkedTrace()
+    with ops.mark():
+        for scope, name in [(Q, "aten::mul"), (Q, "aten::add"), (K, "aten::sub"), (MLP, "aten::sort")]:
+            with ops.mark("scope", scope), ops.mark("op", scope, name=name):
+                ops.kernel("elementwise", 1)
+    for _ in range(2):
+        with timed.mark():
+            for scope, time in [(Q, 2), (Q, 3), (K, 4), (MLP, 5), (MLP, 6)]:
+                with timed.mark("scope", scope):
+                    timed.kernel("elementwise", time)
+    section = timed.section(tmp_path / "eager.json", name="eager", calls=2, ops=ops.section(tmp_path / "ops.json"))
+    found = sections(assemble(tmp_path, section))["eager"]["operators"]
+    assert [(op["module"], op["name"], op["device_us"]) for op in found] == [
+        ("mlp", "elementwise", 11),
+        ("attention.k", "aten::sub", 4),
+        ("attention.q", "aten::add", 3),
+        ("attention.q", "aten::mul", 2),
+    ]
+
+
 def test_uploads_stalls_and_kernels_outside_the_dispatcher(tmp_path):
     trace = MarkedTrace()
     with trace.mark():

@@ -2,6 +2,7 @@
 
 #include "report/trace.h"
 
+// Kernels that were timed with few marks learn what they are from a twin run with all of them.
 namespace respool::report {
 
 // What a profile's mark stands for in a plan: one step, or the launch of a CUDA graph that holds several.
@@ -25,5 +26,9 @@ struct MarkedSection {
 // those. Unlike twins that the graph lets change places are shared, and a kernel without a twin stays unattributed.
 // Returns the share of the graphs' time that found a twin.
 double attribute_graph_kernels(Report& report, MarkedSection& replay, const MarkedSection& steps);
+
+// For a section whose kernels have only their modules. Each takes its op from its twin in `ops`, which is one such
+// call with every op marked. A kernel without a twin keeps its module.
+void describe_kernels(Section& section, const Section& ops);
 
 }  // namespace respool::report

@@ -1,4 +1,4 @@
-#include "report/graph_kernels.h"
+#include "report/twins.h"
 
 #include <algorithm>
 #include <span>
@@ -92,6 +92,14 @@ void share_unordered(Report& report, std::vector<Twin>& twins, const StepOrder& 
   }
 }
 
+void take_over(Event& kernel, Event twin) {
+  std::tie(twin.id, twin.mark, twin.stream, twin.kernel, twin.grid) =
+      std::tie(kernel.id, kernel.mark, kernel.stream, kernel.kernel, kernel.grid);
+  std::tie(twin.start, twin.duration, twin.gap, twin.stall) =
+      std::tie(kernel.start, kernel.duration, kernel.gap, kernel.stall);
+  kernel = twin;
+}
+
 class Matcher {
  public:
   Matcher(Report& report, const MarkedSection& steps) : report_(report) {
@@ -140,20 +148,30 @@ class Matcher {
     return twins;
   }
 
-  static void take_over(Event& kernel, Event twin) {
-    std::tie(twin.id, twin.mark, twin.stream, twin.kernel, twin.grid) =
-        std::tie(kernel.id, kernel.mark, kernel.stream, kernel.kernel, kernel.grid);
-    std::tie(twin.start, twin.duration, twin.gap, twin.stall) =
-        std::tie(kernel.start, kernel.duration, kernel.gap, kernel.stall);
-    kernel = twin;
-  }
-
   Report& report_;
   std::map<std::pair<int, int>, std::vector<const Event*>> by_step_;
   std::map<std::tuple<int, int, size_t>, Twins> twins_;  // by graph
 };
 
 }  // namespace
+
+void describe_kernels(Section& section, const Section& ops) {
+  struct Group {
+    std::vector<const Event*> twins;
+    std::vector<Event*> kernels;
+  };
+  std::map<std::tuple<ScopeId, Name, Name, uint32_t>, Group> groups;
+  const auto group_of = [&](const Event& e) -> Group& { return groups[{e.scope, e.kernel, e.grid, e.launch}]; };
+  for (const Event& event : ops.events) group_of(event).twins.push_back(&event);
+  for (Event& event : section.events) {
+    if (event.kind == Event::Kind::Device) group_of(event).kernels.push_back(&event);
+  }
+  for (const auto& entry : groups) {
+    const auto& [twins, kernels] = entry.second;
+    if (std::ssize(kernels) != std::ssize(twins) * section.calls) continue;
+    for (size_t i = 0; i < kernels.size(); ++i) take_over(*kernels[i], *twins[i % twins.size()]);
+  }
+}
 
 double attribute_graph_kernels(Report& report, MarkedSection& replay, const MarkedSection& steps) {
   std::map<int32_t, std::vector<Event*>> launches;
