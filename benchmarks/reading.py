@@ -1,6 +1,7 @@
 """Reading large files: a synthetic torch.profiler trace beside Python's json.load, and a CSV beside its tenfold.
 
-Each reader runs in a process of its own. json.load needs over five times the trace's size in memory.
+Each reader runs on one thread in a process of its own, whose CPU time is taken, so other work disturbs it little.
+json.load needs over five times the trace's size in memory.
 """
 
 import argparse
@@ -8,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 LEAST_SPEED_UP = 5
@@ -69,15 +69,14 @@ def write_csv(path: Path, rows: int) -> None:
 
 
 def run(code: str, path: Path) -> tuple[float, int, str]:
-    """Seconds, peak bytes of memory and output of a Python process."""
-    start = time.perf_counter()
+    """CPU seconds, peak bytes of memory and output of a Python process."""
     with subprocess.Popen([sys.executable, "-c", code, path], stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
         raise SystemExit(f"reading {path} failed with status {status}; if memory ran out, lower --megabytes")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024, output
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, output
 
 
 def with_respool(path: Path) -> tuple[float, int, str]:
