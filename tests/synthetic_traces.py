@@ -63,6 +63,21 @@ class CudaTrace:
         return path
 
 
+class MarkedTrace(CudaTrace):
+    def __init__(self):
+        super().__init__()
+        self.notes = []
+
+    @contextlib.contextmanager
+    def mark(self, kind="scope", scope=0, **note):
+        self.notes.append({"kind": kind, "scopes": [scope], **note})
+        with self.span(f"respool#{len(self.notes) - 1}"):
+            yield
+
+    def section(self, path, **more):
+        return {"trace": self.save(path).name, "notes": self.notes, **more}
+
+
 TENSTORRENT_COLUMNS = [
     "OP CODE", "OP TYPE", "DEVICE ID", "DEVICE ARCH", "ATTRIBUTES", "MATH FIDELITY", "CORE COUNT", "HOST START TS",
     "HOST DURATION [ns]", "OP TO OP LATENCY [ns]", "DEVICE KERNEL DURATION [ns]", "METAL TRACE REPLAY SESSION ID",

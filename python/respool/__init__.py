@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from respool._devices import default_device, keep_default_device
     from respool._explain import Explanation
     from respool._holders import take
+    from respool._inspect import Inspection, inspect_compile
     from respool._memory import clear_memory
     from respool._meta import meta_init, to_meta
     from respool._profile import Profiler, profile
@@ -25,6 +26,7 @@ __all__ = [
     "Explanation",
     "FactorySite",
     "FallbackError",
+    "Inspection",
     "Profiler",
     "Report",
     "accelerate",
@@ -33,6 +35,7 @@ __all__ = [
     "clear_memory",
     "default_device",
     "explain",
+    "inspect_compile",
     "keep_default_device",
     "kernels",
     "label",
@@ -53,12 +56,14 @@ _HOMES = {
     "DeviceAudit": "_audit",
     "Explanation": "_explain",
     "FactorySite": "_audit",
+    "Inspection": "_inspect",
     "Profiler": "_profile",
     "Report": "_reports",
     "audit_default_device": "_audit",
     "check_meta": "_weights",
     "clear_memory": "_memory",
     "default_device": "_devices",
+    "inspect_compile": "_inspect",
     "keep_default_device": "_devices",
     "label": "_signposts",
     "load_weights": "_weights",

@@ -2,8 +2,10 @@
 
 import os
 import re
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from respool._sizes import show
@@ -46,7 +48,9 @@ class Explanation:
         regions: list[tuple[str, bool, Description]],
         problem: str | None,
         budgets: Sequence[Description] = (),
+        target: object = None,
     ) -> None:
+        self._target = weakref.ref(target) if regions and target is not None else None  # its plans die with it
         self._budgets = budgets
         self._title = title
         self._problem = problem
@@ -86,6 +90,18 @@ class Explanation:
             ],
             "memory": self._memory(),
         }  # fmt: skip
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes each plan that the model has now: its tape, what each pass left of it, and its kernels' sources.
+
+        Returns the folder, or the `run-N` inside it that was used so as not to replace a file of yours.
+        """
+        from respool import _explain_files
+
+        target = self._target() if self._target else None
+        if self._target and target is None:
+            raise RuntimeError(f"respool: {self._title} has been deleted, and its plans with it")
+        return _explain_files.save(target, str(self), Path(folder))
 
     def _memory(self) -> dict[str, int]:
         if self._budgets:

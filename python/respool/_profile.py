@@ -16,6 +16,7 @@ import torch
 
 from respool import _entries, _peaks, _reports, _signposts
 from respool._measure import device_name
+from respool._profile_compiled import CompiledCalls
 from respool._reports import Report
 from respool._saved_state import SavedState, save_generators
 from respool._twins import Pace, Twins
@@ -84,6 +85,7 @@ class Profiler:
                 "sections": sections,
                 **_describe_device(calls.device, sections),
             }
+            calls.compiled.attribute(index)
         path = folder / "capture.json"
         path.write_text(json.dumps(index, ensure_ascii=False), encoding="utf-8", errors="replace")
         return path
@@ -101,6 +103,7 @@ class _Calls:
         self._gpus: list[torch.device] = []
         self.engine = _entries.engine().profiling.Profile()
         self.twins = Twins(model, self._original)
+        self.compiled = CompiledCalls()
         self.device = torch.device("cpu")
         self.warnings: list[str] = []
         # Ranks must make the same number of calls, whatever their times and verdicts, or a collective would hang.
@@ -114,7 +117,7 @@ class _Calls:
             self.engine.keep_layout(tensor)
         try:
             _signposts.listener = _entries.engine().profiling
-            with self.twins.installed():
+            with self.twins.installed(), self.compiled.held_back(self.twins):
                 self._settle()
                 yield
         finally:
@@ -122,6 +125,8 @@ class _Calls:
             self._original.restore()
 
     def warm_up(self) -> None:
+        if self.compiled.is_used:
+            return self.compiled.warm_up(lambda: self._call(_Duty.FOLLOW))
         self.twins.set_pace(Pace.WARMING)
         progress = None
         for _ in range(_MOST_WARM_UP_CALLS):
@@ -143,7 +148,7 @@ class _Calls:
             section |= self._trace(name, _Duty.MARK_SCOPES, count, leads_in)
             return section | {"ops": self._trace("ops", _Duty.MARK, 1, leads_in)}
         section |= self._trace(name, _Duty.MARK, count, leads_in)
-        has_graphs = any(note["kind"] == "graph" for note in section["notes"])
+        has_graphs = self.compiled.is_captured or any(note["kind"] == "graph" for note in section["notes"])
         if has_graphs or (self.has_peers and name == "replay"):
             self._call(_Duty.MARK_STEPS)  # so that the allocator has the steps' memory at hand
             self.engine.take_notes()
@@ -189,6 +194,7 @@ class _Calls:
 
         try:
             self._synchronize()
+            self.compiled.begin_call(duty >= _Duty.MARK, duty == _Duty.MARK_STEPS)
             self.engine.call(timed, duty)
         finally:
             self.engine.undo()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from respool import _reports
+from respool import _inspect_command, _reports
 
 _OUTPUTS = {
     "json": "the report as JSON, which `respool report` and `respool diff` read",
@@ -21,10 +21,13 @@ _OUTPUTS = {
 
 
 def add_commands(commands: Any, output_path: Callable[[str], Path]) -> None:
-    report = commands.add_parser("report", help="show a respool report, a torch.profiler trace or a Tenstorrent CSV")
+    report = commands.add_parser(
+        "report", help="show a respool report, a torch.profiler trace, a Tenstorrent CSV or a TORCH_TRACE log"
+    )
     report.add_argument("files", nargs="+", metavar="FILE", help="plain or gzipped")
     for kind, description in _OUTPUTS.items():
         report.add_argument(f"--{kind}", type=output_path, metavar="OUT", help=f"write {description}")
+    report.add_argument("--folder", type=Path, metavar="DIR", help="write a TORCH_TRACE log's graphs, code and index")
     _add_selection(report)
     report.add_argument("--print-signposts", action="store_true", help="list the signposts too")
     report.add_argument(
@@ -114,6 +117,11 @@ def _report(args: argparse.Namespace) -> bool:
         if os.path.realpath(path) in taken:
             args.parser.error(f"--{kind} {path} would overwrite an input or another output")
         taken.add(os.path.realpath(path))
+    if logs := _inspect_command.logs_in(args.files):
+        _show(_inspect_command.report(args, logs, outputs))
+        return True
+    if args.folder:
+        args.parser.error("--folder is for a log of torch.compile")
     report = _read(args, args.files, _reports.Layout(args.min_percentage, args.group_by, args.print_signposts))
     for kind, path in outputs.items():
         try:

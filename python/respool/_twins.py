@@ -32,7 +32,7 @@ class Twins:
         self._bystander = _default_session()  # for modules that are not accelerated beside some that are
         self._engine.profiling.set_pace(self._bystander, Pace.EAGER)
         self._functions = [other for other in found.others if isinstance(other, AcceleratedFunction) and other.entry]
-        self._is_plain = not self._functions and not any(_entries.entry_of(each.module) for each in found.modules)
+        self.is_plain = not self._functions and not any(_entries.entry_of(each.module) for each in found.modules)
         self.call = target
 
     @contextlib.contextmanager
@@ -40,8 +40,8 @@ class Twins:
         with contextlib.ExitStack() as undo:
             done: set[int] = set()
             for model in self._models.values():
-                session = self._twin_of(_default_session()) if self._is_plain else self._bystander
-                session.budget = _budget.kept_budget(model) if self._is_plain else None
+                session = self._twin_of(_default_session()) if self.is_plain else self._bystander
+                session.budget = _budget.kept_budget(model) if self.is_plain else None
                 self._install(model, session, True, done, undo)
             for module in self._strays.values():
                 self._install(module, self._bystander, True, done, undo)
@@ -49,7 +49,7 @@ class Twins:
                 entry: Any = function.entry
                 undo.callback(setattr, function, "entry", entry)
                 function.entry = self._engine.Entry(function.__wrapped__, self._twin_of(entry.session), True, None)
-            if self._is_plain and _entries.models_in(self._target) is None and not self._is_method_of_model():
+            if self.is_plain and _entries.models_in(self._target) is None and not self._is_method_of_model():
                 self.call = AcceleratedFunction(self._target, self._twin_of(_default_session()))
                 self._functions.append(self.call)
             yield
@@ -61,7 +61,8 @@ class Twins:
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         seen: set[nn.Module] = set()
         for name, model in (self._models | self._strays).items():
-            yield from model.named_modules(seen, prefix=name)
+            for path, module in model.named_modules(seen, prefix=name):
+                yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module  # torch.compile's
 
     def progress(self) -> tuple[int, int]:
         """It stays the same over a call once warm-up is over."""

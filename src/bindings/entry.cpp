@@ -122,6 +122,10 @@ PyObject* describe(PyObject* self, PyObject*) {
   return from_python([&] { return entry_of(self).region->describe(); });
 }
 
+PyObject* list_plans(PyObject* self, PyObject*) {
+  return from_python([&] { return entry_of(self).region->list_plans(); });
+}
+
 PyObject* would_replay(PyObject* self, PyObject* args, PyObject* kwargs) {
   return from_python([&] {
     const Entry& entry = entry_of(self);
@@ -158,6 +162,7 @@ PyObject* get_is_root(PyObject* self, void*) { return PyBool_FromLong(entry_of(s
 
 void add_entry_type(py::module_& module) {
   static PyMethodDef methods[] = {{"describe", describe, METH_NOARGS, nullptr},
+                                  {"list_plans", list_plans, METH_NOARGS, nullptr},
                                   {"would_replay", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(would_replay)),
                                    METH_VARARGS | METH_KEYWORDS, nullptr},
                                   {"__reduce__", reduce, METH_NOARGS, nullptr},

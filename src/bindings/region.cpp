@@ -373,6 +373,13 @@ int Region::traverse(visitproc visit, void* arg) const {
   return 0;
 }
 
+py::list Region::list_plans() const {
+  py::list plans;
+  // A copy, since Python code can run meanwhile.
+  for (const std::shared_ptr<Variant>& variant : std::vector(variants_)) plans.append(variant->list_plan());
+  return plans;
+}
+
 py::dict Region::describe() const {
   py::list plans;
   for (const std::shared_ptr<Variant>& variant : variants_) plans.append(variant->describe());

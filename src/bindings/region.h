@@ -28,6 +28,7 @@ class Region {
   static bool is_in_call();
 
   py::dict describe() const;
+  py::list list_plans() const;
   // Lists, for the garbage collector, the references that could lead back to the model.
   int traverse(visitproc visit, void* arg) const;
   const std::shared_ptr<Session>& session() const { return session_; }

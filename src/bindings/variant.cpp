@@ -254,6 +254,15 @@ int Variant::traverse(visitproc visit, void* arg) const {
   return template_.traverse(visit, arg);
 }
 
+py::list Variant::list_plan() const {
+  py::list files;
+  for (const ListedFile& file : replayer_->program().list([](Site site) { return respool::describe(site); })) {
+    files.append(
+        py::make_tuple(file.name, owned(PyUnicode_DecodeUTF8(file.text.data(), std::ssize(file.text), "replace"))));
+  }
+  return files;
+}
+
 py::dict Variant::describe() const {
   const Program& program = replayer_->program();
   const Plan& plan = program.plan();

@@ -50,6 +50,8 @@ class Variant {
   int64_t op_count() const { return op_count_; }
   int traverse(visitproc visit, void* arg) const;
   py::dict describe() const;
+  // Pairs of a file's name and its text.
+  py::list list_plan() const;
 
  private:
   std::vector<int64_t> relation_to_state(const CallKey& key) const;

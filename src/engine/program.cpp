@@ -7,6 +7,7 @@
 
 #include "engine/convolutions.h"
 #include "engine/lowering.h"
+#include "engine/op_text.h"
 #include "engine/paged_storage.h"
 #include "engine/profile.h"
 #include "engine/tensors.h"
@@ -20,30 +21,34 @@ std::string summary_of(const std::exception& error) {
 }
 
 Program::Program(Recording recording, PlanOptions options, std::string not_to_fuse)
-    : recording_(std::move(recording)), fusion_problem_(std::move(not_to_fuse)) {
+    : recording_(std::move(recording)), options_(std::move(options)), fusion_problem_(std::move(not_to_fuse)) {
   const ReplayScope scope;
   // Checking a convolution's other spelling takes several times its memory, which a budget does not allow for.
   const bool has_budget = std::ranges::any_of(recording_.sources, [](const Source& s) { return !!paged_weight(s); });
-  const auto spell_and_lower = [&](Tape& tape) {
+  const auto spell_and_lower = [has_budget](Tape& tape) {
     if (!has_budget) convolve_channels_last(tape);
     return lower(tape);
   };
   try {
-    if (fusion_problem_.empty()) options.lower = spell_and_lower;
-    compile(options);
+    if (fusion_problem_.empty()) options_.lower = spell_and_lower;
+    compile();
   } catch (const cuda::Error& error) {
     fusion_problem_ = summary_of(error);
-    options.lower = nullptr;
-    compile(options);
+    options_.lower = nullptr;
+    compile();
   }
-  recording_.tape = {};
   run_prologue();
   find_effects();
   find_paged_weights();
 }
 
-void Program::compile(const PlanOptions& options) {
-  plan_ = make_plan(recording_.tape, options);
+std::vector<ListedFile> Program::list(const std::function<std::string(Site)>& where) const {
+  const ReplayScope scope;
+  return list_passes(recording_.tape, options_, plan_, {arguments_text, where});
+}
+
+void Program::compile() {
+  plan_ = make_plan(recording_.tape, options_);
   std::vector<const Kernel*> kernels;
   kernel_of_.clear();
   for (const Step& step : plan_.steps) {

@@ -5,6 +5,7 @@
 #include "engine/autocast.h"
 #include "engine/checkpoint.h"
 #include "engine/launch.h"
+#include "plan/listing.h"
 #include "plan/plan.h"
 
 namespace respool {
@@ -59,6 +60,9 @@ class Program {
   // Saves all the state that a run changes.
   Checkpoint checkpoint(Frame& frame) const { return {frame, changed_, recording_.generators}; }
 
+  // Its tape, what each pass makes of that, and its kernels. It plans again.
+  std::vector<ListedFile> list(const std::function<std::string(Site)>& where) const;
+
   const Plan& plan() const { return plan_; }
   const std::vector<View>& outputs() const { return recording_.outputs; }
   const std::vector<Source>& sources() const { return recording_.sources; }
@@ -69,13 +73,14 @@ class Program {
   const std::string& fusion_problem() const { return fusion_problem_; }
 
  private:
-  void compile(const PlanOptions& options);
+  void compile();
   void run_prologue();
   void find_effects();
   void find_paged_weights();
   bool launch_step(size_t step, Frame& frame) const;
 
-  Recording recording_;  // without its tape, which is in the plan
+  Recording recording_;  // its tape is kept only for `list`
+  PlanOptions options_;
   Plan plan_;
   std::vector<ReadyKernel> kernels_;
   std::vector<int> kernel_of_;                // by step

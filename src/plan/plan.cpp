@@ -20,11 +20,15 @@ int lanes_used(const Schedule& slots) {
 
 Plan make_plan(Tape tape, const PlanOptions& options) {
   Plan plan;
-  if (options.remove_dead_ops) remove_dead_ops(tape);
-  if (options.merge_repeated_ops) merge_repeated_ops(tape);
-  if (options.fold_constants) plan.prologue = fold_constants(tape);
-  plan.steps = fuse(tape, options.lower ? options.lower(tape) : Lowerings(tape.ops.size()));
-  if (options.overwrite_dead_inputs) overwrite_dead_inputs(tape, plan.steps);
+  const auto run = [&](std::string_view name, bool is_on, const auto& pass) {
+    if (is_on) pass();
+    if (is_on && options.after_pass) options.after_pass(name, tape, plan);
+  };
+  run("remove_dead_ops", options.remove_dead_ops, [&] { remove_dead_ops(tape); });
+  run("merge_repeated_ops", options.merge_repeated_ops, [&] { merge_repeated_ops(tape); });
+  run("fold_constants", options.fold_constants, [&] { plan.prologue = fold_constants(tape); });
+  run("fuse", true, [&] { plan.steps = fuse(tape, options.lower ? options.lower(tape) : Lowerings(tape.ops.size())); });
+  run("overwrite_dead_inputs", options.overwrite_dead_inputs, [&] { overwrite_dead_inputs(tape, plan.steps); });
   mark_host_steps(tape, plan.steps);
   plan.tape = std::move(tape);
   reschedule(plan, options.lanes);

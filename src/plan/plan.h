@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "kernels/kernel.h"
@@ -36,6 +37,8 @@ int lanes_used(const Schedule& slots);
 // or a norm. They run in order.
 using Lowerings = std::vector<std::vector<Kernel>>;
 
+struct Plan;
+
 struct PlanOptions {
   bool remove_dead_ops = true;
   bool merge_repeated_ops = true;
@@ -43,6 +46,8 @@ struct PlanOptions {
   bool overwrite_dead_inputs = true;
   std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
   int lanes = kLanes;
+  // For listings. It gets the passes that come before scheduling, and a plan that does not hold its tape yet.
+  std::function<void(std::string_view pass, const Tape&, const Plan&)> after_pass;
 };
 
 struct Plan {

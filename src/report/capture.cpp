@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "report/aten_cost.h"
+#include "report/compile_profile.h"
 #include "report/error.h"
 #include "report/select.h"
 #include "report/torch_trace.h"
@@ -98,7 +99,8 @@ class Assembler {
     const std::string_view kind = text_at(note, "kind");
     Event event{.fallback = in_replay && kind == "op",
                 .name = report_.names(text_at(note, "name")),
-                .where = report_.names(text_at(note, "where"))};
+                .where = report_.names(text_at(note, "where")),
+                .code = report_.names(text_at(note, "code"))};
     add_work(event, note);
     std::vector<ScopeId> scopes;
     for_each_at(note, "scopes",
@@ -132,6 +134,7 @@ class Assembler {
     section.elapsed = number_at(json, "elapsed_us");
     section.profiled = number_at(json, "profiled_us");
     section.dropped += std::max<int64_t>(std::ssize(marked.marks) - trace.marks_seen(), 0);
+    drop_unknown_scopes(section, json);
     drop_gaps_between_calls(section, trace.outermost_marks());
     if (expects_kernels_ && !trace.has_kernels()) {
       add_once(report_.warnings, std::string("torch's profiler saw no kernel, so the times are the host's. Nsight and "
@@ -148,6 +151,9 @@ class Assembler {
       MarkedSection steps = read_section(twin, name);
       const double matched = attribute_graph_kernels(report_, marked, steps);
       if (matched < kEnoughMatched) stand_in(marked.section, std::move(steps.section), matched);
+    }
+    if (Json twin; !json["ungraphed"].get(twin)) {
+      attribute_captured_kernels(marked.section, json, read_section(twin, name).section, twin);
     }
     report_.sections.push_back(std::move(marked.section));
   }

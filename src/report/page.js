@@ -177,6 +177,12 @@ function showTimeline() {
   choose(0);
 }
 
+function linkToCode(cell, code) {
+  const link = Object.assign(document.createElement("a"), { textContent: cell.textContent, title: code });
+  link.href = "file:///" + code.replace(/^\/+|:\d+$/g, "").split("/").map(encodeURIComponent).join("/");
+  cell.replaceChildren(link);
+}
+
 function showTable() {
   const PAGE = 100;
   const columns = [
@@ -209,6 +215,7 @@ function showTable() {
       for (const [, key, format] of columns) {
         const text = (format ?? shorteners[key] ?? String)(row[key]);
         add(line, "td", text, format ? "number" : "").title = format ? "" : (key === "name" && row.kernel) || row[key];
+        if (key === "name" && row.code) linkToCode(line.lastChild, row.code);
       }
     }
   }

@@ -99,6 +99,7 @@ Event SavedReport::read_event(Json json) {
           .shapes = name("shapes"),
           .memory = name("memory"),
           .where = name("where"),
+          .code = name("code"),
           .start = amount("start_us"),
           .duration = amount("duration_us"),
           .gap = amount("gap_us"),

@@ -103,6 +103,7 @@ struct Event {
   Name shapes;
   Name memory;  // where its first input lives
   Name where;
+  Name code;  // the file and line of a kernel that torch.compile generated
   double start = 0;
   double duration = 0;
   double gap = 0;    // for which the device was idle before it

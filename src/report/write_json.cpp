@@ -35,6 +35,7 @@ void put_operator(JsonWriter& json, const Report& report, const OperatorRow& row
   json.text("kernel", *event.kernel);
   json.text("shapes", *event.shapes);
   json.text("where", *event.where);
+  json.text_if_any("code", *event.code);
   json.literal("fallback", event.fallback ? "true" : "false");
   put_totals(json, row.total);
   json.open("shared_by", '[');
@@ -63,6 +64,7 @@ void put_event(JsonWriter& json, const Report& report, const Event& event) {
   json.text_if_any("shapes", *event.shapes);
   json.text_if_any("memory", *event.memory);
   json.text_if_any("where", *event.where);
+  json.text_if_any("code", *event.code);
   json.number_if_any("flops", event.flops);
   json.number_if_any("bytes", event.bytes);
   json.number_if_any("compute_floor_us", event.compute_floor);

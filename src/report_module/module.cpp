@@ -3,9 +3,14 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <concepts>
 #include <memory>
 
 #include "report/capture.h"
+#include "report/compile_log.h"
+#include "report/compile_records.h"
+#include "report/compile_text.h"
+#include "report/compile_writers.h"
 #include "report/diff.h"
 #include "report/error.h"
 #include "report/load.h"
@@ -27,6 +32,16 @@ PyObject* to_python(Report report) {
   return PyCapsule_New(new Report(std::move(report)), kCapsule, [](PyObject* capsule) { delete report_in(capsule); });
 }
 
+constexpr const char* kCompilesCapsule = "respool._report.Compiles";
+const Compiles* compiles_in(PyObject* capsule) {
+  return static_cast<Compiles*>(PyCapsule_GetPointer(capsule, kCompilesCapsule));
+}
+PyObject* to_python(Compiles compiles) {
+  return PyCapsule_New(new Compiles(std::move(compiles)), kCompilesCapsule,
+                       [](PyObject* capsule) { delete compiles_in(capsule); });
+}
+PyObject* to_python(std::same_as<bool> auto flag) { return PyBool_FromLong(flag); }
+
 template <typename Body>
 PyObject* without_gil(Body&& body) {
   try {
@@ -46,6 +61,15 @@ PyObject* without_gil(Body&& body) {
   return nullptr;
 }
 
+bool take_paths(PyObject* list, std::vector<std::string>& paths) {
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    const char* path = nullptr;
+    if (!PyArg_Parse(PyList_GetItem(list, i), "y", &path)) return false;
+    paths.emplace_back(path);
+  }
+  return true;
+}
+
 PyObject* load_files(PyObject*, PyObject* args) {
   PyObject* list = nullptr;
   const char* start = nullptr;
@@ -56,11 +80,7 @@ PyObject* load_files(PyObject*, PyObject* args) {
     return nullptr;
   }
   std::vector<std::string> paths;
-  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
-    const char* path = nullptr;
-    if (!PyArg_Parse(PyList_GetItem(list, i), "y", &path)) return nullptr;
-    paths.emplace_back(path);
-  }
+  if (!take_paths(list, paths)) return nullptr;
   return without_gil([&] {
     return load(paths, {start, end, ignore != 0, tracing != 0, merge != 0, host != 0, first, last, depth});
   });
@@ -105,6 +125,55 @@ PyObject* diff(PyObject*, PyObject* args) {
       [&] { return compare(*before, *after, limit < 0 ? std::nullopt : std::optional(limit), min_percentage); });
 }
 
+PyObject* is_compile_log(PyObject*, PyObject* args) {
+  const char* path = nullptr;
+  if (!PyArg_ParseTuple(args, "y", &path)) return nullptr;
+  return without_gil([&] {
+    Source source(path);
+    return starts_as_compile_log(source);
+  });
+}
+
+// The warnings are one to a line.
+PyObject* read_logs(PyObject*, PyObject* args) {
+  PyObject* list = nullptr;
+  const char* warnings = nullptr;
+  std::vector<std::string> paths;
+  if (!PyArg_ParseTuple(args, "O!y", &PyList_Type, &list, &warnings) || !take_paths(list, paths)) return nullptr;
+  return without_gil([&] {
+    Compiles compiles = read_compile_logs(paths);
+    for (const std::string_view warning : lines_of(warnings)) compiles.warnings.emplace_back(warning);
+    return compiles;
+  });
+}
+
+PyObject* render_compiles(PyObject*, PyObject* args) {
+  PyObject* capsule = nullptr;
+  const char* name = nullptr;
+  const Compiles* compiles = PyArg_ParseTuple(args, "Os", &capsule, &name) ? compiles_in(capsule) : nullptr;
+  if (!compiles) return nullptr;
+  return without_gil([&] {
+    const std::string_view format = name;
+    if (format == "json") return compiles_as_json(*compiles);
+    return format == "html" ? compiles_as_html(*compiles, false) : compiles_as_text(*compiles, format == "md");
+  });
+}
+
+PyObject* write_folder(PyObject*, PyObject* args) {
+  PyObject* capsule = nullptr;
+  const char* folder = nullptr;
+  const Compiles* compiles = PyArg_ParseTuple(args, "Oy", &capsule, &folder) ? compiles_in(capsule) : nullptr;
+  return compiles ? without_gil([&] { return write_compiles(*compiles, folder); }) : nullptr;
+}
+
+PyObject* find_launches(PyObject*, PyObject* args) {
+  const char* source = nullptr;
+  const char* nodes = nullptr;
+  const char* lowering = nullptr;
+  if (!PyArg_ParseTuple(args, "sss", &source, &nodes, &lowering)) return nullptr;
+  return without_gil([&] { return launches_as_json(source, nodes, lowering); });
+}
+
 }  // namespace
 }  // namespace respool::report
 
@@ -114,6 +183,11 @@ PyMODINIT_FUNC PyInit__report() {
                                   {"assemble", assemble_capture, METH_VARARGS, nullptr},
                                   {"render", render, METH_VARARGS, nullptr},
                                   {"diff", diff, METH_VARARGS, nullptr},
+                                  {"is_compile_log", is_compile_log, METH_VARARGS, nullptr},
+                                  {"read_compile_logs", read_logs, METH_VARARGS, nullptr},
+                                  {"render_compiles", render_compiles, METH_VARARGS, nullptr},
+                                  {"write_compiles", write_folder, METH_VARARGS, nullptr},
+                                  {"find_launches", find_launches, METH_VARARGS, nullptr},
                                   {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "respool._report", nullptr, -1, methods};
   PyObject* module = PyModule_Create(&definition);

@@ -7,6 +7,9 @@
 #include <fstream>
 
 #include "cpp/scratch_folder.h"
+#include "report/compile_log.h"
+#include "report/compile_records.h"
+#include "report/compile_writers.h"
 #include "report/diff.h"
 #include "report/error.h"
 #include "report/load.h"
@@ -29,6 +32,14 @@ void check(const Report& report) {
   require(!write_html(report).empty() && !compare(report, report, 0, 0).text.empty());
 }
 
+void check(const Compiles& compiles) {
+  simdjson::dom::parser parser;
+  const simdjson::error_code error = parser.parse(compiles_as_json(compiles)).error();
+  require(!error || error == simdjson::UTF8_ERROR);
+  require(compiles_as_timeline(compiles).empty() == compiles.events.empty());
+  require(!compiles_as_text(compiles, false).empty() && !compiles_as_html(compiles, true).empty());
+}
+
 }  // namespace
 }  // namespace respool::report
 
@@ -39,7 +50,12 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::filesystem::remove(path);
   std::ofstream(path, std::ios::binary).write(reinterpret_cast<const char*>(data), static_cast<std::streamsize>(size));
   try {
-    report::check(report::load({path}, {}));
+    report::Source source(path);
+    if (report::starts_as_compile_log(source)) {
+      report::check(report::read_compile_logs({path}));
+    } else {
+      report::check(report::load({path}, {}));
+    }
   } catch (const report::Error& error) {
     report::require(std::string_view(error.what()).starts_with(path));
   }

@@ -1,31 +1,15 @@
 """What a profile makes of CUDA's events, on synthetic captures that need no GPU."""
 
-import contextlib
 import json
 
 import pytest
 
 from reports import assert_adds_up, findings, modules, sections
 from respool import _reports
-from synthetic_traces import CudaTrace
+from synthetic_traces import MarkedTrace
 
 SCOPES = ["attention", "attention.q", "attention.k", "mlp"]
 ATTENTION, Q, K, MLP = 1, 2, 3, 4
-
-
-class MarkedTrace(CudaTrace):
-    def __init__(self):
-        super().__init__()
-        self.notes = []
-
-    @contextlib.contextmanager
-    def mark(self, kind="scope", scope=0, **note):
-        self.notes.append({"kind": kind, "scopes": [scope], **note})
-        with self.span(f"respool#{len(self.notes) - 1}"):
-            yield
-
-    def section(self, path, **more):
-        return {"trace": self.save(path).name, "notes": self.notes, **more}
 
 
 def assemble(folder, section):

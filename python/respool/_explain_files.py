@@ -1,0 +1,26 @@
+"""`explain(model).save(folder)`. The engine plans each tape again, and lists it after each pass."""
+
+import re
+from pathlib import Path
+
+from respool import _entries, _folders
+
+_NAMES = _folders.Names("explanation.txt", ("plans",), ".respool-plans.json")
+
+
+def save(target: object, summary: str, wanted: Path) -> Path:
+    files: dict[str, str] = {}
+    lines: list[str] = []
+    for path, entry in _entries.named_entries(target) if target is not None else ():
+        for listing in entry.list_plans():
+            folder = f"plans/{len(lines)}_{re.sub(r'[^A-Za-z0-9_.]', '_', path)[:100] or 'model'}"
+            lines.append(f"{folder}: {path or 'the whole call'}")
+            files |= {f"{folder}/{name}": text for name, text in listing}
+    place = _folders.claim(wanted, _NAMES)
+    for name, text in files.items():
+        (place / name).parent.mkdir(parents=True, exist_ok=True)
+        with (place / name).open("x", encoding="utf-8") as file:
+            file.write(text)
+    (place / _NAMES.first).write_text("\n".join([summary, "", *lines, ""]), encoding="utf-8", errors="replace")
+    _folders.remember(place, _NAMES, files)
+    return place

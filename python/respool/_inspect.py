@@ -1,0 +1,71 @@
+"""inspect_compile. Python collects torch's trace log; src/report reads it, joins its records and writes the folder."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from respool import _folders, _inspect_log
+from respool._inspect_results import NAMES, CompiledFrame, CompiledGraph, CompileReport
+
+
+class Inspection:
+    """What torch.compile has made inside `inspect_compile`. Print it for a summary."""
+
+    def __init__(self, folder: Path, log: _inspect_log.Log) -> None:
+        self.folder = folder
+        self._log = log
+        self._results: tuple[list[CompiledFrame], list[CompiledGraph], str] | None = None
+
+    @property
+    def frames(self) -> list[CompiledFrame]:
+        """Each function that Dynamo compiled or tried to, whether or not that gave a graph."""
+        return self._read()[0]
+
+    @property
+    def graphs(self) -> list[CompiledGraph]:
+        """In order of compilation."""
+        return self._read()[1]
+
+    def __str__(self) -> str:
+        return self._read()[2]
+
+    def _read(self, report: CompileReport | None = None) -> tuple[list[CompiledFrame], list[CompiledGraph], str]:
+        if self._results and not report:
+            return self._results
+        report = report or CompileReport([self._log.path])
+        return *report.results(self.folder, self._log.lowerings), report.render("text").rstrip("\n")
+
+    def _finish(self) -> None:
+        self._results = [], [], f"respool: the inspection failed. Its log is {self._log.path}."
+        try:
+            report = CompileReport([self._log.path], list(self._log.problems))
+            self._results = self._read(report)
+            report.write(self.folder)
+        except Exception as error:
+            self._log.fail(error)
+        for problem in self._log.problems:
+            warnings.warn(
+                f"respool: the inspection in {self.folder} is incomplete: {problem}", RuntimeWarning, stacklevel=4
+            )
+
+
+@contextlib.contextmanager
+def inspect_compile(folder: str | os.PathLike[str], *, keep_lowerings: bool = False) -> Iterator[Inspection]:
+    """Records all that torch.compile does inside it, in any thread, and writes it to `folder`: see its index.html.
+
+    With `keep_lowerings`, each graph that Inductor lowered holds on to its `GraphLowering`.
+    """
+    wanted = Path(folder).absolute()
+    place = _folders.claim(wanted, NAMES)
+    log = _inspect_log.Log(place / NAMES.first, keep_lowerings)
+    found = Inspection(place, log)
+    try:
+        with _inspect_log.recording(log):
+            if place != wanted:
+                message = f"respool: the inspection goes to {place}, since it would replace files in {wanted}"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+            yield found
+    finally:
+        found._finish()
