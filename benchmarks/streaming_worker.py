@@ -32,7 +32,7 @@ def wan_14b(device: str, dtype: torch.dtype, small: bool) -> zoo.Workload:
 def build(name: str, small: bool) -> zoo.Workload:
     """On the CPU. The weights are stretches of one seeded row, which is far quicker than drawing each."""
     with respool.meta_init():
-        model, make_inputs = (zoo.MODELS | {"wan-14b": wan_14b})[name]("cuda", torch.bfloat16, small)
+        model, make_inputs = (zoo.MODELS | {"wan-14b": wan_14b})[name]("cpu", torch.bfloat16, small)
     weights = list(model.to(torch.bfloat16).parameters())
     pool = torch.randn(1 << 24, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
     pool = pool.repeat(max(weight.numel() for weight in weights) // len(pool) + 2)
@@ -43,7 +43,12 @@ def build(name: str, small: bool) -> zoo.Workload:
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(fill, range(len(weights))))
-    return model.eval(), make_inputs
+
+    def inputs_on_gpu(seed: int) -> dict[str, Any]:
+        """Copied, so that no kernel runs before the model's: CUDA's memory for the first one is then the model's."""
+        return {name: value.cuda() if torch.is_tensor(value) else value for name, value in make_inputs(seed).items()}
+
+    return model.eval(), inputs_on_gpu
 
 
 def block_lists(model: nn.Module) -> list[str]:

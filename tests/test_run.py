@@ -127,7 +127,7 @@ def test_models_share_a_budget_from_their_way_to_the_device(tmp_path, device):
         for _ in range(8):
             show(second.layers(first(torch.randn(2, width).double().to(device))))
     """
-    width = 1024 if device == "cuda" else 256
+    width = 1792 if device == "cuda" else 256
     weights = 12 * 8 * width**2  # of each
     script = write(
         tmp_path, "job.py", "import os\n", "os.environ['CUDA_VISIBLE_DEVICES'] = ''\n" * (device == "cpu"), MODELS, body
@@ -135,7 +135,7 @@ def test_models_share_a_budget_from_their_way_to_the_device(tmp_path, device):
     errors = run_beside_python(tmp_path, ["--budget", f"{weights + 2 * MARGIN[device]}"], script, device, str(width))
     assert int(re.search(r"(\d+) bytes allocated", errors)[1]) < weights / 4
     assert re.search(r"Net replayed [1-5] of 8 calls whole", errors), errors
-    assert errors.count("respool: budget") == 1 and "of weights are streamed" in errors
+    assert errors.count("\nrespool: budget") == 1 and "of weights are streamed" in errors
 
 
 def test_it_audits_the_default_device_and_inspects_compiles(tmp_path):

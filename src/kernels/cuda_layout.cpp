@@ -23,6 +23,7 @@ constexpr int64_t kUnitsForLargeBlocks = 1536;  // in each block of a cluster
 constexpr int64_t kElementsInFlight = 16;       // for each thread, where there are rows enough to fill the device
 constexpr int64_t kElementsInShortRow = 8;      // for each thread, where rows share a warp
 constexpr int64_t kElementsARound = 8;          // for each thread, in a row that takes several rounds
+constexpr int64_t kLongRowForOneWarp = 4096;    // elements
 
 bool streams(const Kernel& kernel, const Access& access) {
   return bytes_touched(kernel.sizes, access) == kernel.numel() * size_of(access.dtype);
@@ -165,12 +166,14 @@ CudaLayout arrange_rows(Kernel staged) {
       longest % (layout.team * 8) == layout.team * 4)
     lanes = 4;
 
+  // While one warp sums a long row, the rest of its team waits. Smaller teams leave room for more rows meanwhile.
+  const int64_t in_flight = kElementsInFlight * (layout.team == kWarp && longest >= kLongRowForOneWarp ? 2 : 1);
   int64_t units = 1;
   for (Kernel& stage : staged.stages) {
     const auto wanted = static_cast<uint64_t>(std::max<int64_t>(1, lanes * (stage.numel() / rows) / longest));
     const size_t unrolled = cut_lanes(stage, layout.rows.size(), static_cast<int64_t>(std::bit_floor(wanted)));
     const CudaStage& made = layout.stages.emplace_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
-    units = std::max(units, crowded ? divide_up(made.units * made.lanes, kElementsInFlight) : made.units);
+    units = std::max(units, crowded ? divide_up(made.units * made.lanes, in_flight) : made.units);
   }
   if (layout.team >= kWarp) layout.team = std::clamp(divide_up(units, kWarp) * kWarp, layout.team, kLargestTeam);
   for (CudaStage& stage : layout.stages) stage.trips = divide_up(stage.units, layout.team);

@@ -122,7 +122,10 @@ def quantised(model):
 
 def test_w5_a_subclass_keeps_its_parts(device):
     model = quantised(stack(device, 48).cpu())
-    plain = copy.deepcopy(model).to(device)
+    plain = copy.deepcopy(model)
+    for layer in (layer for block in plain.blocks for layer in (block.up, block.down)):
+        layer.weight = nn.Parameter(layer.weight.to(device), False)  # Module.to would leave its parts behind
+    plain.to(device)
     packed = 48 * 4 * WIDTH[device] ** 2
     respool.accelerate(model, budget=share_of(stack(device, 8), 1, device), device=device)
     for _ in range(8):
