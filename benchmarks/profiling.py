@@ -13,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from respool import _reports
 from respool._measure import WARM_UP_CALLS, device_name, timed_call
 
 CALLS = 5
+MOST_PLANS = 3
 SLOW_LAYER = 5
 LEAST_ATTRIBUTED, MOST_DIFFERENCE, MOST_SLOWDOWN = 0.99, 0.03, 1.4
 
@@ -49,21 +50,46 @@ def build(name: str, device: str, small: bool) -> zoo.Workload:
     return model, lambda _: {"input": torch.randn(128, 512, device=device)}
 
 
-def with_torch_profiler(call: Callable[[], float], device: torch.device, stacks: bool = False) -> tuple[float, float]:
-    """The device time of a call and its elapsed time, in microseconds. On the CPU the former is the ops' own."""
+class Reference(NamedTuple):
+    """One call under torch.profiler. On the CPU the device time is the ops' own."""
+
+    device_us: float
+    elapsed_us: float
+    streams: int
+
+
+def with_torch_profiler(call: Callable[[], float], device: torch.device, stacks: bool = False) -> Reference:
+    calls = 2 if stacks else CALLS
     with torch.profiler.profile(with_stack=stacks, record_shapes=stacks) as profiler:
-        times = [call() for _ in range(1 if stacks else CALLS)]
-        if stacks:
-            times = [call()]
-    if device.type == "cuda":
-        events = profiler.profiler.kineto_results.events()
-        total = sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e3
-    else:
-        total = sum(event.self_cpu_time_total for event in profiler.events())
-    return total / CALLS, statistics.median(times)
+        times = [call() for _ in range(calls)]
+    elapsed = statistics.median(times[1:])  # the first waits for the profiler's buffers
+    if device.type != "cuda":
+        return Reference(sum(event.self_cpu_time_total for event in profiler.events()) / calls, elapsed, 1)
+    kernels = [event for event in profiler.profiler.kineto_results.events() if event.device_type().name == "CUDA"]
+    streams = {kernel.device_resource_id() for kernel in kernels}
+    return Reference(sum(kernel.duration_ns() for kernel in kernels) / 1e3 / calls, elapsed, len(streams))
 
 
-def figures_of(section: dict[str, Any], torch_us: float) -> dict[str, Any]:
+def replay_like(
+    section: dict[str, Any], model: nn.Module, call: Callable[[], float], device: torch.device
+) -> Reference:
+    """Each plan chooses between one stream and several by their times, and kernels that overlap take longer."""
+    for _ in range(MOST_PLANS):
+        respool.accelerate(model)
+        for _ in range(WARM_UP_CALLS + 1):
+            call()
+        reference = with_torch_profiler(call, device)
+        respool.restore(model)
+        if (reference.streams > 1) == (streams_of(section) > 1):
+            break
+    return reference
+
+
+def streams_of(section: dict[str, Any]) -> int:
+    return len({event.get("stream") for event in section["events"]})
+
+
+def figures_of(section: dict[str, Any], reference: Reference) -> dict[str, Any]:
     total = section["device_us"]
     by_module = sum(row["self_us"] for row in section["modules"]) + section["unattributed_us"]
     by_op = sum(row["device_us"] for row in section["operators"])
@@ -73,8 +99,9 @@ def figures_of(section: dict[str, Any], torch_us: float) -> dict[str, Any]:
         "shared": sum(row["device_us"] for row in section["operators"] if row["shared_by"]) / total,
         "without_op": sum(row["device_us"] for row in section["operators"] if row["name"] == row["kernel"]) / total,
         "rows_add_up": max(abs(by_module - total), abs(by_op - total)) < 1e-4 * total,
-        "torch_us": torch_us,
-        "streams": len({event.get("stream") for event in section["events"]}),
+        "streams": streams_of(section),
+        "torch_us": reference.device_us,
+        "torch_streams": reference.streams,
         "blamed": [finding["module"] for finding in section["findings"] if finding["kind"] == "slow_layer"],
     }
 
@@ -93,21 +120,17 @@ def measure(name: str, device: torch.device, small: bool, folder: Path) -> dict[
     report.save(folder / "report.md")
     data = report.to_dict()
 
-    torch_us = {"eager": with_torch_profiler(call, device)[0]}
-    with_stacks = with_torch_profiler(call, device, stacks=True)[1]
-    respool.accelerate(model)
-    for _ in range(WARM_UP_CALLS + 1):
-        call()
-    torch_us["replay"] = with_torch_profiler(call, device)[0]
-    respool.restore(model)
+    references = {"eager": with_torch_profiler(call, device)}
+    with_stacks = with_torch_profiler(call, device, stacks=True).elapsed_us
+    references["replay"] = replay_like(data["sections"]["replay"], model, call, device)
     return {
         "seconds": seconds,
         "plain_eager_us": plain,
         "slowdown": data["sections"]["eager"]["profiled_us"] / plain,
         "torch_slowdown": with_stacks / plain,
-        "torch_works_afterwards": torch_us["eager"] > 0,
+        "torch_works_afterwards": references["eager"].device_us > 0,
         "warnings": data["warnings"],
-        "sections": {key: figures_of(section, torch_us[key]) for key, section in data["sections"].items()},
+        "sections": {key: figures_of(section, references[key]) for key, section in data["sections"].items()},
     }
 
 
@@ -133,8 +156,9 @@ def show(name: str, result: dict[str, Any]) -> None:
     )
     for key, section in result["sections"].items():
         print(
-            f"  {key:<7}{section['device_ops']:.0f} ops, {section['device_us']:.1f} us "
-            f"(torch.profiler: {section['torch_us']:.1f}); {section['attributed']:.2%} has a module, "
+            f"  {key:<7}{section['device_ops']:.0f} ops, {section['device_us']:.1f} us on {section['streams']} streams "
+            f"(torch.profiler: {section['torch_us']:.1f} on {section['torch_streams']}); "
+            f"{section['attributed']:.2%} has a module, "
             f"{section['shared']:.1%} is shared; {section['dropped_events']} dropped; blamed: {section['blamed']}"
         )
     for warning in result["warnings"]:

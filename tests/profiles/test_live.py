@@ -265,9 +265,9 @@ def test_streaming_has_rows_of_its_own(device):
     for section in sections(respool.Profiler(replays=2).run(model, x)).values():
         assert_adds_up(section)
         assert section["unattributed_us"] == section["fallback_us"] == 0
-        assert section["stall_us"] > 0
-        if device == "cuda":
+        if device == "cuda":  # where uploads may keep ahead of a slow host, so that nothing stalls
             assert modules(section)["(uploads)"]["device_us"] == pytest.approx(section["upload_us"])
+        assert section["upload_us" if device == "cuda" else "stall_us"] > 0
     assert torch.equal(model(x), expected)
     assert memory(model)["streamed_bytes"] > 0
 
