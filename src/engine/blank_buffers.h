@@ -7,25 +7,22 @@
 
 namespace respool {
 
-// Finds a composite op that does more than call other ops: one that allocates a tensor and fills it with a kernel of
-// its own. The tape would lack that work, and verification can miss the lack if it is used only as a mask.
+// Finds tensors that are allocated by an op and then filled by none: by `at::tensor`, or by a composite op with a
+// kernel of its own. The tape would lack that work, and verification can miss the lack if it is used only as a mask.
 class BlankBuffers {
  public:
   void allocated(BufferId buffer) { blank_.insert(buffer); }
 
-  // For each op that goes onto the tape.
-  void note(const Op& op);
+  // For each op that goes onto the tape. True if it reads such a tensor.
+  bool note(const Op& op);
 
-  // Around the outermost composite op. `first` is the next buffer to be made. True if it filled a tensor unseen.
-  void enter(BufferId first);
+  // Around the outermost composite op. `first` is the next buffer to be made. True if it returns such a tensor.
+  void enter(BufferId first) { first_ = first; }
   bool leave(const c10::OperatorHandle& handle, std::span<const BufferId> results) const;
 
  private:
-  bool is_own(BufferId buffer) const { return buffer >= first_ && blank_.contains(buffer); }
-
   std::unordered_set<BufferId> blank_;  // allocated, and written by no op since
   BufferId first_ = 0;
-  bool read_own_ = false;
 };
 
 }  // namespace respool

@@ -112,8 +112,8 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
   if (only_allocates(handle)) {
     for (BufferId buffer : op.writes()) blanks_.allocated(buffer);
     if (!at::globalContext().deterministicAlgorithms()) return;
-  } else {
-    blanks_.note(op);
+  } else if (blanks_.note(op)) {
+    throw Unrecordable{std::string(base_name(handle)) + " reads a tensor that no op has filled", ""};
   }
   if (op.traits.random) add_generator(op);
   recording_.tape.ops.push_back(std::move(op));

@@ -84,6 +84,16 @@ TEST_P(Replay, RunsEagerWithAReason) {
   expect_eager(Accelerated(model, guards()), "gradients are on");
 }
 
+TEST_P(Replay, RunsEagerIfATensorIsFilledByNoOp) {
+  const auto masked = [](const Tensors& in) {
+    const at::Tensor mask = at::tensor(std::vector<float>{1, 1, 1, 1}).to(in[0].device());
+    return Tensors{at::where(mask != 0, in[0], 0) + 1};
+  };
+  const Accelerated fast(masked);
+  EXPECT_EQ(compare(fast, masked, noise({4})), 0);
+  EXPECT_THAT(fast.explain().reason, HasSubstr("no op has filled"));
+}
+
 TEST_P(Replay, TakesEachBranchOfAHostRead) {
   const auto branch = [](const Tensors& in) {
     return Tensors{(in[0].sum() > 0).item<bool>() ? in[0] * 2 + 1 : in[0] * 3 - 1};
