@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/op_rules.h"
+#include "tape/names.h"
 
 namespace respool {
 
@@ -10,7 +11,12 @@ bool BlankBuffers::note(const Op& op) {
   for (BufferId buffer : op.writes()) blank_.erase(buffer);
   const std::string_view name = base_name(aten_call(op).handle);
   if (name.ends_with("_like") || name.starts_with("new_")) return false;  // these read only the layout
-  return std::ranges::any_of(op.args, [&](const View& arg) { return arg.numel() > 0 && blank_.contains(arg.buffer); });
+  // With a `beta` of 0, a matmul ignores the tensor that it would add, which is its first.
+  const c10::IValue* beta = argument(aten_call(op).handle, aten_call(op).arguments, "beta");
+  const bool skips_first = is_one_of(name, {"addmm", "baddbmm", "addbmm", "addmv"}) && beta->isScalar() &&
+                           beta->toScalar().equal(0) && op.args.size() == aten_call(op).holes.size();
+  return std::any_of(op.args.begin() + skips_first, op.args.end(),
+                     [&](const View& arg) { return arg.numel() > 0 && blank_.contains(arg.buffer); });
 }
 
 bool BlankBuffers::leave(const c10::OperatorHandle& handle, std::span<const BufferId> results) const {

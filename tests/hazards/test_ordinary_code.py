@@ -176,3 +176,11 @@ def test_r6_whether_an_argument_is_a_leaf():
     for x in [leaf] * 5 + [derived] * 5:
         assert_same(fast(x), forward(x))
     assert summary(fast)["replayed_calls"] > 0
+
+
+def test_a_matmul_may_ignore_an_empty_tensor(device):
+    def scores(query, key):
+        unused = torch.empty(2, 4, 4, device=device)
+        return torch.baddbmm(unused, query, key.mT, beta=0, alpha=0.5).softmax(-1) * 2
+
+    Twins(scores).settle(lambda: (torch.randn(2, 4, 8, device=device), torch.randn(2, 4, 8, device=device)))
