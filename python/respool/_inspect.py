@@ -16,7 +16,9 @@ class Inspection:
     def __init__(self, folder: Path, log: _inspect_log.Log) -> None:
         self.folder = folder
         self._log = log
-        self._results: tuple[list[CompiledFrame], list[CompiledGraph], str] | None = None
+        self._is_open = True
+        self._report: CompileReport | None = None
+        self._results: tuple[list[CompiledFrame], list[CompiledGraph]] | None = None
 
     @property
     def frames(self) -> list[CompiledFrame]:
@@ -29,20 +31,23 @@ class Inspection:
         return self._read()[1]
 
     def __str__(self) -> str:
-        return self._read()[2]
+        report = self._current()
+        return report.render("text").rstrip("\n") if report else f"respool: {self._log.path} could not be read."
 
-    def _read(self, report: CompileReport | None = None) -> tuple[list[CompiledFrame], list[CompiledGraph], str]:
-        if self._results and not report:
-            return self._results
-        report = report or CompileReport([self._log.path])
-        return *report.results(self.folder, self._log.lowerings), report.render("text").rstrip("\n")
+    def _current(self) -> CompileReport | None:
+        return CompileReport([self._log.path]) if self._is_open else self._report
+
+    def _read(self) -> tuple[list[CompiledFrame], list[CompiledGraph]]:
+        if self._results is None or self._is_open:
+            report = self._current()
+            self._results = report.results(self.folder, self._log.lowerings) if report else ([], [])
+        return self._results
 
     def _finish(self) -> None:
-        self._results = [], [], f"respool: the inspection failed. Its log is {self._log.path}."
+        self._is_open, self._results = False, None
         try:
-            report = CompileReport([self._log.path], list(self._log.problems))
-            self._results = self._read(report)
-            report.write(self.folder)
+            self._report = CompileReport([self._log.path], list(self._log.problems))
+            self._report.write(self.folder)
         except Exception as error:
             self._log.fail(error)
         for problem in self._log.problems:

@@ -15,6 +15,9 @@ from respool._patches import Patches
 
 _LOGGER = "torch.__trace"
 _ID_KEYS = ("compiled_autograd_id", "frame_id", "frame_compile_id")
+# Torch prints a graph or describes a tensor for each of these, which takes half of all that its log costs.
+_UNREAD = ("describe_", "before_", "after_", "fx_graph_runnable")
+_SOURCES_OF_UNREAD = ("torch._subclasses.meta_utils", "torch._inductor.compile_fx")
 
 
 class Log:
@@ -51,6 +54,8 @@ class _Handler(logging.Handler):
         self.logs: list[Log] = []
         self._process = 0
         self._undo = contextlib.ExitStack()
+        self._patches = Patches()
+        self._unfiltered: list[str] = []
         self._hooks: Any = None  # they need torch, which a script may never import
         self._starters: dict[tuple[Any, ...], threading.Thread] = {}  # by compile id
 
@@ -85,7 +90,7 @@ class _Handler(logging.Handler):
         logger.handlers = [self, *logger.handlers]
         self._undo.callback(logger.removeHandler, self)
         # Scripts silence libraries with logging.disable and logging.config.
-        patches = Patches()
+        patches, self._unfiltered = self._patches, list(_SOURCES_OF_UNREAD)
         self._undo.callback(patches.undo)
         patches.wrap(logger, "isEnabledFor", lambda original, level: True)
         patches.wrap(logger, "handle", lambda original, record: (self.handle if logger.disabled else original)(record))
@@ -100,6 +105,10 @@ class _Handler(logging.Handler):
         for log in logs:
             log.write(text)
 
+        for module in list(self._unfiltered):
+            if hasattr(sys.modules.get(module), "trace_structured"):
+                self._unfiltered.remove(module)
+                self._patches.wrap(sys.modules[module], "trace_structured", self._unless_unread)
         hooks = self._hooks or self._watch()
         name = metadata.get("artifact", {}).get("name")
         if "dynamo_start" in metadata or "dynamo_output_graph" in metadata:
@@ -113,6 +122,12 @@ class _Handler(logging.Handler):
             path = metadata["inductor_output_code"].get("filename")
             if path and hooks.live_lowering() is None and (saved := hooks.saved_lowering(path)):
                 hooks.emit(hooks.LOWERING, saved, file=path, saved=True)
+
+    def _unless_unread(self, trace: Any, name: str, metadata_fn: Any = dict, **options: Any) -> None:
+        """Another handler, such as that of TORCH_TRACE, gets everything."""
+        title = metadata_fn().get("name", "") if name == "artifact" else name
+        if not title.startswith(_UNREAD) or logging.getLogger(_LOGGER).handlers != [self]:
+            trace(name, metadata_fn, **options)
 
     def _watch(self) -> Any:
         from respool import _inspect_hooks

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import counters
-from torch._inductor import config
+from torch._inductor import compile_fx, config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.scheduler import Scheduler
@@ -345,7 +345,7 @@ def hooked_state():
         {name: value for name, value in vars(owner).items() if callable(value)} for owner in (*classes, logger)
     ]
     ours = [handler for handler in logger.handlers if type(handler).__module__.startswith("respool")]
-    return functions, ours, torch._dynamo.eval_frame._callback_from_stance
+    return functions, ours, compile_fx.trace_structured, torch._dynamo.eval_frame._callback_from_stance
 
 
 @pytest.mark.parametrize("keep", [False, True])
@@ -373,6 +373,14 @@ def test_a_failure_of_the_inspection_is_only_a_warning(tmp_path, x, monkeypatch)
     assert torch.equal(result, x @ x)
     assert [kernel.name for kernel in found.graphs[0].kernels] == ["extern_kernels.mm"]
     assert "ZeroDivisionError" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize("others", [[], [logging.NullHandler()]])
+def test_records_that_we_do_not_read_are_made_only_for_other_handlers(tmp_path, x, monkeypatch, others):
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", list(others))
+    assert inspected(tmp_path, square, x).graphs[0].kernels[0].where == [line_of(square, 1)]
+    log = (tmp_path / "trace.log").read_text()
+    assert ("describe_tensor" in log, "after_pre_grad_graph" in log) == (bool(others), bool(others))
 
 
 def test_silenced_logging_hides_nothing(tmp_path, x, monkeypatch):
