@@ -87,6 +87,9 @@ bool read_records(Source& source, const std::function<void(LogRecord&)>& visit) 
       ++blanks;
     } else {
       deliver();
+      if (line.find('\r') != std::string::npos) {
+        throw Error(fmt::format("{}:{}: its lines end in CR alone. Save it with LF or CRLF", source.path(), number));
+      }
       record = record_at(line);
       if (!is_whole && (!record || !line.ends_with('}') || line.find("\"has_payload\"") != std::string::npos))
         return false;

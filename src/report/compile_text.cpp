@@ -11,12 +11,12 @@ namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-// What lies between the first `opening` and the next `closing`, or the end.
+// What lies between the first `opening` and the next `closing`, or the end, without spaces around it.
 std::string_view text_between(std::string_view text, std::string_view opening, std::string_view closing) {
   const size_t at = text.find(opening);
   if (at == kNowhere) return {};
   text.remove_prefix(at + opening.size());
-  return text.substr(0, text.find(closing));
+  return trimmed(text.substr(0, text.find(closing)));
 }
 
 std::vector<std::string> comma_list(std::string_view text) {
@@ -187,7 +187,7 @@ std::vector<GraphNode> read_printed_graph(std::string_view text) {
 std::vector<std::string> read_guards(std::string_view tree) {
   std::vector<std::string> guards;
   for (const std::string_view line : lines_of(tree)) {
-    const std::string_view guard = trimmed(text_between(line, "+- ", "  # "));
+    const std::string_view guard = text_between(line, "+- ", "  # ");
     if (!guard.empty() && !has_any(leading_name(guard), {"Manager"})) guards.emplace_back(guard);
   }
   return guards;

@@ -134,9 +134,11 @@ def test_the_log_of_a_killed_process_gives_what_it_has(read):
     [
         ("some other output\n", "expected a record of torch's trace log"),
         (record("dynamo_start").replace("0}", "0"), "not valid JSON"),
+        (LOG.replace("\n", "\r"), "end in CR alone"),
         (record("dynamo_start", {"stack": 5}), "stack must be a list"),
         (artifact("respool_nodes", '{"format_version": 2}'), "Upgrade respool"),
     ],
+    ids=["foreign", "json", "cr", "type", "version"],
 )
 def test_a_damaged_log_is_refused_with_its_line(tmp_path, capsys, line, message):
     (path := tmp_path / "in.log").write_text(record("str", ["a", 0]) + line + LOG)
