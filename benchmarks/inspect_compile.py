@@ -60,7 +60,7 @@ def measure_overhead(name: str, args: argparse.Namespace, folder: Path) -> dict[
             result[f"{cache}_{clock}_s"] = {"plain": plain, "inspected": inspected}
             added = inspected / plain - 1
             print(f"{name:<8}cache {cache:<6}{clock:<9}{plain:6.2f} s plain {inspected:6.2f} s inspected {added:+7.1%}")
-        if added > MOST_ADDED:
+        if added > MOST_ADDED:  # by CPU time, which other work on the machine disturbs least
             result["misses"].append(f"inspection adds {added:.1%} to a cache {cache}")
     return result
 

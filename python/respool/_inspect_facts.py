@@ -18,10 +18,19 @@ _DETOURS = frozenset({"_modules", "_orig_mod", "__dict__"})
 
 
 def dynamo_nodes(graph_module: Any) -> list[Facts]:
-    nodes = (node for node in graph_module.graph.nodes if node.op.startswith("call_"))
+    """Those of a subgraph, such as a branch of `torch.cond`, have its name in front of theirs."""
+    graphs = [
+        (path, part.graph) for path, part in graph_module.named_modules() if isinstance(part, torch.fx.GraphModule)
+    ]
     return [
-        {"name": node.name, "target": getattr(node.target, "__name__", str(node.target)), **_site(node)}
-        for node in nodes
+        {
+            "name": f"{path}.{node.name}".lstrip("."),
+            "target": getattr(node.target, "__name__", str(node.target)),
+            **_site(node),
+        }
+        for path, graph in graphs
+        for node in graph.nodes
+        if node.op.startswith("call_")
     ]
 
 
@@ -96,18 +105,20 @@ def refusals(scheduler: Any, attempts: Iterable[tuple[Any, str, tuple[Any, ...]]
 def _count(graph: Any, sizes: Iterable[Any]) -> int:
     """At the sizes that it was compiled for; 0 if those depend on data."""
     environment = graph.sizevars.shape_env
+    hints = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
     count = 1
     for size in sizes:
         if getattr(size, "free_symbols", None):
-            size = size.xreplace(getattr(environment, "backed_var_to_val", None) or environment.var_to_val)
+            size = size.xreplace(hints)
         count *= 0 if getattr(size, "free_symbols", None) else int(size)
     return count
 
 
 def _origins(part: Any) -> Iterable[Any]:
-    """An extern kernel's origins include the views and casts of its inputs."""
-    own = getattr(part.node, "origin_node", None) if part.is_extern() else None
-    return [own] if own is not None and _site(own) else getattr(part.node, "origins", ())
+    """An extern kernel's origins include what made its inputs."""
+    own = (getattr(part.node, name, None) for name in ("fx_node", "origin_node") if part.is_extern())
+    exact = [node for node in own if node is not None and node.op == "call_function" and _site(node)]
+    return exact[:1] or getattr(part.node, "origins", ())
 
 
 def _op(node: Any) -> Facts:
@@ -135,8 +146,8 @@ def _site(node: Any) -> Facts:
 def _path_in(source: str) -> str:
     """`getattr(L['self']._modules['layers'], '0')` is `self.layers.0`."""
     root = re.search(r"\b[LG]\[", source)
-    steps = re.findall(r"""['"]([^'"]+)['"]|(\w+)""", source[root.end() if root else 0 :])
-    return ".".join(step for quoted, plain in steps if (step := quoted or plain) not in _DETOURS)
+    steps = re.findall(r"""[^][.(),'" ]+""", source[root.end() if root else 0 :])
+    return ".".join(step for step in steps if step not in _DETOURS)
 
 
 @functools.lru_cache(maxsize=4096)

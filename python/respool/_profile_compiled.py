@@ -248,12 +248,13 @@ def _paths_of(names: set[str], paths: Mapping[int, str]) -> dict[str, str]:
         root, *steps = name.split(".")
         if root not in roots:
             roots[root] = [value for frame in _callers() if (value := _variable(frame, root)) is not None]
-        ends = (_last_module(value, steps, paths) for value in roots[root])
-        found[name] = next((path for path in ends if path is not None), name.removeprefix("self."))
+        # The nearest caller's variable that leads to a module. A step that cannot be followed leaves an ancestor.
+        ends = (_module_at(value, steps[:count], paths) for value in roots[root] for count in range(len(steps), -1, -1))
+        found[name] = next((path for path in ends if path is not None), found[""])
     return found
 
 
-def _last_module(value: Any, steps: list[str], paths: Mapping[int, str]) -> str | None:
+def _module_at(value: Any, steps: list[str], paths: Mapping[int, str]) -> str | None:
     for step in steps:
         while isinstance(value, torch._dynamo.OptimizedModule):
             value = value._orig_mod

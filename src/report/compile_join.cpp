@@ -67,17 +67,17 @@ void take_lowering(CompiledGraph& graph, Json lowering) {
 void move_to_this_model(CompiledGraph& graph, const std::vector<GraphNode>& then, const std::vector<GraphNode>& now) {
   const auto same_target = [](const GraphNode& a, const GraphNode& b) { return a.target == b.target; };
   const bool are_twins = std::equal(then.begin(), then.end(), now.begin(), now.end(), same_target);
-  NodesByName by_origin;
+  std::map<std::pair<std::string, std::string>, const GraphNode*> by_origin;  // with its line: subgraphs reuse names
   std::map<std::pair<std::optional<std::string>, std::string>, const GraphNode*> by_site;  // null if it is ambiguous
   for (size_t i = 0; are_twins && i < now.size(); ++i) {
-    by_origin[then[i].name] = &now[i];
+    by_origin[{then[i].name, then[i].where}] = &now[i];
     const GraphNode*& twin = by_site.try_emplace({then[i].module, then[i].where}, &now[i]).first->second;
     if (twin && (twin->module != now[i].module || twin->where != now[i].where)) twin = nullptr;
   }
   for (KernelLaunch& launch : graph.launches) {
     for (GraphNode& op : launch.ops) {
       const GraphNode* twin = by_site[{op.module, op.where}];
-      if (!twin) twin = by_origin[op.origin];
+      if (!twin) twin = by_origin[{op.origin, op.where}];
       op.module = twin ? twin->module : std::nullopt;
       op.where = twin ? twin->where : "";
     }
@@ -112,11 +112,13 @@ void take_mappings(CompiledGraph& graph, const NodesByName& dynamo, const std::s
   }
 }
 
-// Above a Triton or an extern launch, a comment lists Dynamo's nodes. In a backward graph it lists others.
+// Above a Triton or an extern launch, a comment lists Dynamo's nodes. In a backward graph or a subgraph it lists
+// others.
 void take_comments(KernelLaunch& launch, const NodesByName& dynamo, bool is_backward) {
+  const bool is_outermost = launch.function == "call" || launch.function.starts_with("partition_");
   for (const std::string& name : launch.source_nodes) {
     const auto found = dynamo.find(name);
-    if (found == dynamo.end() || is_backward) continue;
+    if (found == dynamo.end() || is_backward || !is_outermost) continue;
     if (launch.kind == "extern") launch.ops.clear();  // those before the last made its inputs
     launch.ops.push_back(*found->second);
   }

@@ -477,6 +477,30 @@ def test_a_profile_of_a_warm_model_compiles_nothing_and_says_what_has_no_provena
     assert any("2 of Inductor's 4 launches have no provenance" in warning for warning in report["warnings"])
 
 
+def test_branches_and_ops_of_several_results_keep_their_own_modules(tmp_path, x):
+    class Factor(nn.Module):
+        def forward(self, x):
+            return torch.linalg.qr(x)[0]
+
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.yes, self.no = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+            self.parts = nn.ModuleDict({"a-block": Block(), "qr": Factor()})
+
+        def forward(self, x, flag):
+            x = torch.cond(flag, lambda x: self.yes(x), lambda x: self.no(x), (x,))
+            return self.parts["qr"](self.parts["a-block"](x))
+
+    model = torch.compile(Branching())
+    with respool.inspect_compile(tmp_path) as found:
+        replay = sections(respool.profile(model, x, torch.tensor(False)))["replay"]
+    externs = [names for is_extern, names in launches(found.graphs[0]) if is_extern]
+    assert externs == [["yes"], ["no"], ["parts.a-block.fc"], ["parts.qr"]]
+    assert [op.target for op in found.graphs[0].kernels[-1].ops] == ["aten.linalg_qr.default"]
+    assert steps(replay).keys() >= {"no", "parts.a-block.fc", "parts.qr"} and "yes" not in steps(replay)
+
+
 def test_a_profile_puts_back_what_generated_kernels_write(x):
     def count(x, total):
         total.add_(1)
