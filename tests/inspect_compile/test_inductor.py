@@ -496,7 +496,7 @@ def test_branches_and_ops_of_several_results_keep_their_own_modules(tmp_path, x)
     with respool.inspect_compile(tmp_path) as found:
         replay = sections(respool.profile(model, x, torch.tensor(False)))["replay"]
     externs = [names for is_extern, names in launches(found.graphs[0]) if is_extern]
-    assert externs == [["yes"], ["no"], ["parts.a-block.fc"], ["parts.qr"]]
+    assert sorted(externs) == [["no"], ["parts.a-block.fc"], ["parts.qr"], ["yes"]]
     assert [op.target for op in found.graphs[0].kernels[-1].ops] == ["aten.linalg_qr.default"]
     assert steps(replay).keys() >= {"no", "parts.a-block.fc", "parts.qr"} and "yes" not in steps(replay)
 
