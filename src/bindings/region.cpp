@@ -15,7 +15,6 @@ namespace respool {
 namespace {
 
 constexpr size_t kMostVariants = 8;
-constexpr size_t kMostCandidates = 8;
 constexpr int64_t kReplaysThatRepay = 16;  // making a plan
 
 struct ThreadState {
@@ -219,46 +218,6 @@ py::object Region::verify(const Invocation& call, const CallKey& key, const std:
   return std::move(verdict.result);
 }
 
-// Whether it still changes its arguments shows without a recording, and so without its parts standing aside.
-py::object Region::check_arguments(const Invocation& call, const CallKey& key) {
-  py::object result = call.run_python();
-  std::optional<Refusal> change = key.change(*session_);
-  changes_arguments_ = change.has_value();
-  if (change) strike(call, std::move(*change), Backoff::kLimit);
-  return result;
-}
-
-// So does whether it still changes the same state. Null if Python has not run.
-py::object Region::check_effect(const Invocation& call, const CallKey& key) {
-  if (!effect_ || effect_->signature != key.signature()) return {};
-  std::shared_ptr<const Effect> effect = std::exchange(effect_, nullptr);
-  const auto before = effect->witness.read(key.roots());
-  if (!before) return {};
-  py::object result = call.run_python();
-  const auto after = effect->witness.read(key.roots());
-  if (after && Witness::differ(*before, *after)) {
-    effect_ = effect;
-    strike(call, effect->cause, Backoff::kRefusal);
-  }
-  return result;
-}
-
-// After giving up on its arguments, it records only a kind of call that comes a second time.
-bool Region::is_first_sight(const Invocation& call, const CallKey& key) {
-  const Signature& signature = key.signature();
-  if (!sighted_ || std::ranges::count(*sighted_, signature) > 0 ||
-      std::ranges::count(candidates_, signature, &Candidate::signature) > 0 ||
-      std::ranges::any_of(variants_, [&](const auto& variant) { return variant->has_signature(signature); })) {
-    return false;
-  }
-  sighted_->push_back(signature);
-  if (sighted_->size() == kMostCandidates) {
-    sighted_->clear();
-    strike(call, cause_of_miss(key, std::nullopt), Backoff::kLimit);
-  }
-  return true;
-}
-
 py::object Region::record(const Invocation& call, const CallKey& key) {
   const Scoped observing(observing_, true);
   const Scoped aside(thread.standing_aside, true);
@@ -371,33 +330,6 @@ int Region::traverse(visitproc visit, void* arg) const {
     if (const int status = variant ? variant->traverse(visit, arg) : 0) return status;
   }
   return 0;
-}
-
-py::list Region::list_plans() const {
-  py::list plans;
-  // A copy, since Python code can run meanwhile.
-  for (const std::shared_ptr<Variant>& variant : std::vector(variants_)) plans.append(variant->list_plan());
-  return plans;
-}
-
-py::dict Region::describe() const {
-  py::list plans;
-  for (const std::shared_ptr<Variant>& variant : variants_) plans.append(variant->describe());
-  py::dict description;
-  description["calls"] = calls_;
-  description["replayed_calls"] = replayed_calls_;
-  description["recordings"] = recordings_;
-  description["last_replayed"] = last_replayed_;
-  description["last_share"] = session_->last_share;
-  description["plans"] = plans;
-  description["reason"] = refusal_ ? refusal_->reason : "";
-  description["advice"] = refusal_ ? refusal_->advice : "";
-  if (last_audited_) {
-    description["reason"] = "the default device is being audited";
-    description["advice"] = "";
-  }
-  description["where"] = respool::describe(refusal_ ? refusal_->site : entry_);
-  return description;
 }
 
 }  // namespace respool

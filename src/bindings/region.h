@@ -38,6 +38,8 @@ class Region {
   bool is_root() const { return is_root_; }
 
  private:
+  static constexpr size_t kMostCandidates = 8;
+
   // A kind of call that has been recorded once.
   struct Candidate {
     Signature signature;
