@@ -118,7 +118,7 @@ def _origins(part: Any) -> Iterable[Any]:
     """An extern kernel's origins include what made its inputs."""
     own = (getattr(part.node, name, None) for name in ("fx_node", "origin_node") if part.is_extern())
     exact = [node for node in own if node is not None and node.op == "call_function" and _site(node)]
-    return exact[:1] or getattr(part.node, "origins", ())
+    return exact[:1] or list(getattr(part.node, "origins", []))
 
 
 def _op(node: Any) -> Facts:

@@ -1,5 +1,7 @@
 #include "engine/op_text.h"
 
+#include <ATen/core/Formatting.h>
+
 #include <sstream>
 
 #include "engine/aten_call.h"
