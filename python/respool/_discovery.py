@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from respool import _api, _budget, _entries, _loader
 from respool._explain import headline
@@ -75,6 +76,8 @@ class Discovery:
         nn.Module._compiled_call_impl = call
 
     def _meet(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if _is_traced():
+            return
         with self._lock:
             owner = self._placed[module]() if module in self._placed else None
             if owner is None and (torch.is_grad_enabled() or module in self._seen or not _is_model(module)):
@@ -129,9 +132,18 @@ class Discovery:
         _budget.join(self._budgets[device], model)
 
 
+def _is_traced() -> bool:
+    """A tracer or a graph capture would take the calls of a profile for the program's."""
+    return bool(
+        _entries.engine().calls.is_under_an_observer()
+        or is_fx_symbolic_tracing()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
 def _is_model(module: nn.Module) -> bool:
-    """What torch.compile has wrapped is left to it, and so is what another offloader keeps on the meta device."""
-    if hasattr(module, "_orig_mod"):
+    """What is compiled or scripted is left alone, and so is what another offloader keeps on the meta device."""
+    if hasattr(module, "_orig_mod") or isinstance(module, torch.jit.ScriptModule):
         return False
     parameters = list(module.parameters())
     return bool(parameters) and not any(p.is_meta or nn.parameter.is_lazy(p) for p in parameters)

@@ -14,6 +14,7 @@
 #include "cuda/driver.h"
 #include "cuda/nvrtc.h"
 #include "engine/interrupt.h"
+#include "engine/modes.h"
 #include "engine/recorder.h"
 
 namespace respool {
@@ -71,7 +72,9 @@ PYBIND11_MODULE(_engine, module) {
   add_weight_types(module);
   add_devices(module);
   module.def("set_library_folders", &set_library_folders);
-  module.def_submodule("calls").def("is_in_call", &Region::is_in_call);
+  module.def_submodule("calls").def("is_in_call", &Region::is_in_call).def("is_under_an_observer", [] {
+    return blocking_mode() != nullptr;
+  });
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);
 }
