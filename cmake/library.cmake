@@ -9,7 +9,7 @@ add_library(respool SHARED ${library_sources})
 respool_group_by_folder(respool ${library_sources})
 target_compile_features(respool PUBLIC cxx_std_20)
 target_include_directories(respool PUBLIC $<BUILD_INTERFACE:${headers}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_include_directories(respool SYSTEM PUBLIC ${torch_includes})
+target_include_directories(respool SYSTEM PUBLIC "$<BUILD_INTERFACE:${torch_includes}>")
 target_link_libraries(respool PRIVATE respool_engine respool_report
   PUBLIC ${torch_root}/lib/libc10.so ${torch_root}/lib/libtorch_cpu.so)
 # libtorch.so has no symbols of its own, but loads the CUDA kernels.
@@ -35,12 +35,18 @@ if(SKBUILD)
   list(APPEND part EXCLUDE_FROM_ALL)  # of the wheel
 endif()
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/respool)
+# CMake would refuse to export torch's folders where they lie in the checkout, as those of .venv do.
+file(CONFIGURE OUTPUT respoolConfig.cmake CONTENT [[
+include("${CMAKE_CURRENT_LIST_DIR}/respoolTargets.cmake")
+target_include_directories(respool::respool SYSTEM INTERFACE "@torch_includes@")
+]] @ONLY)
 write_basic_package_version_file(respoolConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS respool EXPORT respool LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} ${part})
 install(FILES ${RESPOOL_CARRIED_LIBRARIES} DESTINATION ${CMAKE_INSTALL_LIBDIR}/respool ${part})
 install(DIRECTORY ${headers}/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${part})
-install(EXPORT respool NAMESPACE respool:: FILE respoolConfig.cmake DESTINATION ${package} ${part})
-install(FILES ${PROJECT_BINARY_DIR}/respoolConfigVersion.cmake DESTINATION ${package} ${part})
+install(EXPORT respool NAMESPACE respool:: FILE respoolTargets.cmake DESTINATION ${package} ${part})
+install(FILES ${PROJECT_BINARY_DIR}/respoolConfig.cmake ${PROJECT_BINARY_DIR}/respoolConfigVersion.cmake
+  DESTINATION ${package} ${part})
 
 if(NOT RESPOOL_BUILD_TESTS OR NOT Python_EXECUTABLE)
   return()
