@@ -109,7 +109,8 @@ def explain(target: object) -> Explanation:
     problem = next((_entries.unavailable[part] for part in parts if part in _entries.unavailable), None)
     regions = [(path, entry.is_root, entry.describe()) for path, entry in _entries.named_entries(target)]
     budgets = _budget.budgets_of(part for part in parts if isinstance(part, nn.Module))
-    return Explanation(_title(target), regions, problem, [budget.describe() for budget in budgets], target)
+    named = _entries.models_in(target) or {"": target}
+    return Explanation(_title(target), regions, problem, [budget.describe() for budget in budgets], named)
 
 
 def restore(target: _Target) -> _Target:

@@ -4,7 +4,7 @@ import os
 import re
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +48,10 @@ class Explanation:
         regions: list[tuple[str, bool, Description]],
         problem: str | None,
         budgets: Sequence[Description] = (),
-        target: object = None,
+        parts: Mapping[str, object] | None = None,
     ) -> None:
-        self._target = weakref.ref(target) if regions and target is not None else None  # its plans die with it
+        # The modules of a pipeline, or one module or function. Their plans die with them.
+        self._parts = {name: weakref.ref(part) for name, part in (parts or {}).items()} if regions else {}
         self._budgets = budgets
         self._title = title
         self._problem = problem
@@ -98,10 +99,14 @@ class Explanation:
         """
         from respool import _explain_files
 
-        target = self._target() if self._target else None
-        if self._target and target is None:
+        parts = {name: part() for name, part in self._parts.items()}
+        if any(part is None for part in parts.values()):
             raise RuntimeError(f"respool: {self._title} has been deleted, and its plans with it")
-        return _explain_files.save(target, str(self), Path(folder))
+        return _explain_files.save(parts, str(self), Path(folder))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy says the same, but has no plans to save."""
+        return vars(self) | {"_parts": {}}
 
     def _memory(self) -> dict[str, int]:
         if self._budgets:

@@ -1,6 +1,7 @@
 """`explain(model).save(folder)`. The engine plans each tape again, and lists it after each pass."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from respool import _entries, _folders
@@ -8,10 +9,12 @@ from respool import _entries, _folders
 _NAMES = _folders.Names("explanation.txt", ("plans",), ".respool-plans.json")
 
 
-def save(target: object, summary: str, wanted: Path) -> Path:
+def save(parts: Mapping[str, object], summary: str, wanted: Path) -> Path:
     files: dict[str, str] = {}
     lines: list[str] = []
-    for path, entry in _entries.named_entries(target) if target is not None else ():
+    entries = [(name, *found) for name, part in parts.items() for found in _entries.named_entries(part)]
+    for name, inner, entry in entries:
+        path = ".".join(filter(None, (name, inner)))
         for listing in entry.list_plans():
             folder = f"plans/{len(lines)}_{re.sub(r'[^A-Za-z0-9_.]', '_', path)[:100] or 'model'}"
             lines.append(f"{folder}: {path or 'the whole call'}")

@@ -1,7 +1,9 @@
 """explain(model).save(folder)."""
 
 import gc
+import pickle
 import re
+import types
 
 import pytest
 import torch
@@ -99,3 +101,13 @@ def test_a_model_without_plans_or_that_is_gone(tmp_path):
     gc.collect()
     with pytest.raises(RuntimeError, match="Wasteful has been deleted"):
         explanation.save(tmp_path)
+
+
+def test_a_pipeline_has_the_plans_of_its_models_and_its_explanation_pickles(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    pipeline = respool.accelerate(types.SimpleNamespace(components={"unet": model}))
+    for _ in range(4):
+        model(torch.ones(4))
+    explanation = respool.explain(pipeline)
+    assert (explanation.save(tmp_path) / "plans" / "0_unet" / "0_tape.txt").is_file()
+    assert str(pickle.loads(pickle.dumps(explanation))) == str(explanation)
