@@ -4,7 +4,7 @@ import inspect
 import reprlib
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -109,7 +109,7 @@ def explain(target: object) -> Explanation:
     problem = next((_entries.unavailable[part] for part in parts if part in _entries.unavailable), None)
     regions = [(path, entry.is_root, entry.describe()) for path, entry in _entries.named_entries(target)]
     budgets = _budget.budgets_of(part for part in parts if isinstance(part, nn.Module))
-    named = _entries.models_in(target) or {"": target}
+    named: Mapping[str, object] = _entries.models_in(target) or {"": target}
     return Explanation(_title(target), regions, problem, [budget.describe() for budget in budgets], named)
 
 

@@ -62,8 +62,8 @@ class Explanation:
         # A submodule that took over for a while is of no interest once a module around it replays.
         replaying = {path for path, region in self._regions.items() if region["last_replayed"]}
         for path in list(self._regions):
-            parts = path.split(".") if path else []
-            if any(".".join(parts[:length]) in replaying for length in range(len(parts))):
+            names = path.split(".") if path else []
+            if any(".".join(names[:length]) in replaying for length in range(len(names))):
                 del self._regions[path]
 
     def to_dict(self) -> dict[str, Any]:
