@@ -106,7 +106,8 @@ def test_models_without_grad_replay_and_are_profiled(tmp_path, device):
                 show(chatty(torch.randn(2, 8)))
     with torch.no_grad():
         print(len(torch.fx.symbolic_trace(nn.Sequential(Trained(8).layers)).graph.nodes))
-        print(len(list(torch.jit.trace(Trained(8).layers, torch.ones(8), check_trace=False).inlined_graph.nodes())))
+        if hasattr(torch.jit, "trace"):
+            print(len(list(torch.jit.trace(Trained(8).layers, torch.ones(8), check_trace=False).inlined_graph.nodes())))
     show(trained.layers[0].weight.grad)
     alive = weakref.ref(net)
     del net

@@ -13,12 +13,13 @@ vectorcallfunc* vectorcall_slot(PyObject* callable) {
   return reinterpret_cast<vectorcallfunc*>(reinterpret_cast<char*>(callable) + type->tp_vectorcall_offset);
 }
 
-// The interpreter calls a function of one argument without its slot, unless the function has any further flag.
-// This one means nothing once the function exists.
+// The interpreter calls a function of one argument, or of a plain array of them, without its slot, unless the function
+// has any further flag. This one means nothing once the function exists.
 void toggle_shortcut(PyObject* callable) {
   if (!PyCFunction_Check(callable)) return;
   int& flags = reinterpret_cast<PyCFunctionObject*>(callable)->m_ml->ml_flags;
-  if ((flags & ~METH_COEXIST) == METH_O) flags ^= METH_COEXIST;
+  const int convention = flags & ~METH_COEXIST;
+  if (convention == METH_O || convention == METH_FASTCALL) flags ^= METH_COEXIST;
 }
 
 }  // namespace

@@ -1,21 +1,25 @@
 #include "bindings/traps.h"
 
 #include <array>
+#include <optional>
+
+#include "bindings/call_trap.h"
 
 namespace respool {
 namespace {
 
-constexpr size_t kTensorMethods = 6;  // the first of these; the others are built-in functions
-constexpr std::array kTrapped = {"tolist",         "numpy",   "data_ptr", "const_data_ptr", "untyped_storage",
-                                 "storage_offset", "getattr", "hasattr",  "setattr",        "delattr"};
+constexpr std::array kTrapped = {"tolist", "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "storage_offset"};
+constexpr std::array kAttributeBuiltins = {"getattr", "hasattr", "setattr", "delattr"};
 
-// The C function behind a name is swapped, not the attribute: the guards would take that for a change.
+// The C function behind a method is swapped, not the attribute: the guards would take that for a change.
 struct Patch {
   PyMethodDef* definition = nullptr;
   PyCFunction original = nullptr;
 };
 
 std::array<Patch, kTrapped.size()> patches;
+std::array<std::optional<CallTrap>, kAttributeBuiltins.size()> builtin_traps;
+int threads_armed = 0;
 int threads_trapping = 0;
 Traps::Wrapper lasting_wrapper = nullptr;
 thread_local Traps::Listener* armed = nullptr;
@@ -33,30 +37,38 @@ PyObject* trapped_method(PyObject* self, Arguments... arguments) {
 }
 
 template <size_t kIndex>
-PyObject* trapped_builtin(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-  if (armed && count >= 2) armed->on_attribute(arguments[1]);
-  return call_original(kIndex, module, arguments, count);
+PyObject* trapped_builtin(PyObject*, PyObject* const* arguments, size_t count_and_flag, PyObject* keywords) {
+  if (armed && PyVectorcall_NARGS(count_and_flag) >= 2) armed->on_attribute(arguments[1]);
+  return builtin_traps[kIndex]->call(arguments, count_and_flag, keywords);
 }
 
-// Null if this version has no such function, or something has replaced it by Python code, which is traced.
-PyMethodDef* definition_of(size_t index) {
-  static const py::handle tensor_class = py::object(py::module_::import("torch._C").attr("TensorBase")).release();
+// One that something has replaced by Python code needs no trap, since that is traced.
+template <size_t kIndex>
+void hold_builtin() {
   static const py::handle builtins = py::module_::import("builtins").release();
-  const py::object found = py::getattr(index < kTensorMethods ? tensor_class : builtins, kTrapped[index], py::none());
-  if (Py_TYPE(found.ptr()) == &PyMethodDescr_Type) return reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method;
-  const bool is_builtin = PyCFunction_Check(found.ptr()) && PyCFunction_GET_FLAGS(found.ptr()) == METH_FASTCALL;
-  return is_builtin ? reinterpret_cast<PyCFunctionObject*>(found.ptr())->m_ml : nullptr;
+  std::optional<CallTrap>& trap = builtin_traps[kIndex];
+  if (!trap) {
+    const py::object found = py::getattr(builtins, kAttributeBuiltins[kIndex], py::none());
+    if (PyCFunction_Check(found.ptr())) trap.emplace(found, trapped_builtin<kIndex>);
+  }
+  if (trap) trap->hold();
 }
 
+template <size_t... kIndices>
+void hold_builtins(std::index_sequence<kIndices...>) {
+  (hold_builtin<kIndices>(), ...);
+}
+
+// Nothing happens if this version has no such method.
 template <size_t kIndex>
 void install() {
-  PyMethodDef* definition = definition_of(kIndex);
-  if (!definition) return;
-  void* trap = reinterpret_cast<void*>(trapped_builtin<kIndex>);
-  if (kIndex < kTensorMethods) {
-    trap = definition->ml_flags & METH_KEYWORDS ? reinterpret_cast<void*>(trapped_method<kIndex, PyObject*, PyObject*>)
-                                                : reinterpret_cast<void*>(trapped_method<kIndex, PyObject*>);
-  }
+  static const py::handle tensor_class = py::object(py::module_::import("torch._C").attr("TensorBase")).release();
+  const py::object found = py::getattr(tensor_class, kTrapped[kIndex], py::none());
+  if (Py_TYPE(found.ptr()) != &PyMethodDescr_Type) return;
+  PyMethodDef* definition = reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method;
+  void* trap = definition->ml_flags & METH_KEYWORDS
+                   ? reinterpret_cast<void*>(trapped_method<kIndex, PyObject*, PyObject*>)
+                   : reinterpret_cast<void*>(trapped_method<kIndex, PyObject*>);
   patches[kIndex] = {definition, std::exchange(definition->ml_meth, reinterpret_cast<PyCFunction>(trap))};
 }
 
@@ -69,6 +81,7 @@ void install_all(std::index_sequence<kIndices...>) {
 
 Traps::Traps(Listener& listener) {
   if (threads_trapping++ == 0) install_all(std::make_index_sequence<kTrapped.size()>());
+  if (threads_armed++ == 0) hold_builtins(std::make_index_sequence<kAttributeBuiltins.size()>());
   armed = &listener;
 }
 
@@ -79,6 +92,11 @@ void Traps::wrap_for_good(Wrapper wrapper) {
 
 Traps::~Traps() {
   armed = nullptr;
+  if (--threads_armed == 0) {
+    for (std::optional<CallTrap>& trap : builtin_traps) {
+      if (trap) trap->release();
+    }
+  }
   if (--threads_trapping > 0) return;
   for (const Patch& patch : patches) {
     if (patch.definition) patch.definition->ml_meth = patch.original;

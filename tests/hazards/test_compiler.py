@@ -50,3 +50,29 @@ def test_a_call_of_compiled_code_is_never_replayed():
         assert_same(fast(x), (x.sin() + 1) * 2)
     told = respool.explain(fast)
     assert told.to_dict()["replayed_calls"] == 0 and "runs eager" in str(told) and graphs
+
+
+def test_builtins_keep_their_hashes_by_which_the_compiler_knows_them():
+    def hashes():
+        return [hash(function) for function in (getattr, hasattr, setattr, delattr, torch.Tensor.data_ptr)]
+
+    before, seen = hashes(), []
+    respool.accelerate(lambda x: seen.append(hashes()) or x + 1)(*noise())
+    model = respool.accelerate(torch.nn.Linear(4, 4), budget="1MB", device="cpu")
+    assert seen == [before] and hashes() == before
+    respool.restore(model)
+
+
+def test_a_computed_name_is_guarded_once_the_interpreter_has_specialised_its_call():
+    class Settings:
+        scale = 2.0
+
+    def function(x):
+        return x * getattr(Settings, "".join(["sca", "le"])) + 1
+
+    for _ in range(200):
+        function(*noise())
+    twins = Twins(function)
+    twins.settle(noise)
+    Settings.scale = 3.0
+    twins.settle(noise)
