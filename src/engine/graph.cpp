@@ -1,5 +1,6 @@
 #include "engine/graph.h"
 
+#include <ATen/Context.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
@@ -10,12 +11,29 @@
 #include "engine/paged_storage.h"
 #include "engine/profile.h"
 #include "engine/tensors.h"
+#include "tape/names.h"
 
 namespace respool {
 namespace {
 
 // Libraries choose kernels by an address's alignment, up to this many bytes. A copy of an input keeps its own.
 constexpr int64_t kAlignmentThatMatters = 256;
+
+// True unless it is known not to. Where cuDNN is on, it takes all convolutions but those of billions of elements.
+bool may_use_cublas(const Step& step, const Tape& tape) {
+  if (step.kernel || step.on_host) return false;
+  const Op& op = tape.ops[step.op];
+  if (op.name == "convolution") {
+    const auto suits_cudnn = [](const View& view) { return is_half(view.dtype) && view.numel() < INT32_MAX; };
+    return !at::globalContext().userEnabledCuDNN() || at::globalContext().deterministicCuDNN() ||
+           cuda::architecture(tape.buffers[op.args[0].buffer].device.index) < 80 ||
+           !std::ranges::all_of(op.args, suits_cudnn) || !suits_cudnn(op.results[0]);
+  }
+  return !op.traits.pointwise &&
+         !starts_with_one_of(
+             op.name, {"clone", "copy_", "_to_copy", "cat", "mean", "sum", "max_pool", "avg_pool", "_adaptive_avg_pool",
+                       "upsample_", "constant_pad_nd", "cudnn_batch_norm", "native_batch_norm", "native_group_norm"});
+}
 
 }  // namespace
 
@@ -26,7 +44,9 @@ Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule,
       lanes_(Lanes::of(device_)),
       pool_(pools.scratch(device_.index)),
       addresses_(plan.tape.buffers.size()) {
-  lanes_.pin_workspaces(lanes_used(schedule), pools);
+  if (std::ranges::any_of(plan.steps, [&](const Step& step) { return may_use_cublas(step, plan.tape); })) {
+    lanes_.pin_workspaces(lanes_used(schedule), pools);
+  }
 
   const std::vector<Buffer>& buffers = plan.tape.buffers;
   std::vector<bool> used(buffers.size());
