@@ -9,7 +9,7 @@ namespace {
 // From this many uses of each element on, an op's time goes by its arithmetic and not by reading the weight.
 constexpr double kComputeBound = 200;
 // A new layout must save this share of the uploads.
-constexpr int64_t kGainThatPays = 32;
+constexpr int64_t kGainThatPays = 64;
 
 }  // namespace
 
