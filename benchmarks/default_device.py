@@ -1,7 +1,7 @@
 """What a default device costs eager: none, respool's, torch's, and respool's audit.
 
 Each round makes one call of each kind, in an order that rotates. A figure is the median over rounds of a call's time
-against that round's plain call, with its 95% interval. Entering and leaving the block is timed with the call.
+against that round's plain call, with its 95% interval.
 The exit status is 1 if respool's default or its audit changes the bits.
 """
 
@@ -37,28 +37,32 @@ def torch_default(device: str) -> Iterator[None]:
         torch.set_default_device(None)
 
 
-def timed(call: Callable[[], object], block: Block, device: str) -> float:
+def timed(call: Callable[[], object], block: Block, device: str, with_entry: bool) -> float:
     """On the CPU it is the process's own time, which other processes disturb less."""
     clock, wait = (
         (time.process_time, torch.cpu.synchronize) if device == "cpu" else (time.perf_counter, torch.cuda.synchronize)
     )
-    start = clock()
+    outside = clock()
     with block():
+        start = clock()
         call()
-    wait()
-    return clock() - start
+        wait()
+        inside = clock() - start
+    return clock() - outside if with_entry else inside
 
 
-def measure(call: Callable[[], object], blocks: list[Block], device: str, seconds: float) -> list[list[float]]:
+def measure(
+    call: Callable[[], object], blocks: list[Block], args: argparse.Namespace, seconds: float
+) -> list[list[float]]:
     """The times of each kind, round by round."""
     for block in blocks:
-        timed(call, block, device)
+        timed(call, block, args.device, args.with_entry)
     times: list[list[float]] = [[] for _ in blocks]
     deadline = time.perf_counter() + seconds
     while not times[0] or time.perf_counter() < deadline:
         for order in ORDERS:
             for kind in order:
-                times[kind].append(timed(call, blocks[kind], device))
+                times[kind].append(timed(call, blocks[kind], args.device, args.with_entry))
     return times
 
 
@@ -81,16 +85,16 @@ def run_workload(name: str, blocks: list[Block], args: argparse.Namespace) -> bo
         with block() as audit:
             output = model(**inputs)
         outputs.append(snapshot(output))
-    plain, *others = measure(lambda: model(**inputs), blocks, args.device, args.seconds)
+    plain, *others = measure(lambda: model(**inputs), blocks, args, args.seconds)
     counted = sum(site.count for site in audit.sites)
     print_row(name, f"{statistics.median(plain) * 1e3:.2f}", *(overhead(t, plain) for t in others), counted, len(plain))
     return outputs[0] == outputs[1] == outputs[2]
 
 
-def run_small_calls(blocks: list[Block], device: str) -> None:
-    x = torch.zeros(1, device=device)
+def run_small_calls(blocks: list[Block], args: argparse.Namespace) -> None:
+    x = torch.zeros(1, device=args.device)
     for name, op in (("torch.empty(1)", lambda: torch.empty(1)), ("x.view(1)", lambda: x.view(1))):
-        times = measure(lambda op=op: [op() for _ in range(SMALL_CALLS)], blocks, device, 0.2)
+        times = measure(lambda op=op: [op() for _ in range(SMALL_CALLS)], blocks, args, 0.2)
         print(f"{name}, us a call:", ", ".join(f"{statistics.median(t) / SMALL_CALLS * 1e6:.2f}" for t in times))
 
 
@@ -100,6 +104,7 @@ def main() -> int:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--small", action="store_true", help="shrink the models, as for a CPU")
     parser.add_argument("--seconds", type=float, default=3.0, help="for each workload (default: %(default)s)")
+    parser.add_argument("--with-entry", action="store_true", help="also time entering and leaving the block")
     args = parser.parse_args()
     blocks: list[Block] = [
         nullcontext,
@@ -114,7 +119,7 @@ def main() -> int:
     print("|---" * 7 + "|")
     gc.disable()  # a collection would fall on one kind or another by chance
     differing = [name for name in WORKLOADS if not run_workload(name, blocks, args)]
-    run_small_calls(blocks, args.device)
+    run_small_calls(blocks, args)
     print(f"bits differ: {', '.join(differing)}" if differing else "bits equal")
     return int(bool(differing))
 

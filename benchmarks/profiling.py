@@ -58,10 +58,21 @@ class Reference(NamedTuple):
     streams: int
 
 
-def with_torch_profiler(call: Callable[[], float], device: torch.device, stacks: bool = False) -> Reference:
+def rest_of(section: dict[str, Any]) -> float:
+    """The seconds between a profile's calls. A GPU at its power limit may run faster after a rest."""
+    starts = [event["start_us"] for event in section["events"] if event.get("kind") != "signpost"]
+    return max(0.0, max(starts) - min(starts) - CALLS * section["profiled_us"]) / (CALLS - 1) / 1e6
+
+
+def with_torch_profiler(
+    call: Callable[[], float], device: torch.device, rest: float = 0, stacks: bool = False
+) -> Reference:
     calls = 2 if stacks else CALLS
+    times = []
     with torch.profiler.profile(with_stack=stacks, record_shapes=stacks) as profiler:
-        times = [call() for _ in range(calls)]
+        for _ in range(calls):
+            time.sleep(rest)
+            times.append(call())
     elapsed = statistics.median(times[1:])  # the first waits for the profiler's buffers
     if device.type != "cuda":
         return Reference(sum(event.self_cpu_time_total for event in profiler.events()) / calls, elapsed, 1)
@@ -71,14 +82,14 @@ def with_torch_profiler(call: Callable[[], float], device: torch.device, stacks:
 
 
 def replay_like(
-    section: dict[str, Any], model: nn.Module, call: Callable[[], float], device: torch.device
+    section: dict[str, Any], model: nn.Module, call: Callable[[], float], device: torch.device, rest: float
 ) -> Reference:
     """Each plan chooses between one stream and several by their times, and kernels that overlap take longer."""
     for _ in range(MOST_PLANS):
         respool.accelerate(model)
         for _ in range(WARM_UP_CALLS + 1):
             call()
-        reference = with_torch_profiler(call, device)
+        reference = with_torch_profiler(call, device, rest)
         respool.restore(model)
         if (reference.streams > 1) == (streams_of(section) > 1):
             break
@@ -100,13 +111,14 @@ def figures_of(section: dict[str, Any], reference: Reference) -> dict[str, Any]:
         "without_op": sum(row["device_us"] for row in section["operators"] if row["name"] == row["kernel"]) / total,
         "rows_add_up": max(abs(by_module - total), abs(by_op - total)) < 1e-4 * total,
         "streams": streams_of(section),
+        "rest_ms": rest_of(section) * 1e3,
         "torch_us": reference.device_us,
         "torch_streams": reference.streams,
         "blamed": [finding["module"] for finding in section["findings"] if finding["kind"] == "slow_layer"],
     }
 
 
-def measure(name: str, device: torch.device, small: bool, folder: Path) -> dict[str, Any]:
+def measure(name: str, device: torch.device, small: bool, rests: bool, folder: Path) -> dict[str, Any]:
     model, make_inputs = build(name, device.type, small)
     inputs = make_inputs(0)
 
@@ -120,9 +132,10 @@ def measure(name: str, device: torch.device, small: bool, folder: Path) -> dict[
     report.save(folder / "report.md")
     data = report.to_dict()
 
-    references = {"eager": with_torch_profiler(call, device)}
+    rest = {key: rest_of(section) if rests else 0 for key, section in data["sections"].items()}
+    references = {"eager": with_torch_profiler(call, device, rest["eager"])}
     with_stacks = with_torch_profiler(call, device, stacks=True).elapsed_us
-    references["replay"] = replay_like(data["sections"]["replay"], model, call, device)
+    references["replay"] = replay_like(data["sections"]["replay"], model, call, device, rest["replay"])
     return {
         "seconds": seconds,
         "plain_eager_us": plain,
@@ -173,6 +186,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--small", action="store_true", help="shrink the models, for a CPU")
+    parser.add_argument("--rests", action="store_true", help="give torch.profiler the pauses that a profile has")
     parser.add_argument("--json", type=Path, metavar="OUT", help="save the figures, after each model")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep each model's raw traces and its report")
     args = parser.parse_args()
@@ -185,7 +199,7 @@ def main() -> int:
             folder = (args.keep or Path(scratch)) / name
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                result = results[name] = measure(name, device, args.small, folder)
+                result = results[name] = measure(name, device, args.small, args.rests, folder)
                 result["misses"] = misses_of(name, result, device)
                 show(name, result)
             except Exception:
