@@ -110,7 +110,7 @@ def explain(target: object) -> Explanation:
     regions = [(path, entry.is_root, entry.describe()) for path, entry in _entries.named_entries(target)]
     budgets = _budget.budgets_of(part for part in parts if isinstance(part, nn.Module))
     named: Mapping[str, object] = _entries.models_in(target) or {"": target}
-    return Explanation(_title(target), regions, problem, [budget.describe() for budget in budgets], named)
+    return Explanation(_entries.title_of(target), regions, problem, [budget.describe() for budget in budgets], named)
 
 
 def restore(target: _Target) -> _Target:
@@ -151,10 +151,6 @@ def _name(value: object) -> str:
     )
 
 
-def _title(target: object) -> str:
-    return str(getattr(target, "__name__", type(target).__name__))
-
-
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {reprlib.repr(value)}")
@@ -187,7 +183,7 @@ def new_session(model: nn.Module | None, name: str, fallback: str, precision: st
         owner = root()
         modules = owner.named_modules(prefix=name) if owner is not None else ()
         path = next((path for path, module in modules if module is part), "")
-        raise FallbackError("respool: " + fallback_message(path or _title(part), reason, where, advice))
+        raise FallbackError("respool: " + fallback_message(path or _entries.title_of(part), reason, where, advice))
 
     number = None if precision == "exact" else PRECISIONS.index(precision)
     return _entries.engine().Session(_keys, _entries.adopt, raise_error if fallback == "error" else None, number)

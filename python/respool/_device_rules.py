@@ -50,7 +50,7 @@ class Rules:
         remove(target)
         if not (self.is_explicit or self.log):
             return target
-        title = getattr(target, "__name__", type(target).__name__)
+        title = _entries.title_of(target)
         sessions = [(path, entry.session) for path, entry in _entries.named_entries(target) if entry.is_root]
         for path, session in sessions:
             session.is_device_explicit = self.is_explicit

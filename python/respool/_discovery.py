@@ -64,10 +64,10 @@ class Discovery:
 
     def _watch_calls(self) -> None:
         """Only a module without an entry of its own finds the attribute of its class."""
-        is_in_call, has_budget = self._is_in_call, self._sizes is not None
+        is_in_call, placed = self._is_in_call, self._placed
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not (torch.compiler.is_compiling() or (torch.is_grad_enabled() and not has_budget) or is_in_call()):
+            if not (torch.compiler.is_compiling() or (torch.is_grad_enabled() and not placed) or is_in_call()):
                 self._meet(module, args, kwargs)
                 if (entry := _entries.entry_of(module)) is not None:
                     return entry(*args, **kwargs)

@@ -125,6 +125,10 @@ def models_in(target: object) -> dict[str, nn.Module] | None:
     return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
 
 
+def title_of(target: object) -> str:
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
 def named_entries(target: object) -> Iterator[tuple[str, Any]]:
     """Each entry with its module's path, parents first."""
     if isinstance(target, AcceleratedFunction) and target.entry is not None:

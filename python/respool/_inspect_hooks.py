@@ -102,9 +102,10 @@ def as_json(content: facts.Facts) -> str:
 
 
 def _is_due(part: str) -> bool:
-    is_due = bool(_watchers) and part not in _hooked
-    _hooked.update([part] if is_due else [])
-    return is_due
+    if not _watchers or part in _hooked:
+        return False
+    _hooked.add(part)
+    return True
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ class Profiler:
                     sections.append(calls.section("replay", self.replays))
                 fallbacks = calls.twins.fallbacks()
             index = {
-                "title": str(getattr(model, "__name__", type(model).__name__)),
+                "title": _entries.title_of(model),
                 "depth": _reports.NO_LIMIT if self.depth is None else min(self.depth, _reports.NO_LIMIT),
                 "scopes": calls.engine.scopes(),
                 "fallbacks": fallbacks,
