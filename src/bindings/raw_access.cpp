@@ -4,6 +4,7 @@
 
 #include <list>
 
+#include "bindings/method_trap.h"
 #include "bindings/python_errors.h"
 #include "bindings/torch_objects.h"
 #include "bindings/traps.h"
@@ -55,7 +56,7 @@ PyObject* call_tensor_method(std::string_view method, PyObject* tensor, c10::fun
 struct StorageMethod {
   const char* name;
   bool writes;
-  PyCFunction original = nullptr;
+  MethodTrap trap{};
 };
 std::array<StorageMethod, 5> storage_methods = {
     {{"data_ptr", true}, {"copy_", true}, {"fill_", true}, {"_set_from_file", true}, {"_write_file", false}}};
@@ -68,10 +69,7 @@ bool is_paged_storage(PyObject* object) {
 template <size_t kIndex, typename... Keywords>
 PyObject* call_storage_method(PyObject* self, PyObject* arguments, Keywords... keywords) {
   const StorageMethod& method = storage_methods[kIndex];
-  const auto original = [&] {
-    using Function = PyObject* (*)(PyObject*, PyObject*, Keywords...);
-    return reinterpret_cast<Function>(reinterpret_cast<void*>(method.original))(self, arguments, keywords...);
-  };
+  const auto original = [&] { return method.trap.call(self, arguments, keywords...); };
   return raising_in_python([&] {
     if (kIndex == 0 && is_paged_storage(self)) return with_pointer(THPStorage_Unpack(self), original);
     std::list<Exposure> exposures;
@@ -84,20 +82,12 @@ PyObject* call_storage_method(PyObject* self, PyObject* arguments, Keywords... k
   });
 }
 
-template <size_t kIndex>
-void trap_storage_method(const py::object& storage_class) {
-  const py::object found = storage_class.attr(storage_methods[kIndex].name);
-  if (Py_TYPE(found.ptr()) != &PyMethodDescr_Type) return;
-  PyMethodDef& definition = *reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method;
-  void* trap = definition.ml_flags & METH_KEYWORDS ? reinterpret_cast<void*>(call_storage_method<kIndex, PyObject*>)
-                                                   : reinterpret_cast<void*>(call_storage_method<kIndex>);
-  storage_methods[kIndex].original = std::exchange(definition.ml_meth, reinterpret_cast<PyCFunction>(trap));
-}
-
 template <size_t... kIndices>
 void trap_storage_methods(std::index_sequence<kIndices...>) {
   const py::object storage_class = py::module_::import("torch._C").attr("StorageBase");
-  (trap_storage_method<kIndices>(storage_class), ...);
+  (storage_methods[kIndices].trap.install(storage_class, storage_methods[kIndices].name, call_storage_method<kIndices>,
+                                          call_storage_method<kIndices, PyObject*>),
+   ...);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bindings/call_trap.h"
+#include "bindings/method_trap.h"
 
 namespace respool {
 namespace {
@@ -11,28 +12,17 @@ namespace {
 constexpr std::array kTrapped = {"tolist", "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "storage_offset"};
 constexpr std::array kAttributeBuiltins = {"getattr", "hasattr", "setattr", "delattr"};
 
-// The C function behind a method is swapped, not the attribute: the guards would take that for a change.
-struct Patch {
-  PyMethodDef* definition = nullptr;
-  PyCFunction original = nullptr;
-};
-
-std::array<Patch, kTrapped.size()> patches;
+std::array<MethodTrap, kTrapped.size()> method_traps;
 std::array<std::optional<CallTrap>, kAttributeBuiltins.size()> builtin_traps;
 int threads_armed = 0;
 int threads_trapping = 0;
 Traps::Wrapper lasting_wrapper = nullptr;
 thread_local Traps::Listener* armed = nullptr;
 
-template <typename... Arguments>
-PyObject* call_original(size_t index, Arguments... arguments) {
-  return reinterpret_cast<PyObject* (*)(Arguments...)>(reinterpret_cast<void*>(patches[index].original))(arguments...);
-}
-
 template <size_t kIndex, typename... Arguments>
 PyObject* trapped_method(PyObject* self, Arguments... arguments) {
   if (armed) armed->on_raw_access(kTrapped[kIndex], self);
-  const auto original = [&] { return call_original(kIndex, self, arguments...); };
+  const auto original = [&] { return method_traps[kIndex].call(self, arguments...); };
   return lasting_wrapper ? lasting_wrapper(kTrapped[kIndex], self, original) : original();
 }
 
@@ -59,22 +49,12 @@ void hold_builtins(std::index_sequence<kIndices...>) {
   (hold_builtin<kIndices>(), ...);
 }
 
-// Nothing happens if this version has no such method.
-template <size_t kIndex>
-void install() {
-  static const py::handle tensor_class = py::object(py::module_::import("torch._C").attr("TensorBase")).release();
-  const py::object found = py::getattr(tensor_class, kTrapped[kIndex], py::none());
-  if (Py_TYPE(found.ptr()) != &PyMethodDescr_Type) return;
-  PyMethodDef* definition = reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method;
-  void* trap = definition->ml_flags & METH_KEYWORDS
-                   ? reinterpret_cast<void*>(trapped_method<kIndex, PyObject*, PyObject*>)
-                   : reinterpret_cast<void*>(trapped_method<kIndex, PyObject*>);
-  patches[kIndex] = {definition, std::exchange(definition->ml_meth, reinterpret_cast<PyCFunction>(trap))};
-}
-
 template <size_t... kIndices>
 void install_all(std::index_sequence<kIndices...>) {
-  (install<kIndices>(), ...);
+  static const py::handle tensor_class = py::object(py::module_::import("torch._C").attr("TensorBase")).release();
+  (method_traps[kIndices].install(tensor_class, kTrapped[kIndices], trapped_method<kIndices, PyObject*>,
+                                  trapped_method<kIndices, PyObject*, PyObject*>),
+   ...);
 }
 
 }  // namespace
@@ -98,9 +78,7 @@ Traps::~Traps() {
     }
   }
   if (--threads_trapping > 0) return;
-  for (const Patch& patch : patches) {
-    if (patch.definition) patch.definition->ml_meth = patch.original;
-  }
+  for (const MethodTrap& trap : method_traps) trap.remove();
 }
 
 }  // namespace respool
