@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/frame.h"
+#include "engine/observed_op.h"
 #include "engine/op_rules.h"
 #include "engine/scope_paths.h"
 #include "engine/tensors.h"
@@ -12,11 +13,6 @@ namespace respool {
 namespace {
 
 thread_local Profile* profile_of_thread = nullptr;
-
-// A boxed call shows its whole stack.
-c10::ArrayRef<c10::IValue> top_of(c10::ArrayRef<c10::IValue> stack, size_t count) {
-  return stack.slice(stack.size() - std::min(count, stack.size()));
-}
 
 template <typename Visitor>
 void for_each_tensor(c10::ArrayRef<c10::IValue> values, const Visitor& visit) {
@@ -109,11 +105,8 @@ Profile::Span Profile::open_span(Note note) {
 const Profile::Operator& Profile::operator_of(const at::RecordFunction& function) {
   static const Operator none;
   if (const auto found = operators_.find(function.name()); found != operators_.end()) return found->second;
-  // The span of an autograd.Function, for one, has no schema.
-  const std::optional<c10::OperatorName> name = function.operator_name();
-  const std::optional<c10::OperatorHandle> handle =
-      name && !name->name.starts_with("profiler::") ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  if (!handle) return none;
+  const std::optional<c10::OperatorHandle> handle = operator_observed(function);
+  if (!handle || handle->operator_name().name.starts_with("profiler::")) return none;
   return operators_[function.name()] = {handle, always_views(*handle) || only_allocates(*handle)};
 }
 

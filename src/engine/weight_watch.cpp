@@ -4,6 +4,7 @@
 
 #include <list>
 
+#include "engine/observed_op.h"
 #include "engine/op_rules.h"
 #include "engine/paged_storage.h"
 #include "engine/program.h"
@@ -57,21 +58,17 @@ std::unique_ptr<at::ObserverContext> bring_weights(const at::RecordFunction& fun
       largest_activation = std::max(largest_activation, tensor.numel());
     });
   }
-  const std::optional<c10::OperatorName> name = has_weights ? function.operator_name() : std::nullopt;
-  const std::optional<c10::OperatorHandle> handle =
-      name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  const std::optional<c10::OperatorHandle> handle = has_weights ? operator_observed(function) : std::nullopt;
   if (!handle || function.inputs().size() < handle->schema().arguments().size()) return nullptr;
 
-  // A boxed call shows its whole stack.
-  const c10::ArrayRef<c10::IValue> arguments(function.inputs().end() - handle->schema().arguments().size(),
-                                             function.inputs().end());
+  const auto arguments = top_of(function.inputs(), handle->schema().arguments().size());
   auto weights = std::make_unique<OpWeights>();
   for (size_t position = 0; position < arguments.size(); ++position) {
     for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) {
       if (!is_paged(tensor) || !touches_values(*handle, position)) return;
       try {
         // It runs on after the op has returned, and does not declare what it writes.
-        if (name->name.find("c10d") != std::string::npos) {
+        if (handle->operator_name().name.find("c10d") != std::string::npos) {
           throw std::runtime_error("a collective cannot take a weight that is under a budget");
         }
         weights->exposures.emplace_back(tensor.storage(), may_write(*handle, arguments, position),
