@@ -68,10 +68,10 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         busiest = max(self._roots, key=lambda root: root["calls"], default=None)
-        launches: Counter[tuple[str, ...]] = Counter()
+        launches: Counter[tuple[str, tuple[str, ...]]] = Counter()
         for plan in self._plans:
-            for ops, count in plan["kernels"]:
-                launches[tuple(ops)] += count
+            for name, ops, count in plan["kernels"]:
+                launches[name, tuple(ops)] += count
         regions = [
             {"module": path, "mode": _mode(region), "reason": self._reason(region), "where": region["where"]}
             for path, region in self._regions.items()
@@ -85,12 +85,11 @@ class Explanation:
             "plans": len(self._plans),
             "regions": regions,
             "kernels": [
-                {"name": "_".join(["fused", *dict.fromkeys(op.strip("_") for op in ops)]), "family": "native",
-                 "precision": "exact", "ops": list(ops), "launches": count}
-                for ops, count in launches.most_common()
+                {"name": name, "family": "native", "precision": "exact", "ops": list(ops), "launches": count}
+                for (name, ops), count in launches.most_common()
             ],
             "memory": self._memory(),
-        }  # fmt: skip
+        }
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes each plan that the model has now: its tape, what each pass left of it, and its kernels' sources.
@@ -159,7 +158,7 @@ class Explanation:
     @staticmethod
     def _gain(plans: list[Description]) -> str:
         ops, steps, eager, replay = (sum(p[key] for p in plans) for key in ("ops", "steps", "eager_us", "replay_us"))
-        kernels = sum(count for plan in plans for _, count in plan["kernels"])
+        kernels = sum(count for plan in plans for *_, count in plan["kernels"])
         return (
             f"{_count(ops, 'op')} in {_count(steps, 'step')}, {kernels} of them fused kernels; "
             f"{_time(replay)} where eager took {_time(eager)}."

@@ -7,6 +7,7 @@
 
 #include "bindings/model_budget.h"
 #include "engine/modes.h"
+#include "engine/notes.h"
 #include "engine/paged_storage.h"
 #include "engine/rehearsal.h"
 #include "engine/stopwatch.h"
@@ -147,9 +148,12 @@ py::object Variant::replay(const Invocation& call, const CallKey& key, Outcome& 
     outcome = replayer_->run(frame);
     if (timed && outcome.done()) replayer_->program().wait();
   }
-  if (!outcome.done()) return {};
+  return outcome.done() ? finish_replay(call, key, frame, timed) : py::object();
+}
+
+py::object Variant::finish_replay(const Invocation& call, const CallKey& key, Frame& frame, bool has_waited) {
   py::object result = template_.build(key.arguments(), frame, replayer_->program().outputs());
-  payoff_.replayed(std::max(call.clock.microseconds(), timed ? 0 : replayer_->device_time()));
+  payoff_.replayed(std::max(call.clock.microseconds(), has_waited ? 0 : replayer_->device_time()));
   return result;
 }
 
@@ -172,9 +176,7 @@ py::object Variant::replay_with_head_start(const Invocation& call, const CallKey
   guard_time_.add(launch_time);
   ++head_starts_;
   const std::vector<py::object> returned = template_.hold_state();
-  py::object result = template_.build(key.arguments(), frame, replayer_->program().outputs());
-  payoff_.replayed(std::max(call.clock.microseconds(), replayer_->device_time()));
-  return result;
+  return finish_replay(call, key, frame, false);
 }
 
 py::object Variant::run_timed(const Invocation& call, double& microseconds) const {
@@ -266,18 +268,18 @@ py::list Variant::list_plan() const {
 py::dict Variant::describe() const {
   const Program& program = replayer_->program();
   const Plan& plan = program.plan();
-  std::map<std::vector<std::string>, int> launches;
+  std::map<std::pair<std::vector<std::string>, std::string>, int> launches;  // by ops and name
   for (const Step& step : plan.steps) {
     if (!step.kernel) continue;
     std::vector<std::string> names;
     for (int op : step.kernel->ops) names.push_back(plan.tape.ops[op].name.substr(0, plan.tape.ops[op].name.find('.')));
-    ++launches[names];
+    ++launches[{names, fused_name(*step.kernel, plan.tape)}];
   }
   py::list kernels;
-  for (const auto& [names, count] : launches) {
+  for (const auto& [kernel, count] : launches) {
     py::list ops;
-    for (const std::string& name : names) ops.append(name);
-    kernels.append(py::make_tuple(ops, count));
+    for (const std::string& name : kernel.first) ops.append(name);
+    kernels.append(py::make_tuple(kernel.second, ops, count));
   }
   py::dict description;
   description["guard_us"] = guard_time_.median();

@@ -56,6 +56,7 @@ class Variant {
  private:
   std::vector<int64_t> relation_to_state(const CallKey& key) const;
   void check_sources(const Recording& recording) const;
+  py::object finish_replay(const Invocation& call, const CallKey& key, Frame& frame, bool has_waited);
   py::object run_timed(const Invocation& call, double& microseconds) const;
   void bump_versions(const CallKey& key) const;
   bool same_result(PyObject* ours, PyObject* theirs) const;

@@ -48,24 +48,30 @@ int64_t bytes_moved(const Kernel& kernel, const Tape& tape) {
 void describe_kernel(Note& note, const Kernel& kernel, const Tape& tape) {
   std::vector<BufferId> reads = kernel.reads();
   for (const BufferId local : kernel.locals) std::erase(reads, local);
-  std::vector<std::string_view> names;
   std::vector<View> inputs;
   for (const int index : kernel.ops) {
-    const Op& op = tape.ops[index];
-    std::string_view name = base_name(aten_call(op).handle);
-    name.remove_prefix(std::min(name.find_first_not_of('_'), name.size()));
-    add_once(names, name.substr(0, name.find_last_not_of('_') + 1));
-    for (const View& view : op.args) {
+    for (const View& view : tape.ops[index].args) {
       if (std::ranges::count(reads, view.buffer) > 0) add_once(inputs, view);
     }
   }
-  note.name = "fused";
-  for (const std::string_view name : names) note.name.append("_").append(name);
+  note.name = fused_name(kernel, tape);
   for (const View& view : inputs) note.inputs.push_back(operand_of(view));
   note.bytes = bytes_moved(kernel, tape);
 }
 
 }  // namespace
+
+std::string fused_name(const Kernel& kernel, const Tape& tape) {
+  std::vector<std::string_view> names;
+  for (const int index : kernel.ops) {
+    std::string_view name = base_name(aten_call(tape.ops[index]).handle);
+    name.remove_prefix(std::min(name.find_first_not_of('_'), name.size()));
+    add_once(names, name.substr(0, name.find_last_not_of('_') + 1));
+  }
+  std::string joined = "fused";
+  for (const std::string_view name : names) joined.append("_").append(name);
+  return joined;
+}
 
 Note::Operand operand_of(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
@@ -80,8 +86,7 @@ Note note_of_step(const Plan& plan, size_t step, int32_t scope) {
   const Op& op = plan.tape.ops[source.op];
   Note note{.kind = Note::Kind::Step, .site = op.site, .plan = &plan, .caller = scope, .step = step};
   for (const int index : source.kernel ? source.kernel->ops : std::vector{source.op}) {
-    const int32_t path = ScopePaths::global().join(scope, plan.tape.ops[index].site.scope);
-    if (std::ranges::count(note.scopes, path) == 0) note.scopes.push_back(path);
+    add_once(note.scopes, ScopePaths::global().join(scope, plan.tape.ops[index].site.scope));
   }
   if (note.scopes.empty()) note.scopes.push_back(scope);
   if (source.kernel) {

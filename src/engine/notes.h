@@ -39,6 +39,9 @@ struct Note {
   Schedule slots;              // of a graph's steps
 };
 
+// "fused_add_relu": the kernel's ops, each once.
+std::string fused_name(const Kernel& kernel, const Tape& tape);
+
 Note::Operand operand_of(const at::Tensor& tensor);
 
 // `scope` is where the plan is being run from.
