@@ -21,7 +21,7 @@ class Role(IntEnum):
     ATTRIBUTE = 3
 
 
-@dataclass
+@dataclass(slots=True)
 class Slot:
     name: str
     tensor: Tensor
@@ -68,8 +68,12 @@ def _held_by(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor, R
         for key, tensor in table.items():
             if tensor is not None:
                 yield table, key, tensor, Role.UNSAVED if key in module._non_persistent_buffers_set else Role.STATE
-    # The hooks of weight_norm, spectral_norm and pruning make their attribute anew before each call.
-    remade = {getattr(hook, field, None) for hook in module._forward_pre_hooks.values() for field in _HOOK_FIELDS}
     for key, value in vars(module).items():
-        if isinstance(value, Tensor) and is_plain(value) and key not in remade:
+        if issubclass(type(value), Tensor) and is_plain(value) and not _is_remade(module, key):
             yield vars(module), key, value, Role.ATTRIBUTE
+
+
+def _is_remade(module: nn.Module, key: str) -> bool:
+    """The hooks of weight_norm, spectral_norm and pruning make their attribute anew before each call."""
+    hooks = module._forward_pre_hooks.values()
+    return any(getattr(hook, field, None) == key for hook in hooks for field in _HOOK_FIELDS)

@@ -110,9 +110,9 @@ class _Load:
         self._model = model = _conventions.unwrapped(model)
         checkpoint = self._engine.Checkpoint(_existing(path))
         self.path = os.fsdecode(checkpoint.path())
-        slots = self._named_as_saved(slots_of(model))
-        self.slots = [slot for slot in slots if is_plain(slot.tensor)]
-        self._others = [slot for slot in slots if not is_plain(slot.tensor)]
+        self.slots, unsaved = self._split_as_saved(slots_of(model))
+        self.slots += [slot for slot in unsaved if is_plain(slot.tensor)]
+        self._others = [slot for slot in unsaved if not is_plain(slot.tensor)]
 
         state = {slot.name: slot.tensor for slot in self.slots if slot.role < Role.UNSAVED}
         translation = _conventions.translate(model, state, checkpoint.names())
@@ -125,8 +125,8 @@ class _Load:
     def _error(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"respool: {self.path}: tensor {name}: {cause}")
 
-    def _named_as_saved(self, slots: list[Slot]) -> list[Slot]:
-        """The state dict has the last word, since hooks rename and drop entries."""
+    def _split_as_saved(self, slots: list[Slot]) -> tuple[list[Slot], list[Slot]]:
+        """The saved slots and the others. The state dict has the last word, since hooks rename and drop entries."""
         by_name = {slot.name: slot for slot in slots}
         by_tensor = {id(slot.tensor): slot for slot in slots}
         optional = _conventions.may_be_missing(self._model)
@@ -134,12 +134,13 @@ class _Load:
         for name, tensor in self._model.state_dict(keep_vars=True).items():
             if id(tensor) not in by_tensor or not is_plain(tensor):
                 raise self._error(name, f"{_obstacle(tensor)}. Load it with load_state_dict")
-            role = Role.OPTIONAL_STATE if optional.search(name) else Role.STATE
             if name in by_name and by_name[name].tensor is tensor:
-                saved.append(replace(by_name.pop(name), role=role))
+                slot = by_name.pop(name)
             else:
-                saved.append(replace(by_tensor[id(tensor)], name=name, role=role, can_untie=False))
-        return saved + [replace(slot, role=max(slot.role, Role.UNSAVED)) for slot in by_name.values()]
+                slot = replace(by_tensor[id(tensor)], name=name, can_untie=False)
+            slot.role = Role.OPTIONAL_STATE if optional.search(name) else Role.STATE
+            saved.append(slot)
+        return saved, [replace(slot, role=max(slot.role, Role.UNSAVED)) for slot in by_name.values()]
 
     def warn(self) -> None:
         harmless = _conventions.may_be_unused(self._model)
