@@ -172,8 +172,8 @@ class _Calls:
         file = f"{name}.json"
         with _torch_profiler(self._folder / file, bool(self._gpus)):
             if leads_in:
-                self._call(_Duty.FOLLOW)
-            times = [self._call(duty) for _ in range(count)]
+                self._call(_Duty.FOLLOW, is_followed_at_once=True)
+            times = [self._call(duty, is_followed_at_once=left > 1) for left in range(count, 0, -1)]
         return {
             "trace": file,
             "calls": count,
@@ -181,8 +181,11 @@ class _Calls:
             "notes": self.engine.take_notes(),
         }
 
-    def _call(self, duty: _Duty) -> float:
-        """Microseconds, from an idle device until it is idle again."""
+    def _call(self, duty: _Duty, is_followed_at_once: bool = False) -> float:
+        """Microseconds, from an idle device until it is idle again.
+
+        A GPU at its power limit runs faster after a rest than it can in a loop, so traced calls get none.
+        """
         times = []
 
         def timed() -> None:
@@ -198,7 +201,7 @@ class _Calls:
             self.engine.call(timed, duty)
         finally:
             self.engine.undo()
-            self._between_calls.restore()
+            self._between_calls.restore_usual() if is_followed_at_once else self._between_calls.restore()
             self._restore_generators()
         return times[0]
 

@@ -34,7 +34,8 @@ class SavedState:
         self.tensors: list[torch.Tensor] = []
         self.modules: list[FoundModule] = []
         self.others: list[object] = []
-        self._undos: list[Callable[[], object]] = []
+        self._undos: list[Callable[[], bool]] = []  # each tells whether it found a change
+        self._needed: set[int] = set()  # the indices of those that ever did
         seen: dict[int, object] = {}
         queue = deque((name, root, True, False) for name, root in roots)
         while queue:
@@ -51,8 +52,12 @@ class SavedState:
             queue.extend((key, part, is_root, is_held) for key, part in parts if not isinstance(part, _ATOMS))
 
     def restore(self) -> None:
-        for undo in self._undos:
-            undo()
+        self._needed.update(index for index, undo in enumerate(self._undos) if undo())
+
+    def restore_usual(self) -> None:
+        """Only what an earlier `restore` has found changed, which is far quicker."""
+        for index in sorted(self._needed):
+            self._undos[index]()
 
     def _save(self, name: str, value: Any, is_root: bool) -> Iterator[tuple[str, object]]:
         if isinstance(value, _ATOMS):
@@ -61,7 +66,7 @@ class SavedState:
             self.tensors.append(value)
             return  # asking for its `__dict__` would make one, which its model's guards would see
         if isinstance(value, torch.Generator):
-            self._undos.append(functools.partial(value.set_state, value.get_state()))
+            self._undos.append(functools.partial(_restore_generator, value, value.get_state()))
         elif isinstance(value, dict):
             saved = _items(value)
             self._undos.append(functools.partial(_restore_dict, value, saved))
@@ -142,9 +147,16 @@ def _read_slot(slot: Any, owner: object) -> object:
         return _UNSET
 
 
-def _restore_slot(slot: Any, owner: object, saved: object) -> None:
-    if _read_slot(slot, owner) is not saved:
-        slot.__delete__(owner) if saved is _UNSET else slot.__set__(owner, saved)
+def _restore_generator(generator: torch.Generator, saved: torch.Tensor) -> bool:
+    generator.set_state(saved)
+    return True
+
+
+def _restore_slot(slot: Any, owner: object, saved: object) -> bool:
+    if _read_slot(slot, owner) is saved:
+        return False
+    slot.__delete__(owner) if saved is _UNSET else slot.__set__(owner, saved)
+    return True
 
 
 def _dict_base(value: dict[Any, Any]) -> Any:
@@ -157,19 +169,22 @@ def _items(value: dict[Any, Any]) -> list[tuple[Any, Any]]:
     return [item for item in _dict_base(value).items(value) if item[0] is not SLOT] if dict.__len__(value) else []
 
 
-def _restore_dict(value: dict[Any, Any], saved: list[tuple[Any, Any]]) -> None:
+def _restore_dict(value: dict[Any, Any], saved: list[tuple[Any, Any]]) -> bool:
     now = _items(value)
     if len(now) == len(saved) and all(a[0] is b[0] and a[1] is b[1] for a, b in zip(now, saved, strict=True)):
-        return
+        return False
     base = _dict_base(value)
     entry = [item for item in base.items(value) if item[0] is SLOT]
     base.clear(value)
     for key, item in saved + entry:
         base.__setitem__(value, key, item)
+    return True
 
 
-def _restore_sequence(value: Any, saved: list[object]) -> None:
-    if len(value) != len(saved) or not all(map(operator.is_, value, saved)):
-        base: Any = next(kind for kind in _SEQUENCES if isinstance(value, kind))
-        base.clear(value)
-        (base.update if base is set else base.extend)(value, saved)
+def _restore_sequence(value: Any, saved: list[object]) -> bool:
+    if len(value) == len(saved) and all(map(operator.is_, value, saved)):
+        return False
+    base: Any = next(kind for kind in _SEQUENCES if isinstance(value, kind))
+    base.clear(value)
+    (base.update if base is set else base.extend)(value, saved)
+    return True

@@ -173,6 +173,22 @@ def test_state_is_put_back(device, fails, inference):
     assert not torch.autograd._profiler_enabled()
 
 
+STARTS = []
+
+
+def test_every_call_starts_from_the_same_state():
+    model, generator = Stateful(), torch.Generator()
+
+    def note_start(module, arguments):
+        x, cache, _ = arguments
+        state = (module.calls, len(module.seen), len(cache["steps"]), x.tolist(), generator.get_state().tolist())
+        STARTS.append(state)
+
+    model.register_forward_pre_hook(note_start)
+    respool.Profiler(replays=3).run(model, torch.randn(4, 8), {"steps": []}, generator)
+    assert len(STARTS) > 10 and all(start == STARTS[1] for start in STARTS[1:])
+
+
 def test_a_table_that_is_built_lazily_does_not_stop_the_replay():
     class Lazy(Block):
         table = None
