@@ -82,6 +82,22 @@ function showModules() {
   show(0, byId("modules"), true);
 }
 
+function showRanks() {
+  for (const [name, rows] of Object.entries(report.slowest_ranks ?? {})) {
+    add(add(byId("ranks"), "h2", `Ranks in ${name}`), "span", "The modules that take 1% of a call or more.", "faint");
+    const table = add(add(byId("ranks"), "div", "", "wide"), "table");
+    const addRow = (tag, cells) => {
+      const line = add(table, "tr");
+      cells.forEach((text, column) => (add(line, tag, text, column ? "number" : "").title = text));
+    };
+    addRow("th", ["module", "slowest rank", "device", "fastest rank", "device"]);
+    const whole = rows.reduce((most, row) => Math.max(most, row.device_us), 0);
+    for (const row of rows.filter(({ device_us }) => device_us >= 0.01 * whole)) {
+      addRow("td", [row.path || "(model)", row.rank, timeText(row.device_us), row.fastest_rank, timeText(row.fastest_us)]);
+    }
+  }
+}
+
 function showTimeline() {
   const canvas = byId("timeline");
   const [ROW, AXIS, MOST_LEVELS] = [18, 18, 8];
@@ -240,5 +256,6 @@ function showTable() {
 
 showHeader();
 showModules();
+showRanks();
 showTimeline();
 showTable();
