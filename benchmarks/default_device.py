@@ -21,8 +21,8 @@ from benchmarks import zoo
 from respool._measure import device_name, snapshot
 
 WORKLOADS = ("bert", "llama", "vit", "resnet", "flux")
-# Each kind takes each place once, and follows each other kind once.
-ORDERS = ((0, 1, 3, 2), (1, 2, 0, 3), (2, 3, 1, 0), (3, 0, 2, 1))
+# Each kind follows each other kind once, from the end of a round to the next one's start too.
+ORDERS = ((0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 3, 1))
 SMALL_CALLS = 1000
 
 Block = Callable[[], AbstractContextManager[object]]
