@@ -90,6 +90,8 @@ struct ClusterReducer {
 
   __device__ __forceinline__ void start(const T* row) {
     if (threadIdx.x == 0) shared.mailbox.open();
+    __syncwarp();
+    if (threadIdx.x == 0) shared.mailbox.expect(sizeof(shared.groups));  // first, or racecheck cannot follow it
     announce_block();
     const unsigned first = place<kLanes>() * kLanes;
 #pragma unroll
@@ -122,7 +124,6 @@ struct ClusterReducer {
     const unsigned number = rank * kColumns + threadIdx.x;
     wait_for_copies();
     __syncthreads();
-    if (threadIdx.x == THREADS - 1) shared.mailbox.expect(sizeof(shared.groups));
     if (threadIdx.x < kColumns) {
 #pragma unroll 16
       for (int trip = 0; trip < LENGTH / 512; ++trip) add(column(trip), trip);
