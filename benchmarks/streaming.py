@@ -5,8 +5,9 @@ starts on the CPU. Memory is what the driver reports beyond the bare context: th
 the set-up to the end of the warm-up, and again after the timed calls. Times are medians of whole, synchronised calls.
 
 The floor is the larger of the resident model's time, under respool, and the bytes that a call uploads over the rate of
-a copy from pinned memory. "smallest" is the minimum that respool's error states. accelerate and mmgp may keep a
-quarter of the weights, and FlexTensor chooses for itself. respool then runs with each peer's peak as its budget.
+a copy from pinned memory. That rate varies, so it is the higher of the resident model's process and the row's own.
+"smallest" is the minimum that respool's error states. accelerate and mmgp may keep a quarter of the weights, and
+FlexTensor chooses for itself. respool then runs with each peer's peak as its budget.
 """
 
 import argparse
@@ -59,7 +60,8 @@ def row(model: str, name: str, result: Result, resident: Result, budget: int | N
     cells += [f"{result['steady_bytes'] / budget:.0%}" if budget else "", f"{result['ms']:.1f}"]
     if budget:
         memory = result["explain"]
-        floor = max(resident["ms"], memory["uploaded_bytes"] / resident["link_rate"] * 1e3)
+        link_rate = max(resident["link_rate"], result["link_rate"])
+        floor = max(resident["ms"], memory["uploaded_bytes"] / link_rate * 1e3)
         cells += [
             f"{result['ms'] / floor:.2f}x",
             *(f"{memory[f'{k}_bytes'] / 1e6:.0f}" for k in ("uploaded", "pinned")),

@@ -176,6 +176,5 @@ def measure(model: nn.Module, make_inputs: Callable[[int], dict[str, Any]], orde
     result |= {"peak_bytes": memory.peak, "digest": digest(run)}
     if runner not in PEERS:
         result |= {"explain": respool.explain(model).to_dict()["memory"], "text": str(respool.explain(model))}
-    if runner == "resident":
         result["link_rate"] = link_rate()
     return result
