@@ -1,17 +1,20 @@
 """respool's profiler beside torch's: how much time gets a module, whether the totals agree, and what it costs.
 
-The exit status is 1 if a workload fails to run or a figure misses its target.
+Each workload has a process of its own, in which plain eager is timed first: any use of torch's profiler on a GPU slows
+the calls that follow it. The exit status is 1 if a workload fails to run or a figure misses its target.
 """
 
 import argparse
-import gc
 import json
+import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +49,8 @@ class Layer(nn.Module):
 def build(name: str, device: str, small: bool) -> zoo.Workload:
     if name != "slow_layer":
         return zoo.build(name, device, small)
-    model = nn.Sequential(*(Layer(512, 3 if index == SLOW_LAYER else 1) for index in range(8))).to(device).eval()
+    with torch.device(device):
+        model = nn.Sequential(*(Layer(512, 3 if index == SLOW_LAYER else 1) for index in range(8))).eval()
     return model, lambda _: {"input": torch.randn(128, 512, device=device)}
 
 
@@ -118,6 +122,7 @@ def figures_of(section: dict[str, Any], reference: Reference) -> dict[str, Any]:
     }
 
 
+@torch.no_grad()
 def measure(name: str, device: torch.device, small: bool, rests: bool, folder: Path) -> dict[str, Any]:
     model, make_inputs = build(name, device.type, small)
     inputs = make_inputs(0)
@@ -125,15 +130,20 @@ def measure(name: str, device: torch.device, small: bool, rests: bool, folder: P
     def call() -> float:
         return timed_call(model, inputs, device) * 1e6
 
-    plain = statistics.median([call() for _ in range(CALLS + 2)][2:])
+    def usual_time() -> float:
+        return statistics.median([call() for _ in range(2 * CALLS)][3:])
+
+    plain = usual_time()
     start = time.perf_counter()
     report = _reports.assemble(respool.Profiler(replays=CALLS).capture(folder, model, **inputs))
     seconds = time.perf_counter() - start
+    afterwards = usual_time()
     report.save(folder / "report.md")
     data = report.to_dict()
 
     rest = {key: rest_of(section) if rests else 0 for key, section in data["sections"].items()}
     references = {"eager": with_torch_profiler(call, device, rest["eager"])}
+    after_torch = usual_time()
     with_stacks = with_torch_profiler(call, device, stacks=True).elapsed_us
     references["replay"] = replay_like(data["sections"]["replay"], model, call, device, rest["replay"])
     return {
@@ -141,10 +151,17 @@ def measure(name: str, device: torch.device, small: bool, rests: bool, folder: P
         "plain_eager_us": plain,
         "slowdown": data["sections"]["eager"]["profiled_us"] / plain,
         "torch_slowdown": with_stacks / plain,
+        "slowdown_afterwards": afterwards / plain,
+        "torch_slowdown_afterwards": after_torch / plain,
         "torch_works_afterwards": references["eager"].device_us > 0,
         "warnings": data["warnings"],
         "sections": {key: figures_of(section, references[key]) for key, section in data["sections"].items()},
     }
+
+
+def in_a_fork(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
+        return worker.submit(function, *arguments).result()
 
 
 def misses_of(name: str, result: dict[str, Any], device: torch.device) -> list[str]:
@@ -165,7 +182,8 @@ def misses_of(name: str, result: dict[str, Any], device: torch.device) -> list[s
 def show(name: str, result: dict[str, Any]) -> None:
     print(
         f"{name}: profiled in {result['seconds']:.1f} s; eager takes {result['slowdown']:.2f}x of its plain "
-        f"{result['plain_eager_us']:.0f} us (torch.profiler with stacks: {result['torch_slowdown']:.2f}x)"
+        f"{result['plain_eager_us']:.0f} us (torch.profiler with stacks: {result['torch_slowdown']:.2f}x), and "
+        f"{result['slowdown_afterwards']:.2f}x afterwards (torch.profiler: {result['torch_slowdown_afterwards']:.2f}x)"
     )
     for key, section in result["sections"].items():
         print(
@@ -179,8 +197,8 @@ def show(name: str, result: dict[str, Any]) -> None:
     print(f"  missed: {', '.join(result['misses']) or 'nothing'}", flush=True)
 
 
-@torch.no_grad()
 def main() -> int:
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking the driver for a GPU would spoil it for a fork
     names = ["slow_layer", *zoo.MODELS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.profiling", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=names, default=names)
@@ -193,21 +211,22 @@ def main() -> int:
 
     device = torch.device(args.device)
     results: dict[str, Any] = {}
-    print(f"{device_name(device)}; torch {torch.__version__}; means of {CALLS} calls", flush=True)
+    title = in_a_fork(device_name, device)
+    print(f"{title}; torch {torch.__version__}; means of {CALLS} calls", flush=True)
     for name in args.models:
         with tempfile.TemporaryDirectory() as scratch:
             folder = (args.keep or Path(scratch)) / name
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                result = results[name] = measure(name, device, args.small, args.rests, folder)
+                build(name, "meta", small=True)  # for its imports
+                result = results[name] = in_a_fork(measure, name, device, args.small, args.rests, folder)
                 result["misses"] = misses_of(name, result, device)
                 show(name, result)
             except Exception:
                 results[name] = {"misses": ["it failed"], "error": traceback.format_exc()}
                 print(f"{name} failed:\n{results[name]['error']}", flush=True)
         if args.json:
-            args.json.write_text(json.dumps({"device": device_name(device), "models": results}, indent=1))
-        gc.collect()
+            args.json.write_text(json.dumps({"device": title, "models": results}, indent=1))
     return int(any(result["misses"] for result in results.values()))
 
 

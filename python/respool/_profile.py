@@ -33,7 +33,7 @@ class _Duty(enum.IntEnum):
 
     FOLLOW = 0
     JOURNAL = 1
-    MARK_SCOPES = 2
+    MARK_CALL = 2
     MARK = 3
     MARK_STEPS = 4
 
@@ -70,10 +70,10 @@ class Profiler:
             sections = []
             with calls.undone():
                 if self.eager:
-                    sections.append(calls.section("eager", max(self.replays, 1)))
+                    sections.append(calls.eager_section(max(self.replays, 1)))
                 if self.replays:
                     calls.warm_up()
-                    sections.append(calls.section("replay", self.replays))
+                    sections.append(calls.replay_section(self.replays))
                 fallbacks = calls.twins.fallbacks()
             index = {
                 "title": _entries.title_of(model),
@@ -135,26 +135,35 @@ class _Calls:
                 break
         self.twins.set_pace(Pace.SETTLED)
 
-    def section(self, name: str, count: int) -> dict[str, Any]:
+    def eager_section(self, count: int) -> dict[str, Any]:
+        with self.twins.lifted():
+            section, leads_in = self._time("eager")
+            if self._gpus:  # marks slow the host, and kernels can do without: one more call tells what launches which
+                section |= self._trace("eager", _Duty.MARK_CALL, count, leads_in)
+        if self._gpus:
+            return section | {"ops": self._trace("ops", _Duty.MARK, 1, leads_in)}
+        return section | self._trace("eager", _Duty.MARK, count, leads_in)
+
+    def replay_section(self, count: int) -> dict[str, Any]:
+        section, leads_in = self._time("replay")
+        section |= self._trace("replay", _Duty.MARK, count, leads_in)
+        has_graphs = self.compiled.is_captured or any(note["kind"] == "graph" for note in section["notes"])
+        if has_graphs or self.has_peers:
+            self._call(_Duty.MARK_STEPS)  # so that the allocator has the steps' memory at hand
+            self.engine.take_notes()
+            steps = self._trace("steps", _Duty.MARK_STEPS, 1, leads_in)
+            section |= {"steps": steps} if has_graphs else {}
+        return section
+
+    def _time(self, name: str) -> tuple[dict[str, Any], bool]:
+        """A section with its elapsed time, and whether a call should lead into its traces."""
         times: list[float] = []
         while len(times) < _MOST_TIMED_CALLS and (self.has_peers or sum(times) < _TIMING_SECONDS * 1e6):
             times.append(self._call(_Duty.FOLLOW))
         elapsed = statistics.median(times)
         # The first launches under the profiler take milliseconds, and starting it has emptied the CPU's caches.
         leads_in = bool(self._gpus) or self.has_peers or elapsed < _TIMING_SECONDS * 1e6
-        section: dict[str, Any] = {"name": name, "elapsed_us": elapsed}
-        # Marking each op slows the host. Kernels can do without: one more call tells which op launches which.
-        if name == "eager" and self._gpus:
-            section |= self._trace(name, _Duty.MARK_SCOPES, count, leads_in)
-            return section | {"ops": self._trace("ops", _Duty.MARK, 1, leads_in)}
-        section |= self._trace(name, _Duty.MARK, count, leads_in)
-        has_graphs = self.compiled.is_captured or any(note["kind"] == "graph" for note in section["notes"])
-        if has_graphs or (self.has_peers and name == "replay"):
-            self._call(_Duty.MARK_STEPS)  # so that the allocator has the steps' memory at hand
-            self.engine.take_notes()
-            steps = self._trace("steps", _Duty.MARK_STEPS, 1, leads_in)
-            section |= {"steps": steps} if has_graphs else {}
-        return section
+        return {"name": name, "elapsed_us": elapsed}, leads_in
 
     def _settle(self) -> None:
         """What the first call builds on the model, such as a table, stays until the end."""
@@ -222,16 +231,20 @@ def _only_profiler() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _torch_profiler(path: Path, on_gpu: bool) -> Iterator[None]:
-    """Takes kernels and the engine's marks. Leaving out torch's own ops is what keeps it light."""
+    """Takes kernels, their launches and the engine's marks. Leaving out all else is what keeps it light."""
     autograd: Any = torch._C._autograd
     settings: Any = torch.autograd.profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True)
     config, activities = settings.config(), settings.kineto_activities
     autograd._prepare_profiler(config, activities)
     autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.STATIC_RUNTIME_OP})
     try:
+        if on_gpu:
+            _entries.engine().profiling.trace_only_launches()
         yield
     finally:
         result = autograd._disable_profiler()
+        if on_gpu:
+            _entries.engine().profiling.trace_no_calls()
     result.save(str(path))
 
 

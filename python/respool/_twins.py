@@ -29,6 +29,7 @@ class Twins:
         self._target = target
         self._engine = _entries.engine()
         self._sessions: dict[Any, Any] = {}  # the twins, by their originals
+        self._added: list[tuple[dict[str, Any], Any]] = []  # the entries of modules that have none, and their places
         self._bystander = _default_session()  # for modules that are not accelerated beside some that are
         self._engine.profiling.set_pace(self._bystander, Pace.EAGER)
         self._functions = [other for other in found.others if isinstance(other, AcceleratedFunction) and other.entry]
@@ -53,6 +54,17 @@ class Twins:
                 self.call = AcceleratedFunction(self._target, self._twin_of(_default_session()))
                 self._functions.append(self.call)
             yield
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Eager calls then take their usual time, and cannot be followed through the modules."""
+        try:
+            for attributes, entry in self._added:
+                attributes[SLOT] = entry.inner
+            yield
+        finally:
+            for attributes, entry in self._added:
+                attributes[SLOT] = entry
 
     def set_pace(self, pace: Pace) -> None:
         for session in self._sessions.values():
@@ -104,6 +116,8 @@ class Twins:
         if (entry := _entries.entry_of(module)) is not None:
             session, is_root, inner = self._twin_of(entry.session), entry.is_root, entry.inner
         attributes[SLOT] = self._engine.Entry(module, session, is_root, inner)
+        if entry is None and session.budget is None:
+            self._added.append((attributes, attributes[SLOT]))
         for child in module.children():
             self._install(child, session, False, done, undo)
 

@@ -6,6 +6,7 @@
 #include "bindings/code_set.h"
 #include "bindings/session.h"
 #include "bindings/translated.h"
+#include "cuda/call_tracing.h"
 #include "engine/scope_paths.h"
 
 namespace respool {
@@ -131,6 +132,8 @@ void add_profiling(py::module_ module) {
            })
       .def("take_notes", &PythonProfile::take_notes)
       .def("scopes", &PythonProfile::scopes);
+  module.def("trace_only_launches", &cuda::trace_only_launches);
+  module.def("trace_no_calls", &cuda::trace_no_calls);
   module.def("twin_of", &twin_of);
   module.def("set_pace", [](Session& session, int pace) { session.pace = static_cast<Session::Pace>(pace); });
   // The depth is 0 on a thread without a profile.

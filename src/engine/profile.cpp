@@ -71,7 +71,7 @@ void Profile::end() {
 
 size_t Profile::enter(int32_t label) {
   const int32_t path = label < 0 ? ScopePaths::kEmpty : ScopePaths::global().extend(open_.back().path, label);
-  const bool marks = is_marking() || duty_ == Duty::MarkScopes;
+  const bool marks = is_marking() || (duty_ == Duty::MarkCall && open_.empty());
   open_.push_back({label, path, marks ? open_span({.scopes = {path}}) : nullptr});
   return open_.size() - 1;
 }

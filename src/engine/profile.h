@@ -19,9 +19,9 @@ class Frame;
 class Profile {
  public:
   enum class Duty : uint8_t {
-    Follow,      // only the scopes
-    Journal,     // and keep what ops overwrite
-    MarkScopes,  // and no ops, which costs far less
+    Follow,    // only the scopes
+    Journal,   // and keep what ops overwrite
+    MarkCall,  // and nothing inside it
     Mark,
     MarkSteps,  // of plans that would run as graphs
   };

@@ -16,7 +16,7 @@
 namespace respool::report {
 namespace {
 
-constexpr double kEnoughMatched = 0.99;  // of the graphs' time
+constexpr double kEnoughMatched = 0.99;  // of the time of the kernels that need twins
 
 std::vector<Operand> operands_at(Json note, std::string_view key) {
   std::vector<Operand> operands;
@@ -146,7 +146,11 @@ class Assembler {
   void add_section(Json json) {
     const std::string name(text_at(json, "name"));
     MarkedSection marked = read_section(json, name);
-    if (Json twin; !json["ops"].get(twin)) describe_kernels(marked.section, read_section(twin, name).section);
+    if (Json twin; !json["ops"].get(twin)) {
+      Section ops = read_section(twin, name).section;
+      const double matched = attribute_eager_kernels(marked.section, ops);
+      if (matched < kEnoughMatched) show_marked_call(marked.section, std::move(ops), matched);
+    }
     if (Json twin; !json["steps"].get(twin)) {
       MarkedSection steps = read_section(twin, name);
       const double matched = attribute_graph_kernels(report_, marked, steps);
@@ -156,6 +160,19 @@ class Assembler {
       attribute_captured_kernels(marked.section, json, read_section(twin, name).section, twin);
     }
     report_.sections.push_back(std::move(marked.section));
+  }
+
+  void show_marked_call(Section& eager, Section ops, double matched) {
+    ops.elapsed = eager.elapsed;
+    ops.dropped += eager.dropped;
+    const bool has_kernels =
+        std::ranges::any_of(eager.events, [](const Event& event) { return !event.kernel.empty(); });
+    eager = std::move(ops);
+    if (!has_kernels) return;
+    report_.warnings.push_back(fmt::format(
+        "Only {:.1f}% of the eager calls' time could be matched with the ops of another call, so the eager section "
+        "shows that call alone. Marking its ops has lengthened its gaps.",
+        100 * matched));
   }
 
   // The gaps between steps that were launched one by one say nothing about their graph.

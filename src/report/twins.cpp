@@ -155,22 +155,34 @@ class Matcher {
 
 }  // namespace
 
-void describe_kernels(Section& section, const Section& ops) {
+double attribute_eager_kernels(Section& section, const Section& ops) {
   struct Group {
     std::vector<const Event*> twins;
     std::vector<Event*> kernels;
   };
-  std::map<std::tuple<ScopeId, Name, Name, uint32_t>, Group> groups;
-  const auto group_of = [&](const Event& e) -> Group& { return groups[{e.scope, e.kernel, e.grid, e.launch}]; };
-  for (const Event& event : ops.events) group_of(event).twins.push_back(&event);
-  for (Event& event : section.events) {
-    if (event.kind == Event::Kind::Device) group_of(event).kernels.push_back(&event);
+  std::map<Launch, Group> groups;
+  const auto group_of = [&](const Event& e) -> Group& { return groups[{e.kernel, e.grid, e.launch}]; };
+  const auto is_ours = [](const Event& e) { return e.kind == Event::Kind::Device && e.scope != kNoScope; };
+  for (const Event& event : ops.events) {
+    if (is_ours(event)) group_of(event).twins.push_back(&event);
   }
+  for (Event& event : section.events) {
+    if (is_ours(event)) group_of(event).kernels.push_back(&event);
+  }
+  double all = 0;
+  double matched = 0;
   for (const auto& entry : groups) {
     const auto& [twins, kernels] = entry.second;
-    if (std::ssize(kernels) != std::ssize(twins) * section.calls) continue;
-    for (size_t i = 0; i < kernels.size(); ++i) take_over(*kernels[i], *twins[i % twins.size()]);
+    const bool has_twins = std::ssize(kernels) == std::ssize(twins) * section.calls;
+    for (size_t i = 0; i < kernels.size(); ++i) {
+      all += kernels[i]->duration;
+      kernels[i]->scope = kNoScope;
+      if (!has_twins) continue;
+      matched += kernels[i]->duration;
+      take_over(*kernels[i], *twins[i % twins.size()]);
+    }
   }
+  return all > 0 ? matched / all : 0;
 }
 
 double attribute_graph_kernels(Report& report, MarkedSection& replay, const MarkedSection& steps) {

@@ -27,8 +27,9 @@ struct MarkedSection {
 // Returns the share of the graphs' time that found a twin.
 double attribute_graph_kernels(Report& report, MarkedSection& replay, const MarkedSection& steps);
 
-// For a section whose kernels have only their modules. Each takes its op from its twin in `ops`, which is one such
-// call with every op marked. A kernel without a twin keeps its module.
-void describe_kernels(Section& section, const Section& ops);
+// For a section in which only the calls are marked. Each kernel takes its op and its module from its twin in `ops`,
+// which is one such call with every op marked: the kernel with the same name and launch, at the same place among those.
+// A kernel without a twin stays unattributed. Returns the share of the calls' time that found a twin.
+double attribute_eager_kernels(Section& section, const Section& ops);
 
 }  // namespace respool::report

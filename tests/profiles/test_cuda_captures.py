@@ -84,25 +84,44 @@ def test_the_steps_stand_in_for_a_graph_that_does_not_match(tmp_path, kernels):
     assert "the replay shows the steps" in report.to_dict()["warnings"][0]
 
 
-def test_eager_kernels_take_their_ops_from_a_call_that_marks_them(tmp_path):
+def eager_report(folder, kernels):
+    """`kernels` are those of each timed call: a name and a time, or None for one that another thread launches."""
     ops, timed = MarkedTrace(), MarkedTrace()
+    marked = [(Q, "mul", "plain"), (MLP, "sort", "sort"), (Q, "add", "plain"), (K, "sub", "plain")]
     with ops.mark():
-        for scope, name in [(Q, "aten::mul"), (Q, "aten::add"), (K, "aten::sub"), (MLP, "aten::sort")]:
-            with ops.mark("scope", scope), ops.mark("op", scope, name=name):
-                ops.kernel("elementwise", 1)
+        for scope, name, kernel in marked:
+            with ops.mark("scope", scope), ops.mark("op", scope, name=f"aten::{name}"):
+                ops.kernel(kernel, 1)
     for _ in range(2):
         with timed.mark():
-            for scope, time in [(Q, 2), (Q, 3), (K, 4), (MLP, 5), (MLP, 6)]:
-                with timed.mark("scope", scope):
-                    timed.kernel("elementwise", time)
-    section = timed.section(tmp_path / "eager.json", name="eager", calls=2, ops=ops.section(tmp_path / "ops.json"))
-    found = sections(assemble(tmp_path, section))["eager"]["operators"]
-    assert [(op["module"], op["name"], op["device_us"]) for op in found] == [
-        ("mlp", "elementwise", 11),
-        ("attention.k", "aten::sub", 4),
-        ("attention.q", "aten::add", 3),
-        ("attention.q", "aten::mul", 2),
+            for kernel in kernels:
+                timed.kernel(*(kernel or ("plain", 7, {"correlation": 1 << 20})))
+    section = timed.section(folder / "eager.json", name="eager", calls=2, ops=ops.section(folder / "ops.json"))
+    return assemble(folder, section | {"elapsed_us": 1234})
+
+
+EAGER = [("plain", 200), ("sort", 500), ("plain", 300), ("plain", 400)]
+
+
+@pytest.mark.parametrize(("extra", "unattributed"), [([], 0), ([("stranger", 3)], 3), ([None], 7)])
+def test_eager_kernels_take_their_ops_and_modules_from_a_call_that_marks_them(tmp_path, extra, unattributed):
+    report = eager_report(tmp_path, EAGER[:1] + extra + EAGER[1:])
+    eager = sections(report)["eager"]
+    assert [(op["module"], op["name"], op["device_us"]) for op in eager["operators"][:4]] == [
+        ("mlp", "aten::sort", 500),
+        ("attention.k", "aten::sub", 400),
+        ("attention.q", "aten::add", 300),
+        ("attention.q", "aten::mul", 200),
     ]
+    assert (eager["unattributed_us"], eager["calls"], report.to_dict()["warnings"]) == (unattributed, 2, [])
+    assert_adds_up(eager)
+
+
+def test_the_marked_call_stands_in_for_eager_calls_that_launch_other_kernels(tmp_path):
+    report = eager_report(tmp_path, [*EAGER, ("plain", 100)])
+    eager = sections(report)["eager"]
+    assert (eager["device_us"], eager["unattributed_us"], eager["calls"], eager["elapsed_us"]) == (4, 0, 1, 1234)
+    assert "Only 33.3% of the eager calls' time" in report.to_dict()["warnings"][0]
 
 
 def test_uploads_stalls_and_kernels_outside_the_dispatcher(tmp_path):

@@ -294,12 +294,17 @@ def test_torchs_profiler_works_before_and_after(device):
     def seen():
         with torch.profiler.profile(acc_events=True) as profiler:
             model(x).cpu()
-        return sum(event.device_type.name.lower() == device for event in profiler.events())
+        events = profiler.events()
+        return (
+            sum(event.device_type.name.lower() == device for event in events),
+            sum(len(event.kernels) for event in events),
+            {event.name for event in events} & {"cudaLaunchKernel", "cudaStreamSynchronize"},
+        )
 
     model(x)
     before = seen()
     respool.profile(model, x)
-    assert seen() == before > 0
+    assert seen() == before and before[0] > 0
 
 
 def test_other_threads_stay_out_of_it():
