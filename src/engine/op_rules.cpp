@@ -81,6 +81,18 @@ bool writes_argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValu
          !has_flag(argument(handle, arguments, "training"), false) && !base_name(handle).ends_with("no_training");
 }
 
+bool resizes_by_values(const Op& op) {
+  const c10::OperatorHandle& handle = aten_call(op).handle;
+  if (std::ranges::none_of(handle.schema().arguments(), &c10::Argument::is_out)) return false;
+  if (base_name(handle) == "index") return indexes_by_mask(op);
+  // Most `out=` forms lack the tag that their plain form has.
+  const auto is_tagged = [&](const char* overload) {
+    const auto plain = c10::Dispatcher::singleton().findSchema({handle.operator_name().name, overload});
+    return plain && plain->hasTag(at::Tag::dynamic_output_shape);
+  };
+  return handle.hasTag(at::Tag::dynamic_output_shape) || is_tagged("") || is_tagged("Tensor");
+}
+
 Traits traits_of(const Op& op) {
   const AtenCall& call = aten_call(op);
   const c10::OperatorHandle& handle = call.handle;

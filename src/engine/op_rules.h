@@ -27,6 +27,9 @@ bool only_allocates(const c10::OperatorHandle& handle);
 
 bool writes_argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, size_t position);
 
+// True if the op gives an `out=` argument a shape that depends on values. For an op whose call is filled in.
+bool resizes_by_values(const Op& op);
+
 // For an op whose call and results are filled in.
 Traits traits_of(const Op& op);
 

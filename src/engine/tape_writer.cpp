@@ -88,6 +88,10 @@ TapeWriter::Pending TapeWriter::begin(const c10::OperatorHandle& handle, c10::Ar
   if (offset && !offset->isNone() && std::any_of(pending.op.args.begin(), pending.op.args.end(), is_input)) {
     throw Unrecordable{"it views an argument at a fixed offset of its storage", "Leave out `storage_offset`."};
   }
+  if (resizes_by_values(pending.op)) {
+    throw Unrecordable{std::string(base_name(handle)) + " gives its `out=` argument a shape that depends on values",
+                       "Leave out `out=`."};
+  }
   return pending;
 }
 

@@ -159,6 +159,29 @@ def test_r9_a_read_behind_the_dispatcher_is_never_frozen(read, device):
     assert region["mode"] in ("steps", "graph") or (region["reason"] and __file__ in region["where"]), region
 
 
+OUT_FORMS = {
+    "nonzero": lambda x: torch.nonzero(x > 0, out=x.new_empty(0)),
+    "masked_select": lambda x: torch.masked_select(x, x > 0, out=x.new_empty(0)),
+    "index": lambda x: torch.ops.aten.index.Tensor_out(x, [x > 0], out=x.new_empty(0)),
+    "bincount": lambda x: torch.ops.aten.bincount.out(x, out=x.new_empty(0)),
+    "repeat_interleave": lambda x: torch.ops.aten.repeat_interleave.Tensor_out(x, out=x.new_empty(0)),
+    "unique": lambda x: torch.ops.aten._unique2.out(x, **{f"out{i}": x.new_empty(0) for i in range(3)})[0],
+}
+
+
+@pytest.mark.parametrize("form", OUT_FORMS)
+def test_r9_the_shape_of_an_out_argument_is_never_frozen(form, device):
+    twins = Twins(lambda x: OUT_FORMS[form](x) * 2)
+    for first in (4, 4, 4, 4, 4, 6, 1):
+        twins((torch.arange(8, device=device) - first).relu())
+    assert "`out=` argument a shape that depends on values" in summary(twins.fast)["regions"][0]["reason"]
+
+
+def test_r9_an_out_argument_of_a_fixed_shape_replays(device):
+    twins = Twins(lambda x, rows: torch.ops.aten.index.Tensor_out(deep(x), [rows], out=x.new_empty(0)) * 2)
+    twins.settle(lambda: (torch.randn(4, 8, device=device), torch.randint(4, (3,), device=device)))
+
+
 def test_r12_a_pooled_mask_is_computed_by_a_replay(device):
     """On the CPU `max_pool1d` calls no op for its work. A result of NaNs would pass for a mask of ones."""
     twins = Twins(lambda x, mask: torch.where(F.max_pool1d(mask, 2) != 0, x, 0) + 1)
