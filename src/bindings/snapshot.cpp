@@ -141,8 +141,9 @@ std::string Snapshot::path_of(int32_t node, py::object* nearest_name) const {
     const Origin& origin = origins_[node];
     if (!origin.label) continue;
     if (origin.is_attribute && !*nearest_name) *nearest_name = origin.label;
-    const std::string label =
-        origin.is_attribute ? std::string(text_of(origin.label.ptr())) : std::string(py::repr(origin.label));
+    const std::string label = origin.is_attribute               ? std::string(text_of(origin.label.ptr()))
+                              : origin.label.is(py::ellipsis()) ? "..."
+                                                                : std::string(py::repr(origin.label));
     path.insert(0, origin.is_attribute ? "." + label : "[" + label + "]");
   }
   return path.empty() ? "its state" : path.substr(path[0] == '.');

@@ -264,7 +264,7 @@ class SnapshotBuilder {
     if (!memo.table) return;
     const int32_t node = add_node({memo.table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
     for (PyObject* link : memo.links) out_.held_.push_back(borrowed(link));
-    for (PyObject* result : memo.results) follow(node, result, {node, py::ellipsis(), false}, false);
+    for (PyObject* result : memo.results) follow(node, result, {node, py::ellipsis(), false}, at.named);
   }
 
   void visit(const Visit& at) {

@@ -173,6 +173,18 @@ def test_r6_an_iterator_advances_once_a_call(kind, step):
     assert_only_children_replay(twins.fast, "scales")
 
 
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize("kind", [*ITERATORS, "numpy"])
+def test_r6_what_an_lru_cache_holds_advances_once_a_call(kind, size):
+    make = ITERATORS.get(kind, lambda: np.random.default_rng(0))
+    draw = next if kind in ITERATORS else lambda generator: 1.0 + (generator.random() < 0.8)
+    source, expected = functools.lru_cache(size)(make), make()
+    fast = respool.accelerate(lambda x: x * draw(source()))
+    for _ in range(16):
+        assert fast(torch.ones(1)) == draw(expected)
+    assert "source[...]" in summary(fast)["regions"][0]["reason"]
+
+
 def test_r6_a_file_is_read_on_every_call(tmp_path):
     path = tmp_path / "scale"
     twins = Twins(Outer(lambda self, x: x * float(path.read_text())))
