@@ -92,7 +92,7 @@ py::object BudgetedModule::call_from_outside(Region& region, const Invocation& c
   }
   py::object result;
   try {
-    const NoAutocastCache no_copies_of_weights;
+    const auto no_copies_of_weights = no_autocast_cache_without_grad();
     const RawAccessScope scope;
     const auto run_python = [&] {
       budget.before_python();

@@ -116,6 +116,11 @@ bool reaches_the_world(PyObject* builtin) {
   return is_one_of(owner, {"time", "Random"}) || is_one_of(name, {"print", "urandom"});
 }
 
+bool reads_dispatch_keys(PyObject* builtin) {
+  return PyCFunction_Check(builtin) && std::string_view(reinterpret_cast<PyCFunctionObject*>(builtin)->m_ml->ml_name) ==
+                                           "_dispatch_tls_local_include_set";
+}
+
 bool is_getter(PyObject* builtin) {
   if (!PyCFunction_Check(builtin)) return false;
   const auto [name, owner, self] = identify(builtin);

@@ -14,6 +14,9 @@ std::optional<Refusal> objection_to(PyObject* builtin);
 // True for clocks, random sources and printing.
 bool reaches_the_world(PyObject* builtin);
 
+// True for the function by which Python learns the dispatch keys that its thread has switched on.
+bool reads_dispatch_keys(PyObject* builtin);
+
 // True for a function that tells one of torch's settings. A guard can ask it again.
 bool is_getter(PyObject* builtin);
 

@@ -79,10 +79,24 @@ Site Tracer::locate() const {
           PyFrame_GetLineNumber(frame)};
 }
 
-void Tracer::on_call(PyFrameObject* frame) {
-  if (is_compiling()) recorder_.refuse({"it calls code under torch.compile", "Leave out torch.compile.", locate()});
-  frames_.emplace_back(frame, code_.add(frame));
+// Torch's compiler and its higher-order operators, such as `cond` and flex attention, read the thread's dispatch keys
+// for themselves. With the recorder's among them, the one compiles again and the others fail. So it looks away until
+// the frame that has switched the compiler on, or that reads the keys, has returned.
+void Tracer::watch_for_dispatchers(int event, PyObject* argument) {
+  if (away_depth_) {
+    *away_depth_ += event == PyTrace_CALL ? 1 : event == PyTrace_RETURN ? -1 : 0;
+    if (*away_depth_ >= 0) return;
+  }
+  const bool compiles = is_compiling();
+  const bool is_away = compiles || (event == PyTrace_C_CALL && reads_dispatch_keys(argument));
+  if (!is_away && !away_depth_) return;
+  if (compiles) recorder_.refuse({"it calls code under torch.compile", "Leave out torch.compile.", locate()});
+  if (is_away) recorder_.refuse({"it calls a higher-order operator, such as torch.cond", "", locate()});
+  away_depth_ = is_away ? std::optional(0) : std::nullopt;
+  Recorder::look_away(is_away);
 }
+
+void Tracer::on_call(PyFrameObject* frame) { frames_.emplace_back(frame, code_.add(frame)); }
 
 void Tracer::on_builtin(PyObject* builtin) {
   if (std::optional<Refusal> refusal = objection_to(builtin)) {
@@ -106,8 +120,10 @@ void Tracer::on_attribute(PyObject* name) {
 
 int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argument) {
   Tracer* tracer = tracing;
-  if (!tracer || tracer->recorder_.inside_op() || tracer->recorder_.refusal()) return 0;
+  if (!tracer || tracer->recorder_.inside_op()) return 0;
   try {
+    tracer->watch_for_dispatchers(event, argument);
+    if (tracer->recorder_.refusal()) return 0;
     if (event == PyTrace_CALL) {
       tracer->on_call(frame);
     } else if (event == PyTrace_RETURN && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
@@ -148,6 +164,7 @@ py::object Tracer::run(const std::function<py::object()>& call) {
   if (!set_hooks({{on_event, {}}, {on_line, {}}}, raised)) {
     recorder_.refuse({"an audit hook forbids tracing it", "", {}, true});
   }
+  if (recorder_.refusal()) Recorder::look_away(true);  // since nothing would tell it when to
   tracing = this;
   try {
     if (!raised) result = call();

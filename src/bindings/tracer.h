@@ -20,6 +20,7 @@ class Tracer final : Traps::Listener {
  private:
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
+  void watch_for_dispatchers(int event, PyObject* argument);
   void on_call(PyFrameObject* frame);
   void on_builtin(PyObject* builtin);
   void on_raw_access(std::string_view method, PyObject* tensor) override;
@@ -29,6 +30,7 @@ class Tracer final : Traps::Listener {
   CodeSet code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
   size_t scope_depth_;                                     // of the thread's profile, when the call began
+  std::optional<int> away_depth_;                          // of frames, while the recorder looks away
   Recorder recorder_;
 };
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <c10/core/DeviceType.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/ScalarType.h>
 
 #include <array>
+#include <optional>
 
 // ATen/autocast_mode.h declares these, but includes every operator and triples the compile time of a file.
 namespace at::autocast {
@@ -30,5 +32,11 @@ class NoAutocastCache {
  private:
   bool was_enabled_;
 };
+
+// For the model's own code. The gradients of a weight that is used twice add up in another order without the cache.
+inline std::optional<NoAutocastCache> no_autocast_cache_without_grad() {
+  if (c10::GradMode::is_enabled()) return std::nullopt;
+  return std::optional<NoAutocastCache>(std::in_place);
+}
 
 }  // namespace respool

@@ -44,6 +44,7 @@ class Recorder::Impl {
 
   void intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
     const auto run = [&] { handle.redispatchBoxed(keys & kBelowRecorder, &stack); };
+    const auto casts_are_seen = no_autocast_cache_without_grad();
     if (reads_values_unseen(handle)) {
       attempt([&] { throw Unrecordable{std::string(base_name(handle)) + " reads a tensor's values on the host", ""}; });
     }
@@ -88,7 +89,6 @@ class Recorder::Impl {
   int64_t op_count = 0;
   int depth = 0;  // of Hidden scopes
   std::optional<c10::impl::IncludeDispatchKeyGuard> included;
-  std::optional<NoAutocastCache> no_autocast_cache;
   at::CallbackHandle callback = 0;
 
  private:
@@ -153,7 +153,6 @@ Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate)
   TORCH_CHECK(claim_key(), "another library has taken the dispatch key ", compat::kRecorderKey);
   impl_->callback =
       at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
-  impl_->no_autocast_cache.emplace();
   impl_->included.emplace(compat::kRecorderKey);
   active = impl_.get();
 }
@@ -164,9 +163,10 @@ void Recorder::stop() {
   if (!impl_->included) return;
   active = nullptr;
   impl_->included.reset();
-  impl_->no_autocast_cache.reset();
   at::removeCallback(impl_->callback);
 }
+
+void Recorder::look_away(bool is_away) { c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, !is_away); }
 
 void Recorder::refuse(Refusal refusal) {
   if (!impl_->refusal) impl_->refusal = std::move(refusal);

@@ -22,6 +22,9 @@ class Recorder {
 
   void stop();
 
+  // After a refusal: takes its dispatch key off the thread, or puts it back. The ops in between are not counted.
+  static void look_away(bool is_away);
+
   // The first refusal is kept.
   void refuse(Refusal refusal);
   const std::optional<Refusal>& refusal() const;

@@ -308,6 +308,26 @@ def test_r15_a_weight_that_changes_inside_an_autocast_block(device):
     assert twins.replayed == 8 - WARM_UP
 
 
+@pytest.mark.parametrize("budget", [None, "200MB"])
+def test_r15_autocast_adds_up_the_gradients_of_a_shared_weight_as_in_eager(device, budget):
+    layer = nn.Linear(16, 16).to(device)
+    twins = Twins(nn.Sequential(layer, nn.Tanh(), layer, nn.Tanh(), layer), budget=budget)
+    for _ in range(3):
+        x = torch.randn(4, 16, device=device)
+        for model in (twins.fast, twins.plain):
+            with torch.enable_grad(), torch.autocast(device, torch.bfloat16):
+                loss = model(x).float().square().sum()
+            loss.backward()
+        assert_same(twins.fast[0].weight.grad, twins.plain[0].weight.grad)
+
+
+def test_r15_a_forward_that_switches_gradients_off_replays_under_autocast(device):
+    model = layers().to(device)
+    twins = Twins(torch.no_grad()(lambda x: model(x)))
+    with torch.enable_grad(), torch.autocast(device, torch.bfloat16):
+        twins.settle(lambda: (torch.randn(4, 16, device=device),))
+
+
 def test_r15_gradients_are_switched_on_and_off(device):
     twins = Twins(layers().to(device))
     make_args = lambda: (torch.randn(4, 16, device=device),)  # noqa: E731

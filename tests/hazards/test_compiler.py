@@ -1,13 +1,16 @@
 """respool stands aside for torch.compile, and only on the thread and for the time that that runs."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import respool
-from twins import WARM_UP, Twins, assert_same
+from twins import WARM_UP, Twins, assert_same, summary
 
 
 def noise():
@@ -49,7 +52,48 @@ def test_a_call_of_compiled_code_is_never_replayed():
         (x,) = noise()
         assert_same(fast(x), (x.sin() + 1) * 2)
     told = respool.explain(fast)
-    assert told.to_dict()["replayed_calls"] == 0 and "runs eager" in str(told) and graphs
+    assert told.to_dict()["replayed_calls"] == 0 and "runs eager" in str(told)
+    assert len(graphs) == 1  # a recording is no cause to compile again
+
+
+def choose(x):
+    return x.sum() > 0, lambda x: x * 2, lambda x: x * 3, (x,)
+
+
+HIGHER_ORDER = {
+    "cond": lambda x: torch.cond(*choose(x)),
+    "cond's operator": lambda x: torch.ops.higher_order.cond(*choose(x)),
+    "while_loop": lambda x: torch.while_loop(lambda x: x.abs().sum() < 999, lambda x: (x * 2,), (x,))[0],
+    "flex_attention": lambda x: flex_attention(*[x[None, None]] * 3)[0, 0],
+}
+
+
+class Between(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.first, self.last = (nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)) for _ in range(2))
+
+    def forward(self, x, refused_already):
+        if refused_already:
+            time.time()
+        return self.last(self.step(self.first(x)))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("refused_already", [False, True])
+@pytest.mark.parametrize("name", HIGHER_ORDER)
+def test_a_higher_order_operator_runs_eager_between_parts_that_replay(name, refused_already):
+    twins = Twins(Between(HIGHER_ORDER[name]))
+    for _ in range(12):
+        twins(torch.randn(16, 16), refused_already)
+    told = summary(twins.fast)
+    assert {each["module"]: each["mode"] for each in told["regions"]} == {
+        "": "eager",
+        "first": "steps",
+        "last": "steps",
+    }
+    assert told["replayed_op_share"] > 0
 
 
 def test_builtins_keep_their_hashes_by_which_the_compiler_knows_them():
