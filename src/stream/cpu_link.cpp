@@ -1,5 +1,6 @@
 #include <atomic>
 #include <cstring>
+#include <thread>
 
 #include "stream/link.h"
 #include "stream/pages.h"

@@ -1,6 +1,7 @@
 #include "stream/uploader.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 namespace respool::stream {

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <array>
+#include <condition_variable>
 #include <exception>
+#include <mutex>
+#include <vector>
 
 #include "stream/host_copy.h"
 #include "stream/link.h"

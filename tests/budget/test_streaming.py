@@ -1,6 +1,7 @@
 """The order of use, the layout of the arena and its limits: W1, W2, W8, W9, W10 and W13."""
 
 import copy
+import multiprocessing
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -314,3 +315,26 @@ def test_w13_a_bare_cuda_is_the_current_device():
 def test_w13_a_device_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="there is no device 'cuda:99'"):
         respool.accelerate(stack("cpu"), budget="1GB", device="cuda:99")
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("host_budget", [None, 1])
+def test_a_forked_child_goes_on_streaming(host_budget):
+    twins = budgeted(stack("cpu"), "cpu", 0.3, host_budget=host_budget)
+
+    def work():
+        twins.settle(lambda: (rows("cpu"),))
+        assert_streams(twins.fast)
+        respool.restore(twins.fast)
+
+    def in_child():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        work()
+
+    twins.settle(lambda: (rows("cpu"),))
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
+    work()
