@@ -23,9 +23,10 @@ struct OpWeights final : at::ObserverContext {
 bool touches_values(const c10::OperatorHandle& handle, size_t position) {
   if (!handle.operator_name().name.starts_with("aten::")) return true;
   const std::string_view name = base_name(handle);
+  if (name == "set_") return true;  // which asks for the addresses of both storages
   if (name.ends_with("_like") || name.starts_with("new_") || name.starts_with("sym_") ||
-      is_one_of(name, {"_has_compatible_shallow_copy_type", "result_type", "is_same_size", "is_set_to", "set_",
-                       "set_data", "requires_grad_", "record_stream", "_unsafe_view"})) {
+      is_one_of(name, {"_has_compatible_shallow_copy_type", "result_type", "is_same_size", "is_set_to", "set_data",
+                       "requires_grad_", "record_stream", "_unsafe_view"})) {
     return false;
   }
   const c10::AliasInfo* alias = handle.schema().arguments()[position].alias_info();

@@ -171,6 +171,7 @@ EDITS = {
     "as out": lambda weight: torch.mul(weight, 0.5, out=weight.data),
     "in a list": lambda weight: torch._foreach_mul_([weight], 0.5),
     "new data": lambda weight: setattr(weight, "data", weight * 0.5),
+    "set_": lambda weight: weight.set_(torch.empty(0, device=weight.device).set_(weight) * 0.5),
     "the storage": lambda weight: weight.untyped_storage().copy_((weight * 0.5).untyped_storage()),
 }
 
