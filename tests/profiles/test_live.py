@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import queue
 import random
 import threading
 
@@ -173,20 +174,46 @@ def test_state_is_put_back(device, fails, inference):
     assert not torch.autograd._profiler_enabled()
 
 
-STARTS = []
-
-
 def test_every_call_starts_from_the_same_state():
-    model, generator = Stateful(), torch.Generator()
+    model, generator, starts = Stateful(), torch.Generator(), queue.SimpleQueue()
 
     def note_start(module, arguments):
         x, cache, _ = arguments
         state = (module.calls, len(module.seen), len(cache["steps"]), x.tolist(), generator.get_state().tolist())
-        STARTS.append(state)
+        starts.put(state)
 
     model.register_forward_pre_hook(note_start)
     respool.Profiler(replays=3).run(model, torch.randn(4, 8), {"steps": []}, generator)
-    assert len(STARTS) > 10 and all(start == STARTS[1] for start in STARTS[1:])
+    _, second, *later = (starts.get() for _ in range(starts.qsize()))
+    assert len(later) > 10 and all(start == second for start in later)
+
+
+FEATURES, BY_NAME, COUNT = [], {"up": []}, 0
+
+
+def keep_features(module, arguments, output):
+    FEATURES.append(output)
+    count_call()
+
+
+def count_call():
+    global COUNT
+    COUNT += 1
+
+
+class Telling(Block):
+    def forward(self, x):
+        BY_NAME["up"].append(x)
+        return super().forward(x)
+
+
+def test_the_globals_of_the_programs_hooks_and_modules_are_put_back():
+    model, x = nn.Sequential(Telling(8)), torch.randn(4, 8)
+    model[0].register_forward_hook(keep_features)
+    respool.profile(model, x)
+    assert (FEATURES, BY_NAME, COUNT) == ([], {"up": []}, 0)
+    model(x)
+    assert (len(FEATURES), len(BY_NAME["up"]), COUNT) == (1, 1, 1)
 
 
 def test_a_table_that_is_built_lazily_does_not_stop_the_replay():
