@@ -1,7 +1,9 @@
 """meta_init and to_meta."""
 
 import functools
+import operator
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from respool import _loader
 from respool._api import _name
-from respool._slots import Role, dressed_as, is_plain, slots_of
+from respool._saved_state import SavedState
+from respool._slots import CONTAINERS, DEEPEST_CONTAINER, TORCHS_ATTRIBUTES, Role, dressed_as, is_plain, slots_of
 
 _Target = TypeVar("_Target", bound=nn.Module | Tensor)
 
@@ -25,6 +28,12 @@ class _MetaCopies:
         self._storages: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
         self._storages = weakref.WeakKeyDictionary()
         self._parameters = WeakIdKeyDictionary()
+
+    def has_originals(self) -> bool:
+        return bool(self._storages)
+
+    def forget(self, original: Tensor) -> None:
+        self._storages.pop(original.untyped_storage(), None)
 
     def has_storage_of(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._storages
@@ -44,24 +53,73 @@ class _MetaCopies:
         return found
 
 
+class _Building:
+    """What the outermost meta_init of a thread has seen."""
+
+    def __init__(self) -> None:
+        self.copies = _MetaCopies()
+        self.modules = WeakIdKeyDictionary()  # that were given a parameter or a submodule
+
+    def finish(self) -> None:
+        """A constructor may have kept a parameter as it was before it was registered, or a view of that."""
+        if not self.copies.has_originals():
+            return
+        roots = [("model", module) for module in self.modules]
+        for found in SavedState(roots).modules:  # what another model has lent stays that model's
+            for lent in filter(self._is_original, found.module.parameters(recurse=False)):
+                self.copies.forget(lent)
+        for attributes in (vars(module) for _, module in roots):
+            for key in attributes.keys() - TORCHS_ATTRIBUTES:
+                attributes[key] = self._on_meta(attributes[key], DEEPEST_CONTAINER)
+        if any(map(self._is_original, SavedState(roots).tensors)):
+            warnings.warn(
+                "respool.meta_init: the model also keeps a parameter in a closure, a buffer or another object, "
+                "where loading will not reach it. Build it without meta_init, and free it with respool.to_meta.",
+                stacklevel=4,
+            )
+
+    def _is_original(self, value: object) -> bool:
+        return isinstance(value, Tensor) and is_plain(value) and self.copies.has_storage_of(value)
+
+    def _on_meta(self, value: Any, depth: int) -> Any:
+        """Lists and dicts are changed in place."""
+        if self._is_original(value):
+            return self.copies.parameter(value) if isinstance(value, nn.Parameter) else self.copies.tensor(value)
+        if type(value) not in CONTAINERS or depth == 0:
+            return value
+        if type(value) is tuple:
+            items = tuple(self._on_meta(item, depth - 1) for item in value)
+            return value if all(map(operator.is_, items, value)) else items
+        for key in value if type(value) is dict else range(len(value)):
+            value[key] = self._on_meta(value[key], depth - 1)
+        return value
+
+
 class _Thread(threading.local):
-    copies: _MetaCopies | None = None  # inside meta_init
+    building: _Building | None = None  # inside meta_init
 
 
 _thread = _Thread()
 
 
-def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     # The parameter is replaced and not changed: it may belong to another model as well.
-    if _thread.copies is None or not is_plain(parameter) or parameter.is_meta:
+    if _thread.building is None or not is_plain(parameter) or parameter.is_meta:
         return None
-    return _thread.copies.parameter(parameter)
+    _thread.building.modules[module] = None
+    return _thread.building.copies.parameter(parameter)
+
+
+def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
+    if _thread.building is not None:
+        _thread.building.modules[module] = None
 
 
 @functools.cache
 def _watch_registrations() -> None:
-    # For good: taking the hook out would break the loop of another thread that is calling it.
-    nn.modules.module.register_module_parameter_registration_hook(_on_registration)
+    # For good: taking a hook out would break the loop of another thread that is calling it.
+    nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
+    nn.modules.module.register_module_module_registration_hook(_on_submodule)
 
 
 @contextmanager
@@ -71,12 +129,14 @@ def meta_init() -> Iterator[None]:
     So building takes neither memory nor time, and the tables that no checkpoint holds are still computed.
     """
     _watch_registrations()
-    outer = _thread.copies
-    _thread.copies = outer or _MetaCopies()
+    outer = _thread.building
+    building = _thread.building = outer or _Building()
     try:
         yield
     finally:
-        _thread.copies = outer
+        _thread.building = outer
+    if outer is None:
+        building.finish()
 
 
 def to_meta(target: _Target, *, keep_buffers: bool = False) -> _Target:

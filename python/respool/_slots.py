@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+CONTAINERS, DEEPEST_CONTAINER = (list, tuple, dict), 3
+TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 _HOOK_FIELDS = ("name", "_tensor_name")  # where torch's hooks keep the name of the attribute that they set
 
 
@@ -26,7 +29,7 @@ class Slot:
     name: str
     tensor: Tensor
     role: Role
-    table: dict[str, Any] | None = None  # where it is kept, under `key`; None for a part of another slot's tensor
+    table: dict[str, Any] | None = None  # where it is kept, under `key`; None for a part of a tensor, or in a container
     key: str = ""
     can_untie: bool = False
     is_parameter: bool = False
@@ -52,25 +55,46 @@ def dressed_as(original: Tensor, contents: Tensor) -> Tensor:
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
-    """Under each of their names, in the order of a state dict."""
+    """Under each of their names, in the order of a state dict. Views of them in lists, tuples and dicts come last."""
     modules = list(model.named_modules(remove_duplicate=False))
     paths = Counter(id(module) for _, module in modules)
-    return [
-        Slot(f"{path}.{key}" if path else key, tensor, role, table, key, paths[id(m)] == 1, table is m._parameters)
-        for path, m in modules
-        for table, key, tensor, role in _held_by(m)
-    ]
+    slots, contained = [], []
+    for path, module in modules:
+        for table, key, tensor, role in _held_by(module):
+            name, can_untie = f"{path}.{key}" if path else key, paths[id(module)] == 1
+            if table is None:
+                contained.append(Slot(name, tensor, role))
+            else:
+                slots.append(Slot(name, tensor, role, table, key, can_untie, table is module._parameters))
+    return slots + _views_among(contained, slots) if contained else slots
 
 
-def _held_by(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor, Role]]:
+def _views_among(candidates: list[Slot], slots: list[Slot]) -> list[Slot]:
+    known = {id(slot.tensor) for slot in slots}
+    storages = {slot.tensor.untyped_storage() for slot in slots if is_plain(slot.tensor)}
+    return [each for each in candidates if id(each.tensor) not in known and each.tensor.untyped_storage() in storages]
+
+
+def _held_by(module: nn.Module) -> Iterator[tuple[dict[str, Any] | None, str, Tensor, Role]]:
     table: dict[str, Any]
     for table in (module._parameters, module._buffers):
         for key, tensor in table.items():
             if tensor is not None:
                 yield table, key, tensor, Role.UNSAVED if key in module._non_persistent_buffers_set else Role.STATE
-    for key, value in vars(module).items():
-        if issubclass(type(value), Tensor) and is_plain(value) and not _is_remade(module, key):
-            yield vars(module), key, value, Role.ATTRIBUTE
+    table = vars(module)
+    for key in [key for key in table if key not in TORCHS_ATTRIBUTES]:
+        if type(value := table[key]) in CONTAINERS:
+            yield from ((None, name, tensor, Role.ATTRIBUTE) for name, tensor in _tensors_in(key, value))
+        elif issubclass(type(value), Tensor) and is_plain(value) and not _is_remade(module, key):
+            yield table, key, value, Role.ATTRIBUTE
+
+
+def _tensors_in(name: str, container: Any, depth: int = DEEPEST_CONTAINER) -> Iterator[tuple[str, Tensor]]:
+    for key, item in container.items() if type(container) is dict else enumerate(container):
+        if type(item) in CONTAINERS and depth > 1:
+            yield from _tensors_in(f"{name}.{key}", item, depth - 1)
+        elif issubclass(type(item), Tensor) and is_plain(item):
+            yield f"{name}.{key}", item
 
 
 def _is_remade(module: nn.Module, key: str) -> bool:

@@ -171,7 +171,7 @@ class _Load:
         rebinds: dict[int, tuple[Tensor, Tensor]] = {}
         stores: list[tuple[Any, str, Tensor]] = []
         for index, (slot, contents) in enumerate(zip(self.slots, loaded, strict=True)):
-            if contents is None or slot.table is None:
+            if contents is None or (slot.table is None and slot.role != Role.ATTRIBUTE):
                 continue
             if index in untied:
                 stores.append((slot.table, slot.key, dressed_as(slot.tensor, contents)))

@@ -160,7 +160,8 @@ void check_complete(std::span<const Slot> slots, const Assignment& assignment, c
   if (!never_saved.empty()) {
     throw Error(
         fmt::format("{}: the model's {} would stay on the meta device, since checkpoints do not hold such tensors. "
-                    "Build the model under respool.meta_init(), or use respool.to_meta(model, keep_buffers=True)",
+                    "Build the model under respool.meta_init(), or use respool.to_meta(model, keep_buffers=True), "
+                    "which also serves a model that makes them on its parameters' device",
                     path, listing(never_saved)));
   }
 }

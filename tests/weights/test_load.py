@@ -65,6 +65,35 @@ class Fused(nn.Module):
         self.row = self.whole.detach()[5]
 
 
+class Keeping(nn.Module):
+    """It uses its parameters through what its constructor kept of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.weights = nn.Module(), []
+        for name in ("first", "second"):
+            weight = nn.Parameter(torch.randn(4, 4))
+            self.inner.register_parameter(name, weight)
+            self.weights.append(weight)
+        self.row = weight.detach()[0]
+        self.views = {"both": (weight.detach().t(), [self.inner.first.detach()[1]])}
+
+    def forward(self, x):
+        transposed, (row,) = self.views["both"]
+        return x @ self.weights[0] @ self.weights[1] @ transposed + row + self.row
+
+
+@pytest.mark.parametrize("start", ["meta_init", "to_meta", "real"])
+def test_aliases_in_lists_tuples_and_dicts_are_loaded_too(device, file, start):
+    source = Keeping()
+    save_file(source.state_dict(), file)
+    model = empty(Keeping) if start == "meta_init" else Keeping()
+    respool.load_weights(respool.to_meta(model) if start == "to_meta" else model, file, device)
+    x = torch.eye(4)
+    torch.testing.assert_close(model(x.to(device)).cpu(), source(x))
+    assert model.weights[0] is model.inner.first and model.views["both"][0].data_ptr() == model.inner.second.data_ptr()
+
+
 def test_every_dtype_has_the_bits_that_the_official_reader_gives(file):
     stored = {
         str(dtype)[6:] + "_": torch.randint(256, (3, 40), dtype=torch.uint8).view(dtype) for dtype in FLOATS + OTHERS

@@ -79,7 +79,20 @@ def test_meta_init_does_not_empty_another_model():
     with respool.meta_init():
         model = nn.Sequential(other, nn.Linear(2, 2))
         model[1].weight = other.weight
-    assert on_meta(model) == ["1.weight", "1.bias"]
+        model.kept = [other.weight]
+    assert on_meta(model) == ["1.weight", "1.bias"] and model.kept[0] is other.weight
+
+
+def test_meta_init_warns_of_a_parameter_that_is_kept_out_of_reach():
+    def build():
+        model = nn.Module()
+        model.weight = weight = nn.Parameter(torch.ones(2))
+        model.scale = lambda x: x * weight
+        return model
+
+    with pytest.warns(UserWarning, match="loading will not reach it"), respool.meta_init():
+        model = build()
+    assert model.weight.is_meta
 
 
 def test_w12_meta_init_is_local_to_the_thread():
