@@ -27,7 +27,6 @@ from respool import _reports
 from respool._measure import WARM_UP_CALLS, device_name, timed_call
 
 CALLS = 5
-MOST_PLANS = 3
 SLOW_LAYER = 5
 LEAST_ATTRIBUTED, MOST_DIFFERENCE, MOST_SLOWDOWN = 0.99, 0.03, 1.4
 
@@ -85,19 +84,11 @@ def with_torch_profiler(
     return Reference(sum(kernel.duration_ns() for kernel in kernels) / 1e3 / calls, elapsed, len(streams))
 
 
-def replay_like(
-    section: dict[str, Any], model: nn.Module, call: Callable[[], float], device: torch.device, rest: float
-) -> Reference:
-    """Each plan chooses between one stream and several by their times, and kernels that overlap take longer."""
-    for _ in range(MOST_PLANS):
-        respool.accelerate(model)
-        for _ in range(WARM_UP_CALLS + 1):
-            call()
-        reference = with_torch_profiler(call, device, rest)
-        respool.restore(model)
-        if (reference.streams > 1) == (streams_of(section) > 1):
-            break
-    return reference
+def replayed(model: nn.Module, call: Callable[[], float], device: torch.device, rest: float) -> Reference:
+    respool.accelerate(model)
+    for _ in range(WARM_UP_CALLS + CALLS):
+        call()
+    return with_torch_profiler(call, device, rest)
 
 
 def streams_of(section: dict[str, Any]) -> int:
@@ -145,7 +136,7 @@ def measure(name: str, device: torch.device, small: bool, rests: bool, folder: P
     references = {"eager": with_torch_profiler(call, device, rest["eager"])}
     after_torch = usual_time()
     with_stacks = with_torch_profiler(call, device, stacks=True).elapsed_us
-    references["replay"] = replay_like(data["sections"]["replay"], model, call, device, rest["replay"])
+    references["replay"] = replayed(model, call, device, rest["replay"])
     return {
         "seconds": seconds,
         "plain_eager_us": plain,

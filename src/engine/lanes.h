@@ -9,6 +9,7 @@
 
 #include "cuda/driver.h"
 #include "engine/memory_pools.h"
+#include "plan/lane_choices.h"
 #include "plan/plan.h"
 
 namespace respool {
@@ -21,6 +22,7 @@ class Lanes {
 
   // Held while capturing, and while launching a graph and copying in and out of it. Never wait for it with the GIL.
   std::recursive_mutex mutex;
+  LaneChoices choices;  // guarded by it
 
   cuda::Stream native(int lane) const { return streams_[lane]; }
   c10::Stream stream(int lane) const;

@@ -139,14 +139,18 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
       reference.move_outputs_to_host();
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
       const bool branches = lanes_used(plan.parallel) > 1 && !residency_;  // each stream has a workspace
-      for (int parallel = 0; parallel <= static_cast<int>(branches); ++parallel) {
-        std::unique_ptr<Graph> graph = checked_graph(parallel != 0, inputs, reference);
+      LaneChoices& choices = Lanes::of(program_.accelerators()[0]).choices;
+      const std::optional<bool> known = branches ? choices.find(plan) : false;
+      for (const bool parallel : {false, true}) {
+        if (known && parallel != *known) continue;
+        std::unique_ptr<Graph> graph = checked_graph(parallel, inputs, reference);
         const double time = reference.time([&](Frame& frame) { return graph->run(frame); });
         if (time >= best * kWorthwhile && (graph_ || !sure)) continue;
         best = time;
         graph_ = std::move(graph);
-        parallel_ = parallel != 0;
+        parallel_ = parallel;
       }
+      if (graph_ && !known) choices.note(plan, parallel_);
     }
   } catch (const std::exception& error) {
     if (best == 0) return {Outcome::Kind::Failed, {}, summary_of(error)};

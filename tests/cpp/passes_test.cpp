@@ -3,6 +3,7 @@
 #include <set>
 
 #include "plan/backoff.h"
+#include "plan/lane_choices.h"
 #include "plan/payoff.h"
 #include "tapes.h"
 
@@ -185,6 +186,20 @@ TEST(Plan, IsLaunchBoundOnlyIfItsStepsAreSmallAndOnTheDevice) {
   EXPECT_TRUE(is_launch_bound(chain(1 << 16, {})));
   EXPECT_FALSE(is_launch_bound(chain(1 << 22, {})));
   EXPECT_FALSE(is_launch_bound(chain(1 << 16, {.syncs = true})));
+}
+
+TEST(LaneChoices, HoldForPlansWithTheSameOpsAndShapes) {
+  const auto plan_of = [](int64_t elements, const std::string& name) {
+    TapeMaker maker(Device::Kind::Cuda);
+    maker.output(maker.opaque(maker.input({elements}), {}, name));
+    return make_plan(maker.tape, {});
+  };
+  LaneChoices choices;
+  choices.note(plan_of(8, "mm"), true);
+  choices.note(plan_of(9, "mm"), false);
+  EXPECT_EQ(choices.find(plan_of(8, "mm")), true);
+  EXPECT_EQ(choices.find(plan_of(9, "mm")), false);
+  EXPECT_EQ(choices.find(plan_of(8, "bmm")), std::nullopt);
 }
 
 TEST(Payoff, KeepsAPlanWhoseTimedReplaysBeatTheEstimate) {

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+
+#include "plan/plan.h"
+
+namespace respool {
+
+// Whether the graphs of plans were faster on several streams than on one. The two are often so close that timing them
+// again could choose otherwise, and a profile would then not show what its model runs.
+class LaneChoices {
+ public:
+  // Of a plan with the same ops and shapes.
+  std::optional<bool> find(const Plan& plan) const;
+  void note(const Plan& plan, bool parallel);
+
+ private:
+  std::unordered_map<size_t, bool> by_hash_;  // a collision costs only speed
+};
+
+}  // namespace respool
