@@ -24,6 +24,8 @@ from respool._twins import Pace, Twins
 _MOST_WARM_UP_CALLS = 24
 _MOST_TIMED_CALLS = 7
 _TIMING_SECONDS = 0.2
+# A kernel whose launch is not traced belongs to the call that it ran in, and the device's clock can be off.
+_CLOCK_MARGIN_SECONDS = 3e-4
 
 _turn = threading.Lock()  # torch has one profiler for the process
 
@@ -159,7 +161,7 @@ class _Calls:
         """A section with its elapsed time, and whether a call should lead into its traces."""
         times: list[float] = []
         while len(times) < _MOST_TIMED_CALLS and (self.has_peers or sum(times) < _TIMING_SECONDS * 1e6):
-            times.append(self._call(_Duty.FOLLOW))
+            times.append(self._call(_Duty.FOLLOW, is_followed_at_once=bool(times)))
         elapsed = statistics.median(times)
         # The first launches under the profiler take milliseconds, and starting it has emptied the CPU's caches.
         leads_in = bool(self._gpus) or self.has_peers or elapsed < _TIMING_SECONDS * 1e6
@@ -179,7 +181,7 @@ class _Calls:
 
     def _trace(self, name: str, duty: _Duty, count: int, leads_in: bool) -> dict[str, Any]:
         file = f"{name}.json"
-        with _torch_profiler(self._folder / file, bool(self._gpus)):
+        with _torch_profiler(self._folder / file, bool(self._gpus), sees_launches=duty != _Duty.MARK_CALL):
             if leads_in:
                 self._call(_Duty.FOLLOW, is_followed_at_once=True)
             times = [self._call(duty, is_followed_at_once=left > 1) for left in range(count, 0, -1)]
@@ -193,16 +195,19 @@ class _Calls:
     def _call(self, duty: _Duty, is_followed_at_once: bool = False) -> float:
         """Microseconds, from an idle device until it is idle again.
 
-        A GPU at its power limit runs faster after a rest than it can in a loop, so traced calls get none.
+        Calls that are timed follow each other at once, as in a loop. Going through all state would empty the CPU's
+        caches, and a GPU at its power limit runs faster after a rest.
         """
-        times = []
+        times, margin = [], _CLOCK_MARGIN_SECONDS if duty == _Duty.MARK_CALL else 0
 
         def timed() -> None:
+            _spin(margin)
             start = time.perf_counter()
             result = self.twins.call(*self._args, **self._kwargs)
             self._synchronize()
             times.append((time.perf_counter() - start) * 1e6)
             del result
+            _spin(margin)
 
         try:
             self._synchronize()
@@ -219,6 +224,13 @@ class _Calls:
             torch.cuda.synchronize(gpu)
 
 
+def _spin(seconds: float) -> None:
+    """A core that has slept is slow for a while."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
 @contextlib.contextmanager
 def _only_profiler() -> Iterator[None]:
     if torch._C._autograd._profiler_enabled() or not _turn.acquire(blocking=False):
@@ -230,21 +242,22 @@ def _only_profiler() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _torch_profiler(path: Path, on_gpu: bool) -> Iterator[None]:
+def _torch_profiler(path: Path, on_gpu: bool, sees_launches: bool) -> Iterator[None]:
     """Takes kernels, their launches and the engine's marks. Leaving out all else is what keeps it light."""
     autograd: Any = torch._C._autograd
     settings: Any = torch.autograd.profiler.profile(use_device="cuda" if on_gpu else None, use_kineto=True)
     config, activities = settings.config(), settings.kineto_activities
     autograd._prepare_profiler(config, activities)
     autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.STATIC_RUNTIME_OP})
+    tracing = _entries.engine().profiling
     try:
         if on_gpu:
-            _entries.engine().profiling.trace_only_launches()
+            tracing.trace_only_launches() if sees_launches else tracing.trace_no_calls()
         yield
     finally:
         result = autograd._disable_profiler()
         if on_gpu:
-            _entries.engine().profiling.trace_no_calls()
+            tracing.trace_no_calls()
     result.save(str(path))
 
 

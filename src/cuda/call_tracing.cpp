@@ -10,9 +10,10 @@ namespace {
 
 struct CallDomain {
   int number;
+  int activity;
   const char* control;
 };
-constexpr CallDomain kCallDomains[] = {{1, "cuptiActivityEnableDriverApi"}, {2, "cuptiActivityEnableRuntimeApi"}};
+constexpr CallDomain kCallDomains[] = {{1, 4, "cuptiActivityEnableDriverApi"}, {2, 5, "cuptiActivityEnableRuntimeApi"}};
 
 bool starts_work(std::string_view call) {
   const auto has = [&](std::string_view word) { return call.find(word) != std::string_view::npos; };
@@ -24,7 +25,10 @@ void stop_tracing(bool spares_launches) {
     const Library torch("libtorch_cpu.so", "libtorch_cpu.so");  // a search from it finds the CUPTI that it links
     int (*name_of)(int, uint32_t, const char**) = nullptr;
     torch.bind(name_of, "cuptiGetCallbackName");
+    int (*disable)(int) = nullptr;
+    torch.bind(disable, "cuptiActivityDisable");
     for (const CallDomain& domain : kCallDomains) {
+      if (!spares_launches) disable(domain.activity);  // which leaves the cost of each call
       int (*enable)(uint32_t, uint8_t) = nullptr;
       torch.bind(enable, domain.control);
       const char* name = nullptr;

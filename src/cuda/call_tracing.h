@@ -9,7 +9,7 @@ namespace respool::cuda {
 // While torch's profiler runs: only the calls that launch kernels, graphs, copies and fills.
 void trace_only_launches();
 
-// After it has stopped.
+// While it runs, it then sees kernels and not what launched them.
 void trace_no_calls();
 
 }  // namespace respool::cuda

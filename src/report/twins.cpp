@@ -160,19 +160,22 @@ double attribute_eager_kernels(Section& section, const Section& ops) {
     std::vector<const Event*> twins;
     std::vector<Event*> kernels;
   };
-  std::map<Launch, Group> groups;
-  const auto group_of = [&](const Event& e) -> Group& { return groups[{e.kernel, e.grid, e.launch}]; };
-  const auto is_ours = [](const Event& e) { return e.kind == Event::Kind::Device && e.scope != kNoScope; };
+  std::map<std::tuple<int32_t, int32_t, Launch>, Group> groups;  // only on one stream is the order that of the launches
+  const auto group_of = [&](const Event& e) -> Group& {
+    return groups[{e.device, e.stream, {e.kernel, e.grid, e.launch}}];
+  };
   for (const Event& event : ops.events) {
-    if (is_ours(event)) group_of(event).twins.push_back(&event);
+    if (event.kind == Event::Kind::Device) group_of(event).twins.push_back(&event);
   }
   for (Event& event : section.events) {
-    if (is_ours(event)) group_of(event).kernels.push_back(&event);
+    if (event.kind == Event::Kind::Device) group_of(event).kernels.push_back(&event);
   }
   double all = 0;
   double matched = 0;
+  int64_t missing = 0;
   for (const auto& entry : groups) {
     const auto& [twins, kernels] = entry.second;
+    missing += std::ssize(twins) * section.calls - std::ssize(kernels);
     const bool has_twins = std::ssize(kernels) == std::ssize(twins) * section.calls;
     for (size_t i = 0; i < kernels.size(); ++i) {
       all += kernels[i]->duration;
@@ -182,6 +185,7 @@ double attribute_eager_kernels(Section& section, const Section& ops) {
       take_over(*kernels[i], *twins[i % twins.size()]);
     }
   }
+  section.dropped = std::max(section.dropped, missing);
   return all > 0 ? matched / all : 0;
 }
 

@@ -28,8 +28,9 @@ struct MarkedSection {
 double attribute_graph_kernels(Report& report, MarkedSection& replay, const MarkedSection& steps);
 
 // For a section in which only the calls are marked. Each kernel takes its op and its module from its twin in `ops`,
-// which is one such call with every op marked: the kernel with the same name and launch, at the same place among those.
-// A kernel without a twin stays unattributed. Returns the share of the calls' time that found a twin.
+// which is one such call with every op marked: the kernel with the same stream, name and launch, at the same place
+// among those. A kernel without a twin stays unattributed, and those that the calls lack count as dropped.
+// Returns the share of the calls' time that found a twin.
 double attribute_eager_kernels(Section& section, const Section& ops);
 
 }  // namespace respool::report

@@ -85,25 +85,28 @@ def test_the_steps_stand_in_for_a_graph_that_does_not_match(tmp_path, kernels):
 
 
 def eager_report(folder, kernels):
-    """`kernels` are those of each timed call: a name and a time, or None for one that another thread launches."""
+    """`kernels` are those of each timed call: a name, a time and a stream. Their launches are not traced."""
     ops, timed = MarkedTrace(), MarkedTrace()
     marked = [(Q, "mul", "plain"), (MLP, "sort", "sort"), (Q, "add", "plain"), (K, "sub", "plain")]
     with ops.mark():
         for scope, name, kernel in marked:
             with ops.mark("scope", scope), ops.mark("op", scope, name=f"aten::{name}"):
                 ops.kernel(kernel, 1)
+    untraced = {"correlation": 0}
+    timed.kernel("plain", 99, untraced)  # of the call that leads in
     for _ in range(2):
+        timed.now += 10
         with timed.mark():
-            for kernel in kernels:
-                timed.kernel(*(kernel or ("plain", 7, {"correlation": 1 << 20})))
+            for name, time, stream in kernels:
+                timed.kernel(name, time, untraced, stream=stream)
     section = timed.section(folder / "eager.json", name="eager", calls=2, ops=ops.section(folder / "ops.json"))
     return assemble(folder, section | {"elapsed_us": 1234})
 
 
-EAGER = [("plain", 200), ("sort", 500), ("plain", 300), ("plain", 400)]
+EAGER = [("plain", 200, 7), ("sort", 500, 7), ("plain", 300, 7), ("plain", 400, 7)]
 
 
-@pytest.mark.parametrize(("extra", "unattributed"), [([], 0), ([("stranger", 3)], 3), ([None], 7)])
+@pytest.mark.parametrize(("extra", "unattributed"), [([], 0), ([("stranger", 3, 7)], 3), ([("plain", 7, 21)], 7)])
 def test_eager_kernels_take_their_ops_and_modules_from_a_call_that_marks_them(tmp_path, extra, unattributed):
     report = eager_report(tmp_path, EAGER[:1] + extra + EAGER[1:])
     eager = sections(report)["eager"]
@@ -117,8 +120,13 @@ def test_eager_kernels_take_their_ops_and_modules_from_a_call_that_marks_them(tm
     assert_adds_up(eager)
 
 
+def test_a_kernel_that_the_eager_calls_lack_counts_as_dropped(tmp_path):
+    eager = sections(eager_report(tmp_path, [kernel for kernel in EAGER if kernel[0] == "plain"]))["eager"]
+    assert (eager["dropped_events"], eager["device_us"]) == (2, 900)
+
+
 def test_the_marked_call_stands_in_for_eager_calls_that_launch_other_kernels(tmp_path):
-    report = eager_report(tmp_path, [*EAGER, ("plain", 100)])
+    report = eager_report(tmp_path, [*EAGER, ("plain", 100, 7)])
     eager = sections(report)["eager"]
     assert (eager["device_us"], eager["unattributed_us"], eager["calls"], eager["elapsed_us"]) == (4, 0, 1, 1234)
     assert "Only 33.3% of the eager calls' time" in report.to_dict()["warnings"][0]
