@@ -60,6 +60,12 @@ py::object BudgetedModule::call(Region& region, const Invocation& call) {
     return region.call(call);
   }
   std::unique_lock turn(budget->turn, std::try_to_lock);
+  if (!turn && budget->process != getpid()) {
+    throw std::runtime_error(
+        "respool: this process was forked while another thread was calling a model under this budget, "
+        "so it cannot use that budget. Fork between calls, or spawn the process.");
+  }
+  budget->process = getpid();
   if (!turn) {
     const py::gil_scoped_release unlocked;
     turn.lock();

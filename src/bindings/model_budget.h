@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <thread>
 
@@ -24,6 +26,7 @@ class ModelBudget {
   // Outermost calls take turns, so that only one has activations.
   std::mutex turn;
   std::atomic<std::thread::id> caller;
+  pid_t process = 0;  // in which the last turn began
 
  private:
   std::shared_ptr<Residency> residency_;
