@@ -10,7 +10,7 @@ import site
 import sys
 import sysconfig
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from respool._entries import SLOT
 
 _ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, torch.dtype, torch.device)
 _SEQUENCES = (list, deque, set)
-_PLAIN_CONTAINERS = (dict, OrderedDict, defaultdict, tuple, *_SEQUENCES)
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _UNSET = object()
 
 
@@ -34,7 +34,7 @@ class FoundModule(NamedTuple):
 class SavedState:
     """Follows attributes, containers and closures from the roots, and the globals that the root functions name.
 
-    Of the globals that the program's other functions name, such as its hooks, it saves only containers and bindings.
+    The forward hooks that the program itself defines count as root functions.
     """
 
     def __init__(self, roots: Iterable[tuple[str, object]]) -> None:
@@ -57,9 +57,6 @@ class SavedState:
             is_root = is_root and callable(value)
             parts = self._save(name, value, is_root)
             queue.extend((key, part, is_root, is_held) for key, part in parts if not isinstance(part, _ATOMS))
-        classes = {base for found in self.modules for base in type(found.module).__mro__}
-        methods = [member for base in classes for member in vars(base).values()]
-        self._save_globals([value for value in (*seen.values(), *methods) if type(value) is types.FunctionType], seen)
 
     def restore(self) -> None:
         self._needed.update(index for index, undo in enumerate(self._undos) if undo())
@@ -86,7 +83,7 @@ class SavedState:
                 self._undos.append(functools.partial(_restore_sequence, value, list(value)))
             yield from ((f"{name}.{index}", item) for index, item in enumerate(value))
         elif isinstance(value, types.FunctionType):
-            yield from self._save_function(value, is_root)
+            yield from self._save_function(value, is_root or (name in _HOOK_TABLES and _is_programs(value.__code__)))
         elif isinstance(value, types.MethodType):
             yield from ((name, value.__self__), (name, value.__func__))
         elif isinstance(value, functools.partial):
@@ -116,20 +113,6 @@ class SavedState:
             if not isinstance(value, types.FunctionType) or value.__globals__ is function.__globals__:
                 yield name, value
 
-    def _save_globals(self, values: list[Any], saved: dict[int, object]) -> None:
-        functions: set[types.FunctionType] = set()
-        while values:
-            value = values.pop()
-            if type(value) is types.FunctionType and value not in functions and _is_programs(value.__code__):
-                functions.add(value)
-                table = value.__globals__
-                for name in _names_in(value.__code__, "STORE_GLOBAL"):
-                    self._undos.append(functools.partial(_restore_global, table, name, table.get(name, _UNSET)))
-                values += [table.get(name) for name in _names_in(value.__code__)]
-            elif type(value) in _PLAIN_CONTAINERS and id(value) not in saved:
-                saved[id(value)] = value
-                values += [part for _, part in self._save("", value, False)]
-
     def _save_slot(self, slot: Any, owner: object) -> object:
         saved = _read_slot(slot, owner)
         self._undos.append(functools.partial(_restore_slot, slot, owner, saved))
@@ -151,11 +134,11 @@ def save_generators() -> Callable[[], None]:
     return restore
 
 
-def _names_in(code: types.CodeType, use: str = "LOAD_GLOBAL") -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == use)
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant, use)
+            yield from _names_in(constant)
 
 
 @functools.cache
@@ -184,13 +167,6 @@ def _read_slot(slot: Any, owner: object) -> object:
 
 def _restore_generator(generator: torch.Generator, saved: torch.Tensor) -> bool:
     generator.set_state(saved)
-    return True
-
-
-def _restore_global(table: dict[str, Any], name: str, saved: object) -> bool:
-    if table.get(name, _UNSET) is saved:
-        return False
-    table.pop(name) if saved is _UNSET else table.update({name: saved})
     return True
 
 

@@ -188,32 +188,24 @@ def test_every_call_starts_from_the_same_state():
     assert len(later) > 10 and all(start == second for start in later)
 
 
-FEATURES, BY_NAME, COUNT = [], {"up": []}, 0
+FEATURES, JOBS, is_set_up = [], [], False
 
 
-def keep_features(module, arguments, output):
-    FEATURES.append(output)
-    count_call()
-
-
-def count_call():
-    global COUNT
-    COUNT += 1
-
-
-class Telling(Block):
+class Serving(Block):
     def forward(self, x):
-        BY_NAME["up"].append(x)
+        global is_set_up
+        if not is_set_up:
+            is_set_up = True
+            JOBS.append("set up")
         return super().forward(x)
 
 
-def test_the_globals_of_the_programs_hooks_and_modules_are_put_back():
-    model, x = nn.Sequential(Telling(8)), torch.randn(4, 8)
-    model[0].register_forward_hook(keep_features)
+def test_of_the_programs_globals_only_those_of_its_hooks_are_put_back():
+    model, x = nn.Sequential(Serving(8)), torch.randn(4, 8)
+    model[0].register_forward_hook(lambda module, arguments, output: FEATURES.append(output))
     respool.profile(model, x)
-    assert (FEATURES, BY_NAME, COUNT) == ([], {"up": []}, 0)
     model(x)
-    assert (len(FEATURES), len(BY_NAME["up"]), COUNT) == (1, 1, 1)
+    assert (len(FEATURES), JOBS) == (1, ["set up"])
 
 
 def test_a_table_that_is_built_lazily_does_not_stop_the_replay():
