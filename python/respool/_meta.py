@@ -1,7 +1,6 @@
 """meta_init and to_meta."""
 
 import functools
-import operator
 import threading
 import warnings
 import weakref
@@ -16,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from respool import _loader
 from respool._api import _name
 from respool._saved_state import SavedState
-from respool._slots import CONTAINERS, DEEPEST_CONTAINER, TORCHS_ATTRIBUTES, Role, dressed_as, is_plain, slots_of
+from respool._slots import Role, dressed_as, is_plain, slots_of
 
 _Target = TypeVar("_Target", bound=nn.Module | Tensor)
 
@@ -31,9 +30,6 @@ class _MetaCopies:
 
     def has_originals(self) -> bool:
         return bool(self._storages)
-
-    def forget(self, original: Tensor) -> None:
-        self._storages.pop(original.untyped_storage(), None)
 
     def has_storage_of(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._storages
@@ -60,39 +56,20 @@ class _Building:
         self.copies = _MetaCopies()
         self.modules = WeakIdKeyDictionary()  # that were given a parameter or a submodule
 
-    def finish(self) -> None:
+    def warn_of_originals(self) -> None:
         """A constructor may have kept a parameter as it was before it was registered, or a view of that."""
         if not self.copies.has_originals():
             return
-        roots = [("model", module) for module in self.modules]
-        for found in SavedState(roots).modules:  # what another model has lent stays that model's
-            for lent in filter(self._is_original, found.module.parameters(recurse=False)):
-                self.copies.forget(lent)
-        for attributes in (vars(module) for _, module in roots):
-            for key in attributes.keys() - TORCHS_ATTRIBUTES:
-                attributes[key] = self._on_meta(attributes[key], DEEPEST_CONTAINER)
-        if any(map(self._is_original, SavedState(roots).tensors)):
+        reach = SavedState(("model", module) for module in self.modules)
+        parameters = (p for found in reach.modules for p in found.module.parameters(recurse=False))
+        lent = {parameter.untyped_storage() for parameter in parameters if is_plain(parameter)}  # by another model
+        originals = (tensor for tensor in reach.tensors if is_plain(tensor) and self.copies.has_storage_of(tensor))
+        if any(tensor.untyped_storage() not in lent for tensor in originals):
             warnings.warn(
-                "respool.meta_init: the model also keeps a parameter in a closure, a buffer or another object, "
-                "where loading will not reach it. Build it without meta_init, and free it with respool.to_meta.",
+                "respool.meta_init: besides a parameter, the model keeps the tensor that it was made from, which "
+                "loading will not reach. If the model uses that, build it as usual and free it with respool.to_meta.",
                 stacklevel=4,
             )
-
-    def _is_original(self, value: object) -> bool:
-        return isinstance(value, Tensor) and is_plain(value) and self.copies.has_storage_of(value)
-
-    def _on_meta(self, value: Any, depth: int) -> Any:
-        """Lists and dicts are changed in place."""
-        if self._is_original(value):
-            return self.copies.parameter(value) if isinstance(value, nn.Parameter) else self.copies.tensor(value)
-        if type(value) not in CONTAINERS or depth == 0:
-            return value
-        if type(value) is tuple:
-            items = tuple(self._on_meta(item, depth - 1) for item in value)
-            return value if all(map(operator.is_, items, value)) else items
-        for key in value if type(value) is dict else range(len(value)):
-            value[key] = self._on_meta(value[key], depth - 1)
-        return value
 
 
 class _Thread(threading.local):
@@ -136,7 +113,7 @@ def meta_init() -> Iterator[None]:
     finally:
         _thread.building = outer
     if outer is None:
-        building.finish()
+        building.warn_of_originals()
 
 
 def to_meta(target: _Target, *, keep_buffers: bool = False) -> _Target:

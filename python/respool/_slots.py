@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-CONTAINERS, DEEPEST_CONTAINER = (list, tuple, dict), 3
-TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
-
+_CONTAINERS, _DEEPEST_CONTAINER = (list, tuple, dict), 3
+_TORCHS_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights"}  # which an RNN keeps up to date by itself
 _HOOK_FIELDS = ("name", "_tensor_name")  # where torch's hooks keep the name of the attribute that they set
 
 
@@ -55,7 +54,10 @@ def dressed_as(original: Tensor, contents: Tensor) -> Tensor:
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
-    """Under each of their names, in the order of a state dict. Views of them in lists, tuples and dicts come last."""
+    """Under each of their names, in the order of a state dict.
+
+    Of the tensors in lists, tuples and dicts, which come last, only views of the others and meta ones count.
+    """
     modules = list(model.named_modules(remove_duplicate=False))
     paths = Counter(id(module) for _, module in modules)
     slots, contained = [], []
@@ -66,13 +68,17 @@ def slots_of(model: nn.Module) -> list[Slot]:
                 contained.append(Slot(name, tensor, role))
             else:
                 slots.append(Slot(name, tensor, role, table, key, can_untie, table is module._parameters))
-    return slots + _views_among(contained, slots) if contained else slots
+    return slots + _bound_up_with(contained, slots) if contained else slots
 
 
-def _views_among(candidates: list[Slot], slots: list[Slot]) -> list[Slot]:
+def _bound_up_with(candidates: list[Slot], slots: list[Slot]) -> list[Slot]:
     known = {id(slot.tensor) for slot in slots}
     storages = {slot.tensor.untyped_storage() for slot in slots if is_plain(slot.tensor)}
-    return [each for each in candidates if id(each.tensor) not in known and each.tensor.untyped_storage() in storages]
+    return [
+        slot
+        for slot in candidates
+        if id(slot.tensor) not in known and (slot.tensor.is_meta or slot.tensor.untyped_storage() in storages)
+    ]
 
 
 def _held_by(module: nn.Module) -> Iterator[tuple[dict[str, Any] | None, str, Tensor, Role]]:
@@ -82,16 +88,16 @@ def _held_by(module: nn.Module) -> Iterator[tuple[dict[str, Any] | None, str, Te
             if tensor is not None:
                 yield table, key, tensor, Role.UNSAVED if key in module._non_persistent_buffers_set else Role.STATE
     table = vars(module)
-    for key in [key for key in table if key not in TORCHS_ATTRIBUTES]:
-        if type(value := table[key]) in CONTAINERS:
+    for key in [key for key in table if key not in _TORCHS_ATTRIBUTES]:
+        if issubclass(type(value := table[key]), _CONTAINERS):
             yield from ((None, name, tensor, Role.ATTRIBUTE) for name, tensor in _tensors_in(key, value))
         elif issubclass(type(value), Tensor) and is_plain(value) and not _is_remade(module, key):
             yield table, key, value, Role.ATTRIBUTE
 
 
-def _tensors_in(name: str, container: Any, depth: int = DEEPEST_CONTAINER) -> Iterator[tuple[str, Tensor]]:
-    for key, item in container.items() if type(container) is dict else enumerate(container):
-        if type(item) in CONTAINERS and depth > 1:
+def _tensors_in(name: str, container: Any, depth: int = _DEEPEST_CONTAINER) -> Iterator[tuple[str, Tensor]]:
+    for key, item in dict.items(container) if isinstance(container, dict) else enumerate(container):
+        if issubclass(type(item), _CONTAINERS) and depth > 1:
             yield from _tensors_in(f"{name}.{key}", item, depth - 1)
         elif issubclass(type(item), Tensor) and is_plain(item):
             yield f"{name}.{key}", item

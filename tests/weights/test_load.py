@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -76,22 +77,31 @@ class Keeping(nn.Module):
             self.inner.register_parameter(name, weight)
             self.weights.append(weight)
         self.row = weight.detach()[0]
-        self.views = {"both": (weight.detach().t(), [self.inner.first.detach()[1]])}
+        self.views = OrderedDict(both=(weight.detach().t(), [self.inner.first.detach()[1]]))
 
     def forward(self, x):
         transposed, (row,) = self.views["both"]
         return x @ self.weights[0] @ self.weights[1] @ transposed + row + self.row
 
 
-@pytest.mark.parametrize("start", ["meta_init", "to_meta", "real"])
+@pytest.mark.parametrize("start", ["to_meta", "real"])
 def test_aliases_in_lists_tuples_and_dicts_are_loaded_too(device, file, start):
     source = Keeping()
     save_file(source.state_dict(), file)
-    model = empty(Keeping) if start == "meta_init" else Keeping()
+    model = Keeping()
     respool.load_weights(respool.to_meta(model) if start == "to_meta" else model, file, device)
     x = torch.eye(4)
     torch.testing.assert_close(model(x.to(device)).cpu(), source(x))
     assert model.weights[0] is model.inner.first and model.views["both"][0].data_ptr() == model.inner.second.data_ptr()
+
+
+def test_a_meta_tensor_in_a_list_is_not_left_behind(file):
+    model = empty(lambda: nn.Linear(4, 4))
+    model.tables = [torch.eye(4, device=model.weight.device)]
+    save_file(nn.Linear(4, 4).state_dict(), file)
+    assert "attribute tables.0 is on the meta device" in respool.check_meta(model, file)[0]
+    with pytest.raises(respool.CheckpointError, match=r"tables\.0 would stay on the meta device"):
+        respool.load_weights(model, file)
 
 
 def test_every_dtype_has_the_bits_that_the_official_reader_gives(file):

@@ -74,6 +74,7 @@ def test_meta_init_builds_more_than_fits():
     assert sum(parameter.nbytes for parameter in model.parameters()) > 250e9
 
 
+@pytest.mark.filterwarnings("error")
 def test_meta_init_does_not_empty_another_model():
     other = nn.Linear(2, 2)
     with respool.meta_init():
@@ -83,16 +84,12 @@ def test_meta_init_does_not_empty_another_model():
     assert on_meta(model) == ["1.weight", "1.bias"] and model.kept[0] is other.weight
 
 
-def test_meta_init_warns_of_a_parameter_that_is_kept_out_of_reach():
-    def build():
-        model = nn.Module()
-        model.weight = weight = nn.Parameter(torch.ones(2))
-        model.scale = lambda x: x * weight
-        return model
-
-    with pytest.warns(UserWarning, match="loading will not reach it"), respool.meta_init():
-        model = build()
-    assert model.weight.is_meta
+@pytest.mark.parametrize("keep", [lambda weight: [weight], lambda weight: weight.t(), lambda weight: lambda: weight])
+def test_meta_init_warns_of_a_parameter_that_is_also_kept_as_it_was(keep):
+    with pytest.warns(UserWarning, match="loading will not reach"), respool.meta_init():
+        model, weight = nn.Module(), nn.Parameter(torch.ones(2, 2))
+        model.weight, model.kept = weight, keep(weight)
+    assert model.weight.is_meta and not weight.is_meta
 
 
 def test_w12_meta_init_is_local_to_the_thread():
