@@ -9,6 +9,10 @@ bool passes(const NameFilter& filter, PyObject* key) {
   return !filter.names || has_name(filter.names, key) == (filter.mode == NameFilter::Mode::Only);
 }
 
+bool is_deque(PyObject* object) {
+  return std::string_view(native_base(Py_TYPE(object))->tp_name) == "collections.deque";
+}
+
 void read_entries(PyObject* dict, const NameFilter& filter, Reading& out) {
   PyObject* key = nullptr;
   PyObject* value = nullptr;
@@ -76,6 +80,7 @@ void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& ou
       return out.words.push_back(reinterpret_cast<int64_t>(PyModule_GetDict(object)));
     case Kind::Holder:
       for (PyObject* held : held_by(object)) out.objects.push_back(held);
+      if (is_deque(object)) out.words.push_back(py::hash(borrowed(object).attr("maxlen")));
       return;
     case Kind::ContextVar:
       PyContextVar_Get(object, nullptr, &value);
@@ -159,7 +164,7 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
       return true;
     case Kind::Holder:  // all but a deque have their references in their own fields
       probe_fields(object, probes);
-      return std::string_view(native_base(Py_TYPE(object))->tp_name) != "collections.deque";
+      return !is_deque(object);
     default:
       return kind == Kind::Opaque;
   }

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "bindings/torch_objects.h"
+#include "tape/names.h"
 
 namespace respool {
 namespace {
@@ -84,6 +85,8 @@ Kind classify(PyTypeObject* native) {
   for (auto [base, kind] : bases) {
     if (PyType_IsSubtype(native, base)) return kind;
   }
+  // Their bytes lack their unit.
+  if (is_one_of(native->tp_name, {"numpy.timedelta64", "numpy.datetime64"})) return Kind::Opaque;
   if (is_generator_type(native)) return Kind::Generator;
   if (_PyType_Lookup(native, py::str("__entries").ptr())) return Kind::Token;  // an enum of pybind11's
   return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? Kind::Bytes : Kind::Opaque;
@@ -173,6 +176,7 @@ bool append_bytes(PyObject* object, std::vector<int64_t>& key) {
     key.insert(key.end(), format.begin(), format.end());
     key.push_back(-1 - view.ndim);
     key.insert(key.end(), view.shape, view.shape + view.ndim);
+    if (view.strides) key.insert(key.end(), view.strides, view.strides + view.ndim);
     const size_t start = key.size();
     key.resize(start + (view.len + sizeof(int64_t) - 1) / sizeof(int64_t));
     PyBuffer_ToContiguous(key.data() + start, &view, view.len, 'C');
@@ -191,6 +195,7 @@ MemoContents memo_of(PyObject* wrapper) {
   for (const auto& entry : py::reinterpret_borrow<py::dict>(*table)) {
     const bool is_link = std::string_view(Py_TYPE(entry.second.ptr())->tp_name) == "functools._lru_list_elem";
     (is_link ? memo.links : memo.results).push_back(entry.second.ptr());
+    if (!is_link) memo.results.push_back(entry.first.ptr());  // an argument may be in its key
   }
   return memo;
 }

@@ -76,6 +76,7 @@ class OutputTemplate::Reader {
     for (PyObject* base : state_.tensors_on(storage_identity(object))) part.items = {read(base, 0)};
     part.requires_grad = tensor.requires_grad();
     if (part.requires_grad && c10::GradMode::is_enabled()) refuse("a tensor that requires grad");
+    if (tensor.is_leaf() && tensor.grad().defined()) refuse("a new tensor with a gradient");
     read_attributes(object, part, depth);
   }
 

@@ -48,6 +48,8 @@ class Snapshot {
   bool has_generator(const void* generator) const { return generators_.contains(generator); }
   // True if the state holds the id() or the hash() of an object.
   bool knows_id_of(PyObject* object) const;
+  // Counts the ids in a value of the arguments as the state's too.
+  void note_ids(PyObject* value);
   // True if it reaches a NumPy array or another buffer.
   bool has_buffers() const { return has_buffers_; }
   // The few objects other than values that it keeps alive, for the garbage collector.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <charconv>
 #include <deque>
 
 #include "bindings/builtin_rules.h"
@@ -67,6 +68,7 @@ class SnapshotBuilder {
 
   void build(const std::vector<Root>& roots) {
     if (names_.contains("warn")) names_.add("filters");
+    if (names_.contains("apply")) names_ |= set_of({"forward", "setup_context"});  // of an autograd.Function
     out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
                     names_.contains("_base") || names_.contains("is_leaf") || names_.contains("grad_fn")};
     out_.filters_ = {{},
@@ -86,6 +88,7 @@ class SnapshotBuilder {
     if (out_.nodes_.size() >= kMostNodes) {
       out_.objection_ = {"it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
     }
+    if (!out_.objection_) check_closures();
     for (const py::object& getter : code_.getters()) {
       if (py::object value = ask(getter)) out_.answers_.emplace_back(getter, std::move(value));
     }
@@ -125,14 +128,22 @@ class SnapshotBuilder {
     (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use, holder});
   }
 
-  // Any large integer may be the id() of an argument.
-  void note_ids(PyObject* value) {
-    if (PyTuple_CheckExact(value)) {
-      for (const py::handle item : py::handle(value)) note_ids(item.ptr());
-    } else if (PyLong_CheckExact(value)) {
-      int overflow = 0;
-      const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
-      if (number > (1 << 24)) out_.ids_.insert(number);
+  // C code can call a function that no name leads to. One that the call itself has made needs no guard.
+  void check_closures() {
+    for (const CodeSet::Member& member : code_.members()) {
+      for (const py::handle constant : member.info->code.attr("co_consts")) known_code_.insert(constant.ptr());
+    }
+    for (const CodeSet::Member& member : code_.members()) {
+      const py::object& code = member.info->code;
+      if (!member.info->is_model || known_code_.contains(code.ptr())) continue;
+      for (const py::handle variable : code.attr("co_freevars")) {
+        if (text_of(variable.ptr()) == "__class__") continue;
+        out_.objection_ = {"it runs " + std::string(text_of(code.attr("co_qualname").ptr())) +
+                               ", a closure that it reaches where respool cannot look",
+                           "Call it by a name, or pass what it needs as an argument.",
+                           {-1, member.info->file, code.attr("co_firstlineno").cast<int>()}};
+        return;
+      }
     }
   }
 
@@ -148,7 +159,7 @@ class SnapshotBuilder {
     for (PyObject* object : reading_.objects) {
       out_.objects_.push_back(object);
       out_.values_.push_back(object && is_value(object) ? borrowed(object) : py::object());
-      if (out_.values_.back()) note_ids(object);
+      if (out_.values_.back()) out_.note_ids(object);
     }
     return static_cast<int32_t>(out_.nodes_.size()) - 1;
   }
@@ -167,7 +178,8 @@ class SnapshotBuilder {
       const std::string_view name = text_of(key);
       const bool used = filter >= kGlobals || has_name(names_, key);
       // The interpreter calls special methods by itself.
-      const bool is_special = name.starts_with("__") && (PyFunction_Check(value) || kind_of(value) == Kind::Holder);
+      const bool is_special = name.starts_with("__") && (PyFunction_Check(value) || kind_of(value) == Kind::Holder ||
+                                                         kind_of(value) == Kind::Memo);
       if (!used && (at.use == Use::Namespace ? !is_special : is_bookkeeping(name))) continue;
       const bool is_flattened = holds_attributes(name) && PyDict_Check(value);
       follow(node, value, {node, is_flattened ? py::object() : borrowed(key), true},
@@ -202,6 +214,7 @@ class SnapshotBuilder {
     follow(node, function->func_dict, {node, {}, false}, at.named || ran, Use::Attributes);
     if (!ran) return;
     out_.held_.push_back(borrowed(function->func_code));
+    known_code_.insert(function->func_code);
     const py::object variables = borrowed(function->func_code).attr("co_freevars");
     for (size_t i = 2; i < reading_.objects.size(); ++i) {
       const py::object label = i < kFirstCell ? py::str("defaults") : py::object(variables[py::int_(i - kFirstCell)]);
@@ -260,6 +273,10 @@ class SnapshotBuilder {
   // An lru_cache may grow, but what it held must still be there.
   void add_memo(const Visit& at) {
     out_.held_.push_back(borrowed(at.object));
+    if (PyObject* function = dict_of(at.object) ? PyDict_GetItemString(dict_of(at.object), "__wrapped__") : nullptr) {
+      out_.held_.push_back(borrowed(function));
+      follow(-1, function, at.origin, at.named);
+    }
     const MemoContents memo = memo_of(at.object);
     if (!memo.table) return;
     const int32_t node = add_node({memo.table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
@@ -313,8 +330,32 @@ class SnapshotBuilder {
   py::set names_;
   std::deque<Visit> named_;
   std::deque<Visit> unnamed_;
+  std::unordered_set<PyObject*> known_code_;  // of the functions that are guarded, or made by the code that ran
   Reading reading_;
 };
+
+// Any large integer may be the id() of an argument, also as the digits in a short text.
+void Snapshot::note_ids(PyObject* value) {
+  constexpr int64_t kLowestId = 1 << 24;
+  constexpr Py_ssize_t kLongestKey = 256;
+  if (PyTuple_CheckExact(value)) {
+    for (const py::handle item : py::handle(value)) note_ids(item.ptr());
+  } else if (PyLong_CheckExact(value)) {
+    int overflow = 0;
+    const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (number > kLowestId) ids_.insert(number);
+  } else if (PyUnicode_CheckExact(value) && PyUnicode_GET_LENGTH(value) <= kLongestKey) {
+    const std::string_view text = text_of(value);
+    for (size_t at = 0; (at = text.find_first_of("0123456789", at)) != std::string_view::npos;) {
+      const bool is_hex = text.substr(at).starts_with("0x");
+      int64_t number = 0;
+      at = std::from_chars(text.data() + at + (is_hex ? 2 : 0), text.data() + text.size(), number, is_hex ? 16 : 10)
+               .ptr -
+           text.data();
+      if (number > kLowestId) ids_.insert(number);
+    }
+  }
+}
 
 Snapshot::Snapshot(const std::vector<Root>& roots, const CodeSet& code) { SnapshotBuilder(*this, code).build(roots); }
 

@@ -54,7 +54,7 @@ void append_location(PyObject* tensor, std::vector<int64_t>& key) {
 void append_extras(PyObject* tensor, TensorExtras extras, std::vector<int64_t>& key) {
   c10::TensorImpl& impl = impl_of(tensor);
   if (extras.version) key.push_back(impl.is_inference() ? -1 : int64_t{impl.version_counter().current_version()});
-  if (extras.grad) key.push_back(impl.grad().defined());
+  if (extras.grad) key.push_back(reinterpret_cast<int64_t>(impl.grad().unsafeGetTensorImpl()));
   if (extras.view) key.push_back(tensor_of(tensor).is_view() + 2 * tensor_of(tensor).is_leaf());
 }
 

@@ -63,6 +63,7 @@ Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder&
   if (program.has_hidden_aliases(key.inputs())) {
     throw Refusal{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
   }
+  for (const py::object& value : signature_.values) state_.note_ids(value.ptr());
   relation_ = relation_to_state(key);
   if (!residency && state_.unwatched_count() >= kObjectsWorthHeadStart) head_start_ = HeadStart::of(program);
   for (BufferId buffer : program.changed_buffers()) {

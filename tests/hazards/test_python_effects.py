@@ -444,3 +444,16 @@ def test_r8_a_lazy_module(device):
         results.append([model(torch.randn(2, 4, device=device)) for _ in range(8)])
     assert_same(results[1], results[0])
     assert summary(model)["replayed_calls"] > 0, str(respool.explain(model))
+
+
+def test_a_gradient_that_is_set_on_a_result_is_not_lost():
+    def function(x):
+        y = x * 2
+        y.grad = x + 1
+        return y
+
+    fast = respool.accelerate(function)
+    for _ in range(WARM_UP + 3):
+        x = torch.randn(4)
+        assert_same(fast(x).grad, x + 1)
+    assert "a new tensor with a gradient" in summary(fast)["regions"][0]["reason"]

@@ -373,6 +373,46 @@ def run_through_change(case, patch):
             change()
 
 
+@guarded
+def the_closure_of_an_autograd_function(patch):
+    scales = [2.0]
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * scales[0]
+
+    return lambda: Scale.apply(torch.ones(())), lambda: scales.insert(0, 3.0)
+
+
+@guarded
+def the_closure_of_an_lru_cache_that_misses(patch):
+    scales = [2.0]
+    read = functools.lru_cache(maxsize=0)(lambda: scales[0])
+    return lambda: read(), lambda: scales.insert(0, 3.0)
+
+
+@guarded
+def a_cached_special_method(patch):
+    scales = [2.0]
+    table = new_class(__getitem__=functools.cache(lambda self, key: scales[0]))()
+    return lambda: table[0], lambda: (scales.insert(0, 3.0), type(table).__getitem__.cache_clear())
+
+
+@elusive
+def a_closure_that_only_c_code_holds(patch):
+    scales = [2.0]
+    read = np.frompyfunc(lambda value: value * scales[0], 1, 1)
+    return lambda: float(read(1.0)), lambda: scales.insert(0, 3.0)
+
+
+@guarded
+def a_gradient_that_is_replaced(patch):
+    weight, kept = torch.ones((), requires_grad=True), [torch.tensor(2.0), torch.tensor(3.0)]
+    weight.grad = kept[0]
+    return lambda: weight.grad + 0 * kept[0], lambda: setattr(weight, "grad", kept[1])
+
+
 @pytest.mark.parametrize("case", GUARDED)
 def test_r6_guarded_state_replays_before_and_after_a_change(case, monkeypatch):
     for region in run_through_change(case, monkeypatch):
