@@ -349,9 +349,8 @@ void Snapshot::note_ids(PyObject* value) {
     for (size_t at = 0; (at = text.find_first_of("0123456789", at)) != std::string_view::npos;) {
       const bool is_hex = text.substr(at).starts_with("0x");
       int64_t number = 0;
-      at = std::from_chars(text.data() + at + (is_hex ? 2 : 0), text.data() + text.size(), number, is_hex ? 16 : 10)
-               .ptr -
-           text.data();
+      const char* digits = text.data() + at + (is_hex ? 2 : 0);
+      at = std::from_chars(digits, text.data() + text.size(), number, is_hex ? 16 : 10).ptr - text.data();
       if (number > kLowestId) ids_.insert(number);
     }
   }
