@@ -24,9 +24,9 @@ from torch import Tensor, nn
 import respool
 from benchmarks import zoo
 from respool import _reports
-from respool._measure import WARM_UP_CALLS, device_name, timed_call
+from respool._measure import WARM_UP_CALLS, Inputs, device_name, timed_call
 
-CALLS = 5
+CALLS, TURNS = 5, 3
 SLOW_LAYER = 5
 LEAST_ATTRIBUTED, MOST_DIFFERENCE, MOST_SLOWDOWN = 0.99, 0.03, 1.4
 
@@ -84,11 +84,18 @@ def with_torch_profiler(
     return Reference(sum(kernel.duration_ns() for kernel in kernels) / 1e3 / calls, elapsed, len(streams))
 
 
-def replayed(model: nn.Module, call: Callable[[], float], device: torch.device, rest: float) -> Reference:
+def replay_in_turns(
+    model: nn.Module, inputs: Inputs, call: Callable[[], float], device: torch.device, rest: float
+) -> tuple[dict[str, Any], Reference]:
+    """The median section and reference of a few turns each. A busy GPU warms up, and its clock then falls."""
     respool.accelerate(model)
-    for _ in range(WARM_UP_CALLS + CALLS):
-        call()
-    return with_torch_profiler(call, device, rest)
+    sections, references = [], []
+    for _ in range(TURNS):
+        for _ in range(WARM_UP_CALLS + 1):
+            call()
+        references.append(with_torch_profiler(call, device, rest))
+        sections.append(respool.Profiler(CALLS, eager=False).run(model, **inputs).to_dict()["sections"]["replay"])
+    return sorted(sections, key=lambda section: section["device_us"])[TURNS // 2], sorted(references)[TURNS // 2]
 
 
 def streams_of(section: dict[str, Any]) -> int:
@@ -136,7 +143,7 @@ def measure(name: str, device: torch.device, small: bool, rests: bool, folder: P
     references = {"eager": with_torch_profiler(call, device, rest["eager"])}
     after_torch = usual_time()
     with_stacks = with_torch_profiler(call, device, stacks=True).elapsed_us
-    references["replay"] = replayed(model, call, device, rest["replay"])
+    data["sections"]["replay"], references["replay"] = replay_in_turns(model, inputs, call, device, rest["replay"])
     return {
         "seconds": seconds,
         "plain_eager_us": plain,
