@@ -430,6 +430,13 @@ def test_r21_two_different_nans_give_a_nan(dtype, device):
     assert twins.replayed == 3
 
 
+def test_r21_nans_during_verification_only_delay_the_replay():
+    twins = Twins(lambda x: (x + x * 2, -x + x, x - -x))
+    for call in range(3):
+        twins(torch.full((24,), torch.nan if call == 2 else 1.0))
+    twins.settle(lambda: (torch.randn(24),), calls=40)
+
+
 def test_r21_slices_at_moving_offsets(device):
     weight, data = torch.randn(16, 16, device=device), torch.randn(400, device=device)
     twins = Twins(lambda x: (deep(x.view(4, 16) @ weight), x.sum()))
