@@ -82,12 +82,21 @@ PyObject* call_storage_method(PyObject* self, PyObject* arguments, Keywords... k
   });
 }
 
+MethodTrap is_shared_trap;
+
+// Torch's own ends the process if the storage is sealed.
+PyObject* call_is_shared(PyObject* self, PyObject* arguments) {
+  if (is_paged_storage(self) && THPStorage_Unpack(self).device().is_cpu()) Py_RETURN_FALSE;
+  return is_shared_trap.call(self, arguments);
+}
+
 template <size_t... kIndices>
 void trap_storage_methods(std::index_sequence<kIndices...>) {
   const py::object storage_class = py::module_::import("torch._C").attr("StorageBase");
   (storage_methods[kIndices].trap.install(storage_class, storage_methods[kIndices].name, call_storage_method<kIndices>,
                                           call_storage_method<kIndices, PyObject*>),
    ...);
+  is_shared_trap.install(storage_class, "is_shared", call_is_shared, nullptr);
 }
 
 }  // namespace

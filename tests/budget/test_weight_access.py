@@ -356,6 +356,15 @@ def test_an_access_that_cannot_be_served_raises(device):
     twins(rows(device))
 
 
+def test_a_weight_says_that_it_is_not_shared():
+    model = stack("cpu")
+    twins = budgeted(model, "cpu")
+    twins.settle(lambda: (rows("cpu"),))
+    assert not any(weight.is_shared() for weight in model.parameters())
+    assert torch.zeros(1).share_memory_().is_shared()
+    assert_streams(model)
+
+
 def test_gradients_reach_streamed_weights(device):
     model = stack(device, 32)
     twins = budgeted(model, device, 0.6)
