@@ -1,9 +1,9 @@
 #include "bindings/code_set.h"
 
-#include <opcode.h>
-
 #include <algorithm>
 #include <unordered_map>
+
+#include "bindings/bytecode.h"
 
 namespace respool {
 namespace {
@@ -22,20 +22,6 @@ struct Tables {
 Tables& tables() {
   static auto* const shared = new Tables;  // holds Python objects, so it must not be destroyed at exit
   return *shared;
-}
-
-// Calls `visit(opcode, argument, byte offset)` for each instruction.
-template <typename Visitor>
-void for_each_instruction(PyCodeObject* code, Visitor&& visit) {
-  const py::object bytes = owned(PyCode_GetCode(code));
-  const auto* units = reinterpret_cast<const unsigned char*>(PyBytes_AS_STRING(bytes.ptr()));
-  int argument = 0;
-  for (int at = 0; at < PyBytes_GET_SIZE(bytes.ptr()); at += 2) {
-    argument = argument << 8 | units[at + 1];
-    if (units[at] == EXTENDED_ARG) continue;
-    visit(units[at], argument, at);
-    argument = 0;
-  }
 }
 
 // The name that an instruction reads or writes, or null.
@@ -129,6 +115,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   if (is_new) known.files.push_back(file);
   info->file = entry->second;
   info->is_model = !is_library(file);
+  if (info->is_model) info->catching = Catching(code);
   if (known.infos.size() == kMostCached) known.infos.clear();
   known.infos.emplace(code, info);
   return info;

@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "bindings/catching.h"
 #include "bindings/python.h"
 #include "tape/tape.h"
 
@@ -29,7 +30,8 @@ struct CodeInfo {
   py::object code;
   std::vector<Use> uses;
   int32_t file;
-  bool is_model;  // it is not from torch, respool or the standard library
+  bool is_model;      // it is not from torch, respool or the standard library
+  Catching catching;  // only of the model's code: torch's handlers raise again
 
   static std::shared_ptr<const CodeInfo> of(PyCodeObject* code);
 };

@@ -268,6 +268,7 @@ void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer
     // The state is as it was, so it can be read again for only the code that ran this time.
     if (!tracer.code().contains(expected)) before.emplace(key.roots(), tracer.code());
     auto variant = std::make_shared<Variant>(key, std::move(*before), result, recorder, *session_);
+    variant->check_caught_errors(tracer.caught_lines());
     candidates_.erase(twin);
     return add(call, key, std::move(variant));
   }

@@ -66,7 +66,7 @@ bool set_hooks(const Hooks& hooks, std::exception_ptr& raised) {
 
 Tracer::Tracer(std::span<const Input> inputs)
     : scope_depth_(Profile::current() ? Profile::current()->depth() : 0),
-      recorder_(inputs, [this] { return locate(); }) {}
+      recorder_(inputs, [this] { return locate_op(); }) {}
 
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
@@ -77,6 +77,15 @@ Site Tracer::locate() const {
   const Profile* profile = Profile::current();
   return {profile ? profile->path_below(scope_depth_) : -1, code_.members()[member].info->file,
           PyFrame_GetLineNumber(frame)};
+}
+
+Site Tracer::locate_op() {
+  const Site site = locate();
+  const auto catches = [&](const auto& entry) {
+    return code_.members()[entry.second].info->catching.covers(PyFrame_GetLasti(entry.first));
+  };
+  if (site.file >= 0 && std::ranges::any_of(frames_, catches)) caught_lines_.emplace(site.file, site.line);
+  return site;
 }
 
 // Torch's compiler and its higher-order operators, such as `cond` and flex attention, read the thread's dispatch keys

@@ -16,6 +16,8 @@ class Tracer final : Traps::Listener {
 
   Recorder& recorder() { return recorder_; }
   CodeSet& code() { return code_; }
+  // The lines whose ops ran where the model could have caught their errors.
+  const Lines& caught_lines() const { return caught_lines_; }
 
  private:
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
@@ -26,11 +28,13 @@ class Tracer final : Traps::Listener {
   void on_raw_access(std::string_view method, PyObject* tensor) override;
   void on_attribute(PyObject* name) override;
   Site locate() const;
+  Site locate_op();
 
   CodeSet code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
   size_t scope_depth_;                                     // of the thread's profile, when the call began
   std::optional<int> away_depth_;                          // of frames, while the recorder looks away
+  Lines caught_lines_;
   Recorder recorder_;
 };
 

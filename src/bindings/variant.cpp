@@ -93,6 +93,22 @@ void Variant::check_sources(const Recording& recording) const {
   }
 }
 
+// After a write that is not saved, Python cannot take the call, and so its handlers would not get the error.
+void Variant::check_caught_errors(const Lines& caught) const {
+  const Program& program = replayer_->program();
+  const Plan& plan = program.plan();
+  for (const Step& step : std::span(plan.steps).subspan(program.undoable_steps())) {
+    if (step.kernel) continue;
+    const Op& op = plan.tape.ops[step.op];
+    if (!op.traits.may_raise || !caught.contains({op.site.file, op.site.line})) continue;
+    // A kernel on a GPU has no way to raise.
+    const auto is_on_cpu = [&](const View& view) { return plan.tape.buffers[view.buffer].device.is_cpu(); };
+    if (!op.traits.syncs && (op.args.empty() || !std::ranges::all_of(op.args, is_on_cpu))) continue;
+    throw Refusal{"it writes in place and catches the errors of " + op.name.substr(0, op.name.find('.')),
+                  "Write after the try block.", op.site};
+  }
+}
+
 // An argument may be part of the state. The recording cannot tell by which way the code then reached it.
 std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
   std::vector<int64_t> relation;
@@ -242,7 +258,8 @@ Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, con
     trusted_ = same_result(ours.ptr(), verdict.result.ptr()) && rehearsal->left_current_state();
     if (!trusted_) {
       verdict.failure = {
-          "a replay gave other bits than eager: an op is not deterministic, or reads memory that no op wrote",
+          "a replay gave other bits than eager: an op is not deterministic, reads memory that no op wrote, or gave "
+          "another NaN",
           "Try torch.use_deterministic_algorithms(True).",
           {}};
     }

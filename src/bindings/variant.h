@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "bindings/catching.h"
 #include "bindings/invocation.h"
 #include "bindings/output_template.h"
 #include "engine/head_start.h"
@@ -18,6 +19,9 @@ class Variant {
   Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder& recorder, const Session& session);
 
   bool has_signature(const Signature& signature) const { return signature_ == signature; }
+
+  // Throws a refusal if an op of those lines can fail where the plan cannot be undone.
+  void check_caught_errors(const Lines& caught) const;
 
   // For a call with its signature: whether the other guards hold.
   bool accepts(const CallKey& key);

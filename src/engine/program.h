@@ -67,6 +67,8 @@ class Program {
   const std::vector<View>& outputs() const { return recording_.outputs; }
   const std::vector<Source>& sources() const { return recording_.sources; }
   const std::vector<BufferId>& changed_buffers() const { return changed_; }
+  // The leading steps whose errors are undone, so that Python can take the call.
+  size_t undoable_steps() const { return undoable_steps_; }
   // The devices other than the CPU that it uses.
   const std::vector<Device>& accelerators() const { return accelerators_; }
   // Why it has no fused kernels although it should, or nothing.
