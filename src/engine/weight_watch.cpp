@@ -48,11 +48,30 @@ double reuse_of(const at::Tensor& weight, int64_t largest_activation) {
              : std::max(1.0, static_cast<double>(largest_activation) / static_cast<double>(weight.size(1)));
 }
 
+// As `set_` takes one, with which torch indexes a storage.
+bool is_paged_storage(const c10::IValue& value) {
+  return value.isStorage() && is_paged(*value.toStorage().unsafeGetStorageImpl());
+}
+
 // Torch swallows what an observer throws. A weight that cannot be had stays sealed, and the op raises the cause.
+void expose(OpWeights& weights, const c10::OperatorHandle& handle, const c10::Storage& storage, bool writes,
+            double reuse) {
+  try {
+    // It runs on after the op has returned, and does not declare what it writes.
+    if (handle.operator_name().name.find("c10d") != std::string::npos) {
+      throw std::runtime_error("a collective cannot take a weight that is under a budget");
+    }
+    weights.exposures.emplace_back(storage, writes, reuse);
+  } catch (const std::exception& error) {
+    seal_with_error(*storage.unsafeGetStorageImpl(), summary_of(error));
+  }
+}
+
 std::unique_ptr<at::ObserverContext> bring_weights(const at::RecordFunction& function) {
   bool has_weights = false;
   int64_t largest_activation = 0;
   for (const c10::IValue& value : function.inputs()) {
+    has_weights |= is_paged_storage(value);
     for_each_dense_tensor(value, [&](const at::Tensor& tensor) {
       has_weights |= is_paged(tensor);
       if (is_paged(tensor) || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return;
@@ -65,18 +84,13 @@ std::unique_ptr<at::ObserverContext> bring_weights(const at::RecordFunction& fun
   const auto arguments = top_of(function.inputs(), handle->schema().arguments().size());
   auto weights = std::make_unique<OpWeights>();
   for (size_t position = 0; position < arguments.size(); ++position) {
+    if (is_paged_storage(arguments[position])) {
+      expose(*weights, *handle, arguments[position].toStorage(), may_write(*handle, arguments, position), 1);
+    }
     for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) {
       if (!is_paged(tensor) || !touches_values(*handle, position)) return;
-      try {
-        // It runs on after the op has returned, and does not declare what it writes.
-        if (handle->operator_name().name.find("c10d") != std::string::npos) {
-          throw std::runtime_error("a collective cannot take a weight that is under a budget");
-        }
-        weights->exposures.emplace_back(tensor.storage(), may_write(*handle, arguments, position),
-                                        reuse_of(tensor, largest_activation));
-      } catch (const std::exception& error) {
-        seal_with_error(*tensor.storage().unsafeGetStorageImpl(), summary_of(error));
-      }
+      expose(*weights, *handle, tensor.storage(), may_write(*handle, arguments, position),
+             reuse_of(tensor, largest_activation));
     });
   }
   return weights;

@@ -356,6 +356,21 @@ def test_an_access_that_cannot_be_served_raises(device):
     twins(rows(device))
 
 
+def test_a_weights_storage_is_indexed_and_copied(device):
+    model = stack(device)
+    twins = budgeted(model, device, 0.3)
+    twins.settle(lambda: (rows(device),))
+    for ours, theirs in zip(model.blocks, twins.plain.blocks, strict=True):
+        ours, theirs = (block.up.weight.untyped_storage() for block in (ours, theirs))
+        assert ours[5] == theirs[5]
+        ours[2] = theirs[2] = 77
+    ours, theirs = (m.blocks[0].up.bias.untyped_storage() for m in (model, twins.plain))
+    assert torch.UntypedStorage(ours).tolist() == theirs.tolist()
+    twins.settle(lambda: (rows(device),), calls=6)
+    assert_streams(model)
+    assert_same_model(respool.restore(model), twins.plain)
+
+
 def test_a_weight_says_that_it_is_not_shared():
     model = stack("cpu")
     twins = budgeted(model, "cpu")
