@@ -113,30 +113,30 @@ CATCHING = [named, dotted, in_a_tuple, bare_after_another, in_a_caller, around_o
 
 
 @pytest.mark.parametrize("solve", CATCHING)
-def test_r18_a_handler_after_a_write_keeps_the_module_eager(solve):
-    twins = Twins(Counting(solve))
+def test_r18_a_handler_after_a_write_keeps_the_module_eager(device, solve):
+    twins = Twins(Counting(solve).to(device))
     for _ in range(12):
-        twins(torch.eye(3))
+        twins(torch.eye(3, device=device))
     text = respool.explain(twins.fast)
     assert "catches the errors of linalg_cholesky" in str(text) and "test_caught_errors.py" in str(text)
     assert twins.replayed == 0 and text.to_dict()["replayed_op_share"] > 0
-    twins(torch.ones(3, 3))
+    twins(torch.ones(3, 3, device=device))
 
 
 @pytest.mark.parametrize("solve", CATCHING)
-def test_r18_a_handler_before_any_write_gets_the_error_of_a_replay(solve):
-    twins = Twins(Counting(solve, counts_first=False))
-    twins.settle(lambda: (torch.eye(3),))
-    twins(torch.ones(3, 3))
+def test_r18_a_handler_before_any_write_gets_the_error_of_a_replay(device, solve):
+    twins = Twins(Counting(solve, counts_first=False).to(device))
+    twins.settle(lambda: (torch.eye(3, device=device),))
+    twins(torch.ones(3, 3, device=device))
 
 
 @pytest.mark.parametrize("solve", [only_others, cleaned_up, elsewhere])
-def test_r18_blocks_that_let_the_error_pass_replay(solve):
-    twins = Twins(Counting(solve))
-    twins.settle(lambda: (torch.eye(3),))
+def test_r18_blocks_that_let_the_error_pass_replay(device, solve):
+    twins = Twins(Counting(solve).to(device))
+    twins.settle(lambda: (torch.eye(3, device=device),))
     for model in (twins.fast, twins.plain):
         with pytest.raises(torch.linalg.LinAlgError):
-            model(torch.ones(3, 3))
+            model(torch.ones(3, 3, device=device))
     assert_same(twins.fast.calls, twins.plain.calls)
 
 
@@ -151,3 +151,14 @@ def test_r18_a_handler_around_the_write_itself():
     for index in [1] * 6 + [9]:
         assert_same(*(call(torch.zeros(4), torch.tensor([index])) for call in (fast, store)))
     assert "catches the errors of index_fill_" in str(respool.explain(fast))
+
+
+@pytest.mark.gpu
+def test_r18_a_handler_around_a_kernel_that_cannot_raise_replays():
+    def select(x):
+        try:
+            return x.index_select(0, x.argmax(0))
+        except IndexError:
+            return -x
+
+    Twins(Counting(select).cuda()).settle(lambda: (torch.randn(3, 3, device="cuda"),))
