@@ -13,11 +13,10 @@ from torch import nn
 from respool import _budget, _device_rules, _entries
 from respool._explain import Explanation, fallback_message
 from respool._loader import EngineUnavailable, is_disabled
+from respool._precisions import PRECISIONS
 
 _Target = TypeVar("_Target")
 _Key = TypeVar("_Key", bound=Callable[[], object])
-
-PRECISIONS = ("exact", "strict", "fast")  # numbered as the engine knows them
 
 _keys: list[Callable[[], object]] = []
 

@@ -18,6 +18,7 @@ import respool
 from respool import _reports, _sizes
 from respool._engine_key import EngineUnavailable
 from respool._import_hook import after_import
+from respool._precisions import PRECISIONS
 
 _RUNNERS = {__file__, runpy.run_path.__code__.co_filename}  # whose frames stand above the script's
 
@@ -32,7 +33,7 @@ def add_command(commands: Any, output_path: Callable[[str], Path]) -> None:
     add = run.add_argument
     add("--budget", type=_size, metavar="SIZE", help="device memory for all its models, such as 6GB, 80%% or auto")
     add("--host-budget", type=_size, metavar="SIZE", help="the most memory to pin for them")
-    add("--precision", choices=["exact", "strict", "fast"], default="exact", help="default: %(default)s")
+    add("--precision", choices=PRECISIONS, default="exact", help="default: %(default)s")
     add("--profile", type=output_path, metavar="OUT", help="profile each model's first call: .html, .json, .md or .csv")
     add("--audit-device", type=output_path, metavar="OUT", help="append the lines that rely on the default device")
     add("--inspect-compile", type=Path, metavar="DIR", help="write what torch.compile makes")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from respool import _entries
-from respool._api import PRECISIONS
+from respool._precisions import PRECISIONS
 from respool._holders import take
 from respool._loader import EngineUnavailable, is_disabled
 from respool.kernels._adapters import ADAPTERS
