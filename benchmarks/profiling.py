@@ -6,7 +6,6 @@ the calls that follow it. The exit status is 1 if a workload fails to run or a f
 
 import argparse
 import json
-import multiprocessing
 import os
 import statistics
 import sys
@@ -14,7 +13,6 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +21,7 @@ from torch import Tensor, nn
 
 import respool
 from benchmarks import zoo
+from benchmarks.forks import in_a_fork
 from respool import _reports
 from respool._measure import WARM_UP_CALLS, Inputs, device_name, timed_call
 
@@ -155,11 +154,6 @@ def measure(name: str, device: torch.device, small: bool, rests: bool, folder: P
         "warnings": data["warnings"],
         "sections": {key: figures_of(section, references[key]) for key, section in data["sections"].items()},
     }
-
-
-def in_a_fork(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
-        return worker.submit(function, *arguments).result()
 
 
 def misses_of(name: str, result: dict[str, Any], device: torch.device) -> list[str]:

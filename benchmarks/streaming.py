@@ -2,55 +2,45 @@
 
 Each row is a forked process, and only one has a CUDA context at a time, so the GPU must be otherwise idle. The model
 starts on the CPU. Memory is what the driver reports beyond the bare context: the peak is read every millisecond from
-the set-up to the end of the warm-up, and again after the timed calls. Times are medians of whole, synchronised calls.
+the set-up to the end of the warm-up, and "in use" is the last reading. Times are medians of whole, synchronised calls.
 
 The floor is the larger of the resident model's time, under respool, and the bytes that a call uploads over the rate of
-a copy from pinned memory. That rate varies, so it is the higher of the resident model's process and the row's own.
+a copy from pinned memory. That rate varies, so each row measures its own, with copies and calls taking turns.
 "smallest" is the minimum that respool's error states. accelerate and mmgp may keep a quarter of the weights, and
 FlexTensor chooses for itself. respool then runs with each peer's peak as its budget.
 """
 
 import argparse
 import json
-import multiprocessing
 import sys
-import traceback
-from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
 import torch
 
 from benchmarks import streaming_worker, zoo
+from benchmarks.forks import ForkError, in_a_fork
 from benchmarks.streaming_worker import PEERS
 
 Result = dict[str, Any]
 THREADS = torch.get_num_threads()
 LONGEST_ROW = 180  # seconds
+COLUMNS = (
+    "model | run | budget MB | peak MB | in use | ms | link GB/s | of floor | uploaded MB | pinned MB"
+    " | warm-up s | bits"
+)
 
 
-def in_a_fork(workload: zoo.Workload, **order: object) -> Result:
-    def work(pipe: Connection) -> None:
-        sys.stdout = sys.stderr
+def measure_row(workload: zoo.Workload, **order: object) -> Result:
+    @torch.no_grad()
+    def work() -> Result:
         torch.set_num_threads(THREADS)
-        try:
-            with torch.no_grad():
-                pipe.send(streaming_worker.measure(*workload, order))
-        except Exception as error:
-            traceback.print_exc()
-            pipe.send({"error": f"{type(error).__name__}: {error}".splitlines()[0]})
+        return streaming_worker.measure(*workload, order)
 
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=work, args=(theirs,))
-    process.start()
-    theirs.close()
     try:
-        return ours.recv() if ours.poll(LONGEST_ROW) else {"error": f"it took over {LONGEST_ROW} s"}
-    except EOFError:
-        return {"error": "its process died"}
-    finally:
-        process.kill()
-        process.join()
+        return in_a_fork(work, timeout=LONGEST_ROW)
+    except ForkError as error:
+        return {"error": str(error)}
 
 
 def row(model: str, name: str, result: Result, resident: Result, budget: int | None = None) -> str:
@@ -60,14 +50,14 @@ def row(model: str, name: str, result: Result, resident: Result, budget: int | N
     cells += [f"{result['steady_bytes'] / budget:.0%}" if budget else "", f"{result['ms']:.1f}"]
     if budget:
         memory = result["explain"]
-        link_rate = max(resident["link_rate"], result["link_rate"])
-        floor = max(resident["ms"], memory["uploaded_bytes"] / link_rate * 1e3)
+        floor = max(resident["ms"], memory["uploaded_bytes"] / result["link_rate"] * 1e3)
         cells += [
+            f"{result['link_rate'] / 1e9:.1f}",
             f"{result['ms'] / floor:.2f}x",
             *(f"{memory[f'{k}_bytes'] / 1e6:.0f}" for k in ("uploaded", "pinned")),
         ]
     else:
-        cells += ["", "", ""]
+        cells += ["", "", "", ""]
     cells += [f"{result['set_up_s'] + sum(result['first_calls_s']):.1f}"]
     cells += ["equal" if result["digest"] == resident["eager_digest"] else "DIFFER"]
     return f"| {' | '.join(cells)} |"
@@ -86,22 +76,22 @@ def measure(model: str, options: argparse.Namespace) -> bool:
             print(json.dumps(result), file=sys.stderr, flush=True)
 
     def run_within(name: str, budget: int) -> None:
-        result = in_a_fork(workload, runner="respool", budget=budget)
+        result = measure_row(workload, runner="respool", budget=budget)
         report(name, result, budget)
         equal.append(result.get("digest") == resident["eager_digest"])
 
-    resident = in_a_fork(workload, runner="resident")
+    resident = measure_row(workload, runner="resident")
     if "error" in resident:
         sys.exit(f"{model}: {resident['error']}")
     weights, rate = resident["weight_bytes"], resident["link_rate"]
     report(f"resident ({weights / 1e9:.2f} GB; link {rate / 1e9:.1f} GB/s; {resident['setting']})", resident)
     for budget in options.budgets:
         if budget == "smallest":
-            run_within(budget, in_a_fork(workload, runner="minimum").get("minimum", 1))
+            run_within(budget, measure_row(workload, runner="minimum").get("minimum", 1))
         else:
             run_within(budget, int(float(budget[:-1]) / 100 * weights if "%" in budget else float(budget) * 1e9))
     for peer in options.peers:
-        result = in_a_fork(workload, runner=peer)
+        result = measure_row(workload, runner=peer)
         report(peer, result)
         if "error" not in result:
             run_within("respool in as much", result["peak_bytes"])
@@ -119,8 +109,7 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="write all that was measured to standard error")
     options = parser.parse_args()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    print("| model | run | budget MB | peak MB | in use | ms | of floor | uploaded MB | pinned MB | warm-up s | bits |")
-    print("|---" * 11 + "|")
+    print(f"| {COLUMNS} |\n" + "|---" * len(COLUMNS.split("|")) + "|")
     equal = [measure(model, options) for model in options.models]
     return 0 if all(equal) else 1
 

@@ -14,10 +14,10 @@ from torch import nn
 
 import respool
 from benchmarks import zoo
-from respool._measure import device_name, snapshot, timed_call, timed_calls
+from respool._measure import device_name, snapshot, timed_call
 
-WARM_UP_CALLS = 8
-TIMING_SECONDS = 0.5
+WARM_UP_CALLS = 12
+TIMING_SECONDS = 1
 
 Model = Callable[..., object]
 
@@ -125,12 +125,15 @@ class DriverMemory:
             self.read()
 
 
-def link_rate() -> float:
-    """Bytes a second, from pinned memory."""
+def time_beside_the_link(run: Model, inputs: list[dict[str, Any]], count: int) -> dict[str, float]:
+    """A call's time, and the bytes a second of a copy from pinned memory."""
     host = torch.empty(1 << 29, dtype=torch.uint8, pin_memory=True)
     device = host.cuda()
-    times = timed_calls(lambda: device.copy_(host, non_blocking=True), [{}], device.device, 0.1)
-    return len(host) / statistics.median(times)
+    calls, copies = [], []
+    for call in range(count):
+        calls.append(timed_call(run, inputs[call % len(inputs)], device.device))
+        copies.append(timed_call(lambda: device.copy_(host, non_blocking=True), {}, device.device))
+    return {"ms": statistics.median(calls) * 1e3, "link_rate": len(host) / statistics.median(copies)}
 
 
 def find_minimum(model: nn.Module, inputs: dict[str, Any]) -> int:
@@ -168,13 +171,11 @@ def measure(model: nn.Module, make_inputs: Callable[[int], dict[str, Any]], orde
         if runner not in PEERS:
             respool.accelerate(model, budget=order.get("budget"), device=order.get("budget") and gpu)
         result["set_up_s"] = time.perf_counter() - start
-        calls = 2 if runner in ("accelerate", "group offload", "mmgp") else WARM_UP_CALLS  # they learn nothing more
+        calls = 3 if runner in ("accelerate", "group offload", "mmgp") else WARM_UP_CALLS  # they learn nothing more
         result["first_calls_s"] = [timed_call(run, inputs[call % 3], gpu) for call in range(calls)]
-    count = max(3, round(TIMING_SECONDS / result["first_calls_s"][-1]))
-    result["ms"] = statistics.median(timed_call(run, inputs[call % 3], gpu) for call in range(count)) * 1e3
     result["steady_bytes"] = memory.read()
     result |= {"peak_bytes": memory.peak, "digest": digest(run)}
+    result |= time_beside_the_link(run, inputs, max(3, round(TIMING_SECONDS / result["first_calls_s"][-1])))
     if runner not in PEERS:
         result |= {"explain": respool.explain(model).to_dict()["memory"], "text": str(respool.explain(model))}
-        result["link_rate"] = link_rate()
     return result
