@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from respool import _entries
-from respool._precisions import PRECISIONS
 from respool._holders import take
 from respool._loader import EngineUnavailable, is_disabled
+from respool._precisions import PRECISIONS
 from respool.kernels._adapters import ADAPTERS
 from respool.kernels._catalog import KERNELS, Kernel, families
 from respool.kernels._implementation import Implementation
