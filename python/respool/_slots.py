@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 _CONTAINERS, _DEEPEST_CONTAINER = (list, tuple, dict), 3
+_SCALARS = (bool, int, float, str, type(None))
 _TORCHS_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights"}  # which an RNN keeps up to date by itself
 _HOOK_FIELDS = ("name", "_tensor_name")  # where torch's hooks keep the name of the attribute that they set
 
@@ -88,7 +89,7 @@ def _held_by(module: nn.Module) -> Iterator[tuple[dict[str, Any] | None, str, Te
             if tensor is not None:
                 yield table, key, tensor, Role.UNSAVED if key in module._non_persistent_buffers_set else Role.STATE
     table = vars(module)
-    for key in [key for key in table if key not in _TORCHS_ATTRIBUTES]:
+    for key in [key for key in table if key not in _TORCHS_ATTRIBUTES and type(table[key]) not in _SCALARS]:
         if issubclass(type(value := table[key]), _CONTAINERS):
             yield from ((None, name, tensor, Role.ATTRIBUTE) for name, tensor in _tensors_in(key, value))
         elif issubclass(type(value), Tensor) and is_plain(value) and not _is_remade(module, key):

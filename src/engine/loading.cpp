@@ -137,47 +137,58 @@ void check_overlap(const StoredTensor& stored, const at::Tensor& loaded, const L
 
 using Mappings = std::map<const weights::File*, std::shared_ptr<char>>;
 
-// False if its elements would be misaligned.
-bool map_into(const at::Tensor& tensor, const StoredTensor& stored, Mappings& mappings) {
-  if (stored.offset % tensor.element_size() != 0) return false;
+c10::Device device_for(const at::Tensor& tensor, const LoadOptions& options) {
+  return options.move_all || tensor.is_meta() ? options.device : tensor.device();
+}
+
+// The new storage of a tensor whose values stay in the file, or none if they must be read.
+c10::Storage storage_left_unread(const at::Tensor& tensor, const weights::Source& source, const LoadOptions& options,
+                                 Mappings& mappings) {
+  if (options.verbatim == Verbatim::Read || !device_for(tensor, options).is_cpu()) return {};
+  if (!is_stored_verbatim(tensor, source)) return {};
+  const StoredTensor& stored = *source.tensor;
+  // Not through at::empty, which fills its memory when torch is asked to be deterministic.
+  if (options.verbatim == Verbatim::Skipped) return allocate({}, static_cast<int64_t>(stored.bytes));
+  if (stored.offset % tensor.element_size() != 0) return {};
   std::shared_ptr<char>& mapping = mappings[stored.file];
   if (!mapping) mapping = stored.file->map();
-  tensor.storage().set_data_ptr_noswap(pointer_owned_by(mapping, mapping.get() + stored.offset));
-  return true;
+  return {c10::Storage::use_byte_size_t(), stored.bytes, pointer_owned_by(mapping, mapping.get() + stored.offset),
+          c10::GetAllocator(c10::kCPU), /*resizable=*/true};
 }
 
 // What is to happen to one storage of the model's.
 struct Renewal {
   bool needed = false;
   bool keeps_values = false;  // of the old storage, for some view
-  at::Tensor bytes;
+  c10::Storage storage;
 };
 
 std::vector<at::Tensor> allocate_like(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
-                                      std::span<const weights::Source> sources, const LoadOptions& options) {
-  const auto device_for = [&](const at::Tensor& t) {
-    return options.move_all || t.is_meta() ? options.device : t.device();
-  };
+                                      std::span<const weights::Source> sources, std::span<const c10::Storage> unread,
+                                      const LoadOptions& options) {
   std::map<const void*, Renewal> renewals;
   for (size_t i = 0; i < tensors.size(); ++i) {
     Renewal& renewal = renewals[slots[i].storage];
     const Fate fate = sources[i].fate;
-    const bool moves = slots[i].role != weights::Role::Attribute && device_for(tensors[i]) != tensors[i].device();
+    const bool moves =
+        slots[i].role != weights::Role::Attribute && device_for(tensors[i], options) != tensors[i].device();
     renewal.needed |= fate == Fate::Read || fate == Fate::Shared || (fate == Fate::Kept && moves);
     renewal.keeps_values |= fate == Fate::Kept;
+    if (unread[i] && fate != Fate::Untied) renewal.storage = unread[i];
   }
   std::vector<at::Tensor> loaded(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& old = tensors[i];
     Renewal& renewal = renewals[slots[i].storage];
     if (sources[i].fate == Fate::Untied) {
-      loaded[i] = view_like(old, new_bytes(old, device_for(old)).storage());
+      loaded[i] = view_like(old, unread[i] ? unread[i] : new_bytes(old, device_for(old, options)).storage());
     } else if (renewal.needed && sources[i].fate != Fate::Unfilled) {
-      if (!renewal.bytes.defined()) {
-        renewal.bytes = new_bytes(old, device_for(old));
-        if (renewal.keeps_values) renewal.bytes.copy_(old_bytes(old));
+      if (!renewal.storage) {
+        const at::Tensor bytes = new_bytes(old, device_for(old, options));
+        if (renewal.keeps_values) bytes.copy_(old_bytes(old));
+        renewal.storage = bytes.storage();
       }
-      loaded[i] = view_like(old, renewal.bytes.storage());
+      loaded[i] = view_like(old, renewal.storage);
     }
   }
   return loaded;
@@ -216,15 +227,14 @@ void describe_tensor(const at::Tensor& tensor, weights::Slot& slot) {
 
 std::vector<at::Tensor> load_tensors(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
                                      std::span<const weights::Source> sources, const LoadOptions& options) {
-  std::vector<at::Tensor> loaded = allocate_like(tensors, slots, sources, options);
+  Mappings mappings;
+  std::vector<c10::Storage> unread(tensors.size());
+  for (size_t i = 0; i < unread.size(); ++i) unread[i] = storage_left_unread(tensors[i], sources[i], options, mappings);
+  std::vector<at::Tensor> loaded = allocate_like(tensors, slots, sources, unread, options);
   std::vector<weights::Transfer> transfers;
   std::map<c10::DeviceIndex, c10::Stream> streams;
-  Mappings mappings;
   for (size_t i = 0; i < loaded.size(); ++i) {
-    if (!sources[i].tensor) continue;
-    if (options.verbatim != Verbatim::Read && loaded[i].is_cpu() && is_stored_verbatim(loaded[i], sources[i])) {
-      if (options.verbatim == Verbatim::Skipped || map_into(loaded[i], *sources[i].tensor, mappings)) continue;
-    }
+    if (!sources[i].tensor || unread[i]) continue;
     transfers.push_back(transfer(*sources[i].tensor, loaded[i]));
     if (const auto stream = stream_for(loaded[i])) streams.emplace(stream->device_index(), *stream);
   }

@@ -1,6 +1,7 @@
 """load_weights with a budget: W6 and W11."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,9 +26,9 @@ def assert_replays(model, plain, device, calls=WARM_UP + 2):
     assert_streams(model)
 
 
-def anonymous_memory():
+def process_memory(field="RssAnon"):
     with open("/proc/self/status") as lines:
-        return next((int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon")), None)
+        return next((int(line.split()[1]) << 10 for line in lines if line.startswith(field)), None)
 
 
 @pytest.mark.parametrize("host_budget", [None, 0, "2MiB", "auto"])
@@ -46,12 +47,31 @@ def test_w11_shards_larger_than_the_host_budget_stay_in_their_files(tmp_path):
     expected = plain(x)
     with respool.meta_init():
         model = Stack(512, 24).eval()
-    before = anonymous_memory()
+    before = process_memory()
     respool.load_weights(model, tmp_path, "cpu", budget="16MB", host_budget="8MB")
     for _ in range(2):
         assert_same(model(x), expected)
     assert memory(model)["pinned_bytes"] <= 8e6
-    assert before is None or anonymous_memory() - before < weight_bytes(plain) / 2
+    assert before is None or process_memory() - before < weight_bytes(plain) / 2
+
+
+@pytest.mark.parametrize("options", [dict(mmap=True), dict(budget="1GB", host_budget=0)])
+def test_w11_what_stays_in_the_file_takes_no_memory_while_torch_fills_new_tensors(options, tmp_path):
+    plain = torch.nn.Linear(4096, 4096)
+    path = save(plain, tmp_path / "model.safetensors")
+    model = torch.nn.Linear(4096, 4096, device="meta")
+    respool.check_meta(model, path)  # which loads the engine
+    torch.use_deterministic_algorithms(True)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = process_memory("VmHWM")
+        respool.load_weights(model, path, "cpu", **options)
+    except (FileNotFoundError, PermissionError):
+        pytest.skip("this kernel cannot reset a process's peak memory")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert process_memory("VmHWM") - before < weight_bytes(plain) / 2
+    assert_same_model(respool.restore(model), plain)
 
 
 @pytest.mark.parametrize("share", [0.3, 0.6, 0.9])
