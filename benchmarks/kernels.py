@@ -26,7 +26,7 @@ PEERS = ["aten", "compile", "liger", "kitchen"]
 NAMES = [kernel.name for kernel in KERNELS]
 CASES = [*NAMES, "scale_shift:frames", "swiglu:packed", "rope:halves"]
 HEAD = 128
-ROUNDS, CALLS = 3, 10
+ROUNDS, CALLS = {"cpu": 3, "cuda": 25}, 10
 
 Call = Callable[[], Tensor]
 
@@ -63,10 +63,10 @@ def arguments_of(case: str, rows: int, width: int, dtype: torch.dtype, device: t
     return makers[case]()
 
 
-def microseconds(call: Call, device: torch.device) -> float:
-    """The median over a few rounds of calls that are issued back to back."""
+def microseconds(calls: list[Call], device: torch.device) -> list[float]:
+    """For each, the median over rounds of calls that are issued back to back. They take turns, since clocks drift."""
 
-    def one_round() -> float:
+    def one_round(call: Call) -> float:
         if device.type != "cuda":
             started = time.perf_counter()
             for _ in range(CALLS):
@@ -81,8 +81,8 @@ def microseconds(call: Call, device: torch.device) -> float:
         end.synchronize()
         return start.elapsed_time(end) * 1e3 / CALLS
 
-    call()
-    return statistics.median(one_round() for _ in range(ROUNDS))
+    rounds = [[one_round(call) for call in calls] for _ in range(ROUNDS[device.type])]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def peer_calls(peer: str, name: str, arguments: dict[str, Any]) -> list[Call]:
@@ -117,12 +117,6 @@ def measure(case: str, arguments: dict[str, Any], options: argparse.Namespace, c
     name, x = case.partition(":")[0], arguments["x"]
     traffic = x.nbytes + sum(value.nbytes for value in arguments.values() if isinstance(value, Tensor))
 
-    def cell(calls: list[Call]) -> str:
-        if not calls:
-            return "-"
-        best = min(microseconds(call, x.device) for call in calls)
-        return f"{best:.1f} µs, {traffic / best / copy_rate:.0%}"
-
     ours = functools.partial(getattr(kernels, name), **arguments)
     _dispatch.engine().forget_plans()
     for _ in range(3):  # record, verify, replay
@@ -134,13 +128,19 @@ def measure(case: str, arguments: dict[str, Any], options: argparse.Namespace, c
         ours(), ours(), ours()
         plan = _dispatch.engine().describe_last()
     cells = [case, f"{plan['steps']} ({plan['fused']})" if plan else "no plan", "equal" if same else "DIFFER"]
-    cells.append(cell([ours]))
+    ways, absent = [("respool", ours)], {}
     for peer in options.peers:
         try:
-            cells.append(cell(peer_calls(peer, name, arguments)))
+            for call in peer_calls(peer, name, arguments):
+                call()
+                ways.append((peer, call))
         except Exception as error:  # one broken peer should not cost the whole table
             print(f"{peer} fails on {case}: {error!r:.300}", file=sys.stderr)
-            cells.append("fails")
+            absent[peer] = "fails"
+    times = microseconds([call for _, call in ways], x.device)
+    for runner in ("respool", *options.peers):
+        best = min((each for (whose, _), each in zip(ways, times, strict=True) if whose == runner), default=None)
+        cells.append(f"{best:.1f} µs, {traffic / best / copy_rate:.0%}" if best else absent.get(runner, "-"))
     print("|", " | ".join(cells), "|", flush=True)
     return same
 
@@ -169,7 +169,7 @@ def main(argv: list[str] | None = None) -> int:
     all_same = True
     for rows, width in options.shapes:
         source = torch.randn(rows, width, dtype=dtype, device=device)
-        copy_time = microseconds(functools.partial(torch.empty_like(source).copy_, source), device)
+        (copy_time,) = microseconds([functools.partial(torch.empty_like(source).copy_, source)], device)
         copy_rate = 2 * source.nbytes / copy_time
         print(f"\n{rows}x{width} {options.dtype} ({device_name(device)}; torch {torch.__version__})")
         print(f"A copy takes {copy_time:.1f} µs: {copy_rate / 1e3:.0f} GB/s.\n")
