@@ -7,10 +7,12 @@ the set-up to the end of the warm-up, and "in use" is the last reading. Times ar
 The floor is the larger of the resident model's time, under respool, and the bytes that a call uploads over the rate of
 a copy from pinned memory. That rate varies, so each row measures its own, with copies and calls taking turns.
 "smallest" is the minimum that respool's error states. accelerate and mmgp may keep a quarter of the weights, and
-FlexTensor chooses for itself. respool then runs with each peer's peak as its budget.
+FlexTensor chooses for itself. respool then runs with each peer's peak as its budget. A peer that stays below respool's
+minimum runs again, and may keep half.
 """
 
 import argparse
+import functools
 import json
 import sys
 from typing import Any
@@ -24,6 +26,7 @@ from benchmarks.streaming_worker import PEERS
 
 Result = dict[str, Any]
 THREADS = torch.get_num_threads()
+PEER_SHARES = (0.25, 0.5)
 LONGEST_ROW = 180  # seconds
 COLUMNS = (
     "model | run | budget MB | peak MB | in use | ms | link GB/s | of floor | uploaded MB | pinned MB"
@@ -80,6 +83,10 @@ def measure(model: str, options: argparse.Namespace) -> bool:
         report(name, result, budget)
         equal.append(result.get("digest") == resident["eager_digest"])
 
+    @functools.cache
+    def minimum() -> int:
+        return measure_row(workload, runner="minimum").get("minimum", 1)
+
     resident = measure_row(workload, runner="resident")
     if "error" in resident:
         sys.exit(f"{model}: {resident['error']}")
@@ -87,14 +94,18 @@ def measure(model: str, options: argparse.Namespace) -> bool:
     report(f"resident ({weights / 1e9:.2f} GB; link {rate / 1e9:.1f} GB/s; {resident['setting']})", resident)
     for budget in options.budgets:
         if budget == "smallest":
-            run_within(budget, measure_row(workload, runner="minimum").get("minimum", 1))
+            run_within(budget, minimum())
         else:
             run_within(budget, int(float(budget[:-1]) / 100 * weights if "%" in budget else float(budget) * 1e9))
     for peer in options.peers:
-        result = measure_row(workload, runner=peer)
-        report(peer, result)
-        if "error" not in result:
-            run_within("respool in as much", result["peak_bytes"])
+        for share in PEER_SHARES:
+            result = measure_row(workload, runner=peer, share=share)
+            report(peer, result)
+            if "error" in result:
+                break
+            if result["peak_bytes"] >= minimum():
+                run_within("respool in as much", result["peak_bytes"])
+                break
     return all(equal)
 
 

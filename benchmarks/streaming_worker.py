@@ -55,29 +55,29 @@ def block_lists(model: nn.Module) -> list[str]:
     return [name for name, child in model.named_children() if isinstance(child, nn.ModuleList)]
 
 
-def with_accelerate(model: nn.Module, weight_bytes: int) -> Model:
+def with_accelerate(model: nn.Module, allowed_bytes: int) -> Model:
     import accelerate
 
     blocks = [type(model.get_submodule(name)[0]).__name__ for name in block_lists(model)]
-    memory = {0: weight_bytes // 4, "cpu": 2 * weight_bytes}
+    memory = {0: allowed_bytes, "cpu": 1 << 50}
     placement = accelerate.infer_auto_device_map(model, max_memory=memory, no_split_module_classes=blocks)
     return accelerate.dispatch_model(model, placement, main_device=0)
 
 
-def with_group_offload(model: Any, weight_bytes: int) -> Model:
+def with_group_offload(model: Any, allowed_bytes: int) -> Model:
     model.enable_group_offload(torch.device("cuda"), num_blocks_per_group=1, use_stream=True, record_stream=False)
     return model
 
 
-def with_mmgp(model: nn.Module, weight_bytes: int) -> Model:
+def with_mmgp(model: nn.Module, allowed_bytes: int) -> Model:
     from mmgp import offload
 
-    budgets = {"transformer": weight_bytes // 4 >> 20}
+    budgets = {"transformer": allowed_bytes >> 20}
     offload.all({"transformer": model}, pinnedMemory=True, quantizeTransformer=False, budgets=budgets)
     return model
 
 
-def with_flextensor(model: nn.Module, weight_bytes: int) -> Model:
+def with_flextensor(model: nn.Module, allowed_bytes: int) -> Model:
     warnings.simplefilter("ignore")  # its import gives pages of them
     import flextensor
 
@@ -127,7 +127,7 @@ class DriverMemory:
 
 def time_beside_the_link(run: Model, inputs: list[dict[str, Any]], count: int) -> dict[str, float]:
     """A call's time, and the bytes a second of a copy from pinned memory."""
-    host = torch.empty(1 << 29, dtype=torch.uint8, pin_memory=True)
+    host = torch.empty(1 << 29, dtype=torch.uint8, device="cpu", pin_memory=True)  # mmgp sets a default device
     device = host.cuda()
     calls, copies = [], []
     for call in range(count):
@@ -167,7 +167,7 @@ def measure(model: nn.Module, make_inputs: Callable[[int], dict[str, Any]], orde
         start = time.perf_counter()
         if runner == "resident":
             result["eager_digest"] = digest(model.to(gpu))
-        run = PEERS[runner](model, weight_bytes) if runner in PEERS else model
+        run = PEERS[runner](model, int(order["share"] * weight_bytes)) if runner in PEERS else model
         if runner not in PEERS:
             respool.accelerate(model, budget=order.get("budget"), device=order.get("budget") and gpu)
         result["set_up_s"] = time.perf_counter() - start

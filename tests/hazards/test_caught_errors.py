@@ -120,23 +120,23 @@ def test_r18_a_handler_after_a_write_keeps_the_module_eager(device, solve):
     text = respool.explain(twins.fast)
     assert "catches the errors of linalg_cholesky" in str(text) and "test_caught_errors.py" in str(text)
     assert twins.replayed == 0 and text.to_dict()["replayed_op_share"] > 0
-    twins(torch.ones(3, 3, device=device))
+    twins(-torch.eye(3, device=device))
 
 
 @pytest.mark.parametrize("solve", CATCHING)
 def test_r18_a_handler_before_any_write_gets_the_error_of_a_replay(device, solve):
     twins = Twins(Counting(solve, counts_first=False).to(device))
     twins.settle(lambda: (torch.eye(3, device=device),))
-    twins(torch.ones(3, 3, device=device))
+    twins(-torch.eye(3, device=device))
 
 
 @pytest.mark.parametrize("solve", [only_others, cleaned_up, elsewhere])
 def test_r18_blocks_that_let_the_error_pass_replay(device, solve):
     twins = Twins(Counting(solve).to(device))
     twins.settle(lambda: (torch.eye(3, device=device),))
-    for model in (twins.fast, twins.plain):
+    for model in (twins.plain, twins.fast):
         with pytest.raises(torch.linalg.LinAlgError):
-            model(torch.ones(3, 3, device=device))
+            model(-torch.eye(3, device=device))
     assert_same(twins.fast.calls, twins.plain.calls)
 
 
