@@ -68,9 +68,9 @@ bool is_harmless_function(std::string_view module, std::string_view name) {
   if (is_one_of(module, {"respool._engine.profiling", "torch._C._nvtx"})) return true;
   if (module == "respool._engine.calls") return true;  // a call that is recorded is always inside one
   if (module.starts_with("torch")) return is_harmless_in_torch(name);
-  return is_one_of(module, {"math", "cmath", "_operator", "itertools", "_functools", "_collections", "_abc", "_sre",
-                            "_contextvars", "_bisect", "_heapq", "_struct", "_warnings", "_weakref", "_typing", "_json",
-                            "_string", "_codecs", "unicodedata"});
+  return is_one_of(
+      module, {"math", "cmath", "_operator", "itertools", "_functools", "_collections", "_abc", "_sre", "_bisect",
+               "_heapq", "_struct", "_warnings", "_weakref", "_typing", "_json", "_string", "_codecs", "unicodedata"});
 }
 
 bool is_harmless_method(PyObject* self, std::string_view name) {
@@ -82,7 +82,7 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   if (type.starts_with("torch._C.DisableTorchFunction")) return true;
   if (type.starts_with("_thread.")) return !is_one_of(name, {"locked", "_is_owned"});
   if (type == "numpy.ndarray") return !is_one_of(name, {"tofile", "dump"});
-  if (type.find('.') == std::string_view::npos) return true;  // one of Python's own
+  if (type.find('.') == std::string_view::npos) return name != "__subclasses__";  // one of Python's own
   if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
     return true;
   const Kind kind = on_class ? Kind::Opaque : kind_of(self);
@@ -128,6 +128,7 @@ bool is_getter(PyObject* builtin) {
   if (is_one_of(name, {"_get_tracing_state", "is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled",
                        "get_autocast_dtype", "get_default_dtype"}))
     return false;
+  if (owner == "sys") return name == "getrecursionlimit";
   return !self && is_one_of(owner, {"torch", "torch._C"}) && starts_with_one_of(name, {"is_", "_is_", "get_", "_get_"});
 }
 

@@ -17,7 +17,7 @@ bool reaches_the_world(PyObject* builtin);
 // True for the function by which Python learns the dispatch keys that its thread has switched on.
 bool reads_dispatch_keys(PyObject* builtin);
 
-// True for a function that tells one of torch's settings. A guard can ask it again.
+// True for a function that tells one of torch's or Python's settings. A guard can ask it again.
 bool is_getter(PyObject* builtin);
 
 // A getter's answer if it needs no argument and gives a plain value, else null.

@@ -171,6 +171,16 @@ py::set CodeSet::attribute_names() const {
   return names;
 }
 
+py::set CodeSet::model_attribute_names() const {
+  py::set names;
+  for (const Member& member : members_) {
+    if (!member.info->is_model) continue;
+    member.collect(Role::Attribute, names);
+    member.collect(Role::Text, names);
+  }
+  return names;
+}
+
 void CodeSet::add(const CodeSet& other) {
   computed_names_ |= other.computed_names_;
   for (const py::object& getter : other.getters_) add_getter(getter.ptr());

@@ -68,6 +68,8 @@ class CodeSet {
   const std::vector<Member>& members() const { return members_; }
   // Every name that may have been looked up on an object.
   py::set attribute_names() const;
+  // Those that the model's own code spells out.
+  py::set model_attribute_names() const;
   // The getters of torch's settings that were called.
   const std::vector<py::object>& getters() const { return getters_; }
 

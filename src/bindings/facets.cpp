@@ -1,5 +1,9 @@
 #include "bindings/facets.h"
 
+#include <span>
+
+#include "bindings/fields.h"
+
 namespace respool {
 namespace {
 
@@ -38,6 +42,13 @@ void read_sequence(PyObject* sequence, Reading& out) {
   out.objects.insert(out.objects.end(), items, items + PySequence_Fast_GET_SIZE(sequence));
 }
 
+// The names count even if the code does not name them, since `repr` reads them.
+void read_class(const PyHeapTypeObject& made, Reading& out) {
+  out.words.push_back(reinterpret_cast<int64_t>(made.ht_type.tp_dict));
+  read_sequence(made.ht_type.tp_mro, out);
+  out.objects.insert(out.objects.end(), {made.ht_name, made.ht_qualname});
+}
+
 void read_set(PyObject* set, Reading& out) {
   if (PySet_GET_SIZE(set) == 0) return;
   const py::object iterator = owned(PySet_Type.tp_iter(set));
@@ -74,8 +85,7 @@ void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& ou
       out.words.push_back(reinterpret_cast<int64_t>(reinterpret_cast<PyCFunctionObject*>(object)->m_ml));
       return out.objects.push_back(reinterpret_cast<PyCFunctionObject*>(object)->m_self);
     case Kind::Class:
-      out.words.push_back(reinterpret_cast<int64_t>(reinterpret_cast<PyTypeObject*>(object)->tp_dict));
-      return read_sequence(reinterpret_cast<PyTypeObject*>(object)->tp_mro, out);
+      return read_class(*reinterpret_cast<PyHeapTypeObject*>(object), out);
     case Kind::Module:
       return out.words.push_back(reinterpret_cast<int64_t>(PyModule_GetDict(object)));
     case Kind::Holder:
@@ -127,6 +137,13 @@ void probe_function(const PyFunctionObject& function, Probes& probes) {
     probes.add(reinterpret_cast<PyCellObject*>(cell.ptr())->ob_ref);
 }
 
+void probe_class(const PyHeapTypeObject& made, Probes& probes) {
+  const PyTypeObject& type = made.ht_type;
+  for (PyObject* const* field : {&type.tp_dict, &type.tp_mro, &made.ht_name, &made.ht_qualname}) probes.add(*field);
+  probes.add(length_of(type.tp_mro));
+  probe_items(type.tp_mro, probes);
+}
+
 bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& probes) {
   switch (kind) {
     case Kind::Tensor:
@@ -154,10 +171,7 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
       probes.add(reinterpret_cast<PyCFunctionObject*>(object)->m_self);
       return true;
     case Kind::Class:
-      probes.add(reinterpret_cast<PyTypeObject*>(object)->tp_dict);
-      probes.add(reinterpret_cast<PyTypeObject*>(object)->tp_mro);
-      probes.add(length_of(reinterpret_cast<PyTypeObject*>(object)->tp_mro));
-      probe_items(reinterpret_cast<PyTypeObject*>(object)->tp_mro, probes);
+      probe_class(*reinterpret_cast<PyHeapTypeObject*>(object), probes);
       return true;
     case Kind::WeakRef:
       probes.add(reinterpret_cast<PyWeakReference*>(object)->wr_object);
@@ -172,9 +186,17 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
 
 }  // namespace
 
-bool probe_facet(PyObject* object, Kind kind, Facet facet, TensorExtras extras, Probes& probes) {
+bool probe_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras,
+                 Probes& probes) {
   if (facet == Facet::Entries) return false;
   if (facet == Facet::Contents) return probe_contents(object, kind, extras, probes);
+  if (facet == Facet::Fields) {
+    const std::vector<Field> fields = named_fields(object, kind, filter.names);
+    if (fields.empty()) return false;
+    probes.add_object(object, fields[0].slot);
+    for (const Field& field : std::span(fields).subspan(1)) probes.add(*field.slot);
+    return true;
+  }
   if (facet == Facet::Order) {
     probes.add_object(object);
     probe_fields(object, probes);  // one of them counts the changes of its order
@@ -197,6 +219,9 @@ void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filt
       return read_contents(object, kind, extras, out);
     case Facet::Entries:
       return read_entries(object, filter, out);
+    case Facet::Fields:
+      for (const Field& field : named_fields(object, kind, filter.names)) out.objects.push_back(*field.slot);
+      return;
     case Facet::Order:
       out.objects = ordered_keys(object);
   }

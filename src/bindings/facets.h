@@ -12,8 +12,9 @@ namespace respool {
 
 enum class Facet : uint8_t {
   Attributes,  // which `__dict__` it has, and its slots
-  Contents,    // by its kind: items, cells, a tensor's layout, a class's bases
+  Contents,    // by its kind: items, cells, a tensor's layout, a class's bases and names
   Entries,     // of a dict
+  Fields,      // those that the filter names
   Order,       // of an OrderedDict
 };
 
@@ -26,7 +27,7 @@ struct Reading {
   bool readable = true;
 };
 
-// Which entries of a dict count.
+// Which entries of a dict, or which fields, count.
 struct NameFilter {
   enum class Mode : uint8_t {
     Only,
@@ -40,7 +41,8 @@ struct NameFilter {
 void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras, Reading& out);
 
 // Probes the memory that `read_facet` reads. False where that is not enough, and it must be read again.
-bool probe_facet(PyObject* object, Kind kind, Facet facet, TensorExtras extras, Probes& probes);
+bool probe_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras,
+                 Probes& probes);
 
 // The attribute through which torch lets a module's call be replaced. What respool puts there is not the model's state.
 PyObject* entry_attribute();

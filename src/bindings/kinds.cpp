@@ -111,7 +111,8 @@ Kind kind_of(PyObject* object) {
   }
   const Kind kind = found->second;
   if (kind == Kind::Class) {
-    return reinterpret_cast<PyTypeObject*>(object)->tp_flags & Py_TPFLAGS_IMMUTABLETYPE ? Kind::Token : kind;
+    const auto flags = reinterpret_cast<PyTypeObject*>(object)->tp_flags;
+    return (flags & Py_TPFLAGS_HEAPTYPE) && !(flags & Py_TPFLAGS_IMMUTABLETYPE) ? kind : Kind::Token;
   }
   // A member of an int or str enum is one of a kind. So are a sentinel and a logger.
   if (kind == Kind::Value && native != type) return Kind::Token;
@@ -121,9 +122,17 @@ Kind kind_of(PyObject* object) {
 
 bool has_attributes(PyObject* object, Kind kind) {
   if (kind == Kind::Plain) return true;
-  if (kind == Kind::Class || kind == Kind::Module || kind == Kind::ThreadLocal) return false;
+  if (PyType_Check(object) || kind == Kind::Module || kind == Kind::ThreadLocal) return false;
   PyTypeObject* type = Py_TYPE(object);
-  return (type->tp_flags & Py_TPFLAGS_HEAPTYPE) && is_written_in_python(type);
+  if ((type->tp_flags & Py_TPFLAGS_HEAPTYPE) && is_written_in_python(type)) return true;
+  if (kind == Kind::Function || kind == Kind::Holder || kind == Kind::Opaque) return false;
+  return type->tp_dictoffset != 0 || (type->tp_flags & Py_TPFLAGS_MANAGED_DICT);
+}
+
+bool has_slots(PyObject* object) {
+  bool found = false;
+  for_each_slot(object, [&](const char*, PyObject*) { found = true; });
+  return found;
 }
 
 PyObject* dict_of(PyObject* object) {
@@ -174,7 +183,7 @@ bool append_bytes(PyObject* object, std::vector<int64_t>& key) {
   const bool readable = view.len <= kLargestBuffer && format.find('O') == std::string_view::npos;
   if (readable) {
     key.insert(key.end(), format.begin(), format.end());
-    key.push_back(-1 - view.ndim);
+    key.insert(key.end(), {-1 - view.ndim, view.readonly});
     key.insert(key.end(), view.shape, view.shape + view.ndim);
     if (view.strides) key.insert(key.end(), view.strides, view.strides + view.ndim);
     const size_t start = key.size();

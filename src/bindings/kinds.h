@@ -13,7 +13,7 @@ namespace respool {
 // What an object holds in its C part. An instance of a Python class has attributes besides.
 enum class Kind : uint8_t {
   Value,  // immutable; equal ones cannot be told apart
-  Token,  // nothing in it can change; identity is all that matters
+  Token,  // nothing in its C part can change
   Plain,  // nothing but its attributes
   Tensor,
   Generator,
@@ -39,8 +39,9 @@ Kind kind_of(PyObject* object);
 // The nearest base of a class that is written in C.
 PyTypeObject* native_base(PyTypeObject* type);
 
-// Whether an object of this kind may have a `__dict__` or slots.
+// Whether the object may have a `__dict__` or slots besides its contents.
 bool has_attributes(PyObject* object, Kind kind);
+bool has_slots(PyObject* object);
 
 // The object's `__dict__`, or null if it has none yet.
 PyObject* dict_of(PyObject* object);
@@ -52,7 +53,7 @@ bool is_value(PyObject* object);
 // The objects that a Holder refers to.
 std::vector<PyObject*> held_by(PyObject* holder);
 
-// Copies a buffer's format, shape and bytes. False if it is too large to compare on every call, or holds objects.
+// Copies a buffer's description and bytes. False if it is too large to compare on every call, or holds objects.
 bool append_bytes(PyObject* object, std::vector<int64_t>& key);
 
 struct MemoContents {

@@ -82,7 +82,7 @@ void Snapshot::place_probes() {
           node.facet == Facet::Entries && node.filter == 0 ? dict_log::version_of(node.object) : nullptr;
       if (version) {
         layer.probes.add_object(node.object, version);
-      } else if (!probe_facet(node.object, node.kind, node.facet, extras_, layer.probes)) {
+      } else if (!probe_facet(node.object, node.kind, node.facet, filters_[node.filter], extras_, layer.probes)) {
         layer.unprobed.push_back(index);
       }
     }

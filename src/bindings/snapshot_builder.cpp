@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "bindings/builtin_rules.h"
+#include "bindings/fields.h"
 #include "bindings/snapshot.h"
 #include "tape/names.h"
 
@@ -23,6 +24,11 @@ enum class Use : uint8_t { Container, Attributes, Namespace };
 bool is_bookkeeping(std::string_view name) {
   return is_one_of(name, {"_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks",
                           "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"});
+}
+
+// Every nn.Module has several. To probe each for attributes of its own would multiply the time of a check.
+bool is_hook_table(PyObject* object, const py::object& name) {
+  return PyODict_CheckExact(object) && text_of(name.ptr()).find("_hooks") != std::string_view::npos && !dict_of(object);
 }
 
 // The entries of these are attributes of the module, and users know them as such.
@@ -64,9 +70,10 @@ void add_modules(py::set& modules, const CodeSet::Member& member) {
 class SnapshotBuilder {
  public:
   SnapshotBuilder(Snapshot& snapshot, const CodeSet& code)
-      : out_(snapshot), code_(code), names_(code.attribute_names()) {}
+      : out_(snapshot), code_(code), names_(code.attribute_names()), model_names_(code.model_attribute_names()) {}
 
   void build(const std::vector<Root>& roots) {
+    names_ |= set_of({"__getattr__", "__dir__"});  // which the interpreter looks up in a Python module
     if (names_.contains("warn")) names_.add("filters");
     if (names_.contains("apply")) names_ |= set_of({"forward", "setup_context"});  // of an autograd.Function
     out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
@@ -164,6 +171,12 @@ class SnapshotBuilder {
     return static_cast<int32_t>(out_.nodes_.size()) - 1;
   }
 
+  // The interpreter calls special methods by itself, without a name in the code.
+  bool may_have_run(PyObject* method) const {
+    if (PyFunction_Check(method)) return code_.ran(PyFunction_GET_CODE(method));
+    return kind_of(method) == Kind::Holder || kind_of(method) == Kind::Memo;
+  }
+
   void add_entries(const Visit& at, size_t filter) {
     const int32_t node = add_node(at, Kind::Dict, Facet::Entries, filter);
     for (size_t i = 0; i < reading_.objects.size(); i += 2) {
@@ -177,9 +190,7 @@ class SnapshotBuilder {
       }
       const std::string_view name = text_of(key);
       const bool used = filter >= kGlobals || has_name(names_, key);
-      // The interpreter calls special methods by itself.
-      const bool is_special = name.starts_with("__") && (PyFunction_Check(value) || kind_of(value) == Kind::Holder ||
-                                                         kind_of(value) == Kind::Memo);
+      const bool is_special = name.starts_with("__") && may_have_run(value);
       if (!used && (at.use == Use::Namespace ? !is_special : is_bookkeeping(name))) continue;
       const bool is_flattened = holds_attributes(name) && PyDict_Check(value);
       follow(node, value, {node, is_flattened ? py::object() : borrowed(key), true},
@@ -195,16 +206,43 @@ class SnapshotBuilder {
     if (is_defaultdict(at.object)) add_contents(at, Kind::Dict);
   }
 
-  void add_attributes(const Visit& at, Kind kind) {
+  int32_t add_slots(const Visit& at, Kind kind) {
     const int32_t node = add_node(at, kind, Facet::Attributes);
-    PyObject* dict = reading_.objects[0];
     for_each_slot(at.object, [&](const char* name, PyObject* value) {
       follow(node, value, {node, py::str(name), true}, at.named && names_.contains(name));
     });
+    return node;
+  }
+
+  void add_attributes(const Visit& at, Kind kind) {
+    const int32_t node = add_slots(at, kind);
+    PyObject* dict = dict_of(at.object);
     // A logger leads to every other logger and its streams. Only whether it would emit matters.
     if (dict && is_logging_type(Py_TYPE(at.object)))
       return add_entries({dict, {node, {}, false}, false, Use::Attributes, node}, kLoggerLevels);
     follow(node, dict, {node, {}, false}, at.named, Use::Attributes);
+  }
+
+  void add_fields(const Visit& at, Kind kind) {
+    const std::vector<Field> fields = named_fields(at.object, kind, names_);
+    if (fields.empty()) return;
+    const int32_t node = add_node(at, kind, Facet::Fields, kNamedEntries);
+    for (const auto& [name, slot] : fields) {
+      const bool by_model = model_names_.contains(name);
+      // `inspect.signature` names these two, which lead to most of the process.
+      if (!by_model && is_one_of(name, {"__globals__", "__annotations__"})) continue;
+      follow(node, *slot, {node, py::str(name), true}, at.named && by_model);
+    }
+  }
+
+  void add_token(const Visit& at) {
+    out_.held_.push_back(borrowed(at.object));
+    if (!is_one_of(Py_TYPE(at.object)->tp_name, {"operator.itemgetter", "numpy.ufunc"})) return;
+    // These use objects that they do not show: a key, or the function of `frompyfunc`.
+    for (PyObject* hidden : PyObject_IS_GC(at.object) ? held_by(at.object) : std::vector<PyObject*>()) {
+      out_.held_.push_back(borrowed(hidden));
+      follow(-1, hidden, at.origin, at.named);
+    }
   }
 
   void add_function(const Visit& at) {
@@ -289,14 +327,18 @@ class SnapshotBuilder {
     if (!out_.index_.emplace(object, out_.index_.size()).second) return;
     const Kind kind = kind_of(object);
     const auto first_node = static_cast<int32_t>(out_.nodes_.size());
-    const bool is_instance = has_attributes(object, kind);
-    if (is_instance && kind != Kind::Tensor) add_attributes(at, kind);
+    const bool is_instance = has_attributes(object, kind) && !is_hook_table(object, at.origin.label);
+    if (is_instance && kind != Kind::Tensor) {
+      add_attributes(at, kind);
+    } else if (has_slots(object)) {
+      add_slots(at, kind);  // its dict is among its contents
+    }
     switch (kind) {
       case Kind::Value:
       case Kind::Plain:
         break;
       case Kind::Token:
-        out_.held_.push_back(borrowed(object));
+        add_token(at);
         break;
       case Kind::Memo:
         add_memo(at);
@@ -317,6 +359,7 @@ class SnapshotBuilder {
       default:
         add_contents(at, kind);
     }
+    add_fields(at, kind);
     if (kind == Kind::Tensor) out_.storages_.emplace(storage_identity(object), object);
     if (kind == Kind::Generator) out_.generators_.insert(generator_identity(object));
     PyTypeObject* type = Py_TYPE(object);
@@ -328,6 +371,7 @@ class SnapshotBuilder {
   Snapshot& out_;
   const CodeSet& code_;
   py::set names_;
+  py::set model_names_;
   std::deque<Visit> named_;
   std::deque<Visit> unnamed_;
   std::unordered_set<PyObject*> known_code_;  // of the functions that are guarded, or made by the code that ran

@@ -13,6 +13,14 @@ namespace {
 
 c10::TensorImpl& impl_of(PyObject* tensor) { return *tensor_of(tensor).unsafeGetTensorImpl(); }
 
+void append_storage(const c10::TensorImpl& impl, std::vector<int64_t>& key) {
+  const c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  if (!storage || impl.key_set().has(c10::DispatchKey::Python)) return;
+  key.push_back(reinterpret_cast<int64_t>(storage));
+  key.push_back(reinterpret_cast<int64_t>(guarded_address(*storage)));
+  key.push_back(impl.storage_offset());
+}
+
 }  // namespace
 
 bool is_tensor_type(PyTypeObject* type) {
@@ -42,19 +50,16 @@ const void* generator_identity(PyObject* generator) {
 
 void append_layout(PyObject* tensor, std::vector<int64_t>& key) { append_layout(impl_of(tensor), key); }
 
-void append_location(PyObject* tensor, std::vector<int64_t>& key) {
-  const c10::TensorImpl& impl = impl_of(tensor);
-  const c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
-  if (!storage || impl.key_set().has(c10::DispatchKey::Python)) return;
-  key.push_back(reinterpret_cast<int64_t>(storage));
-  key.push_back(reinterpret_cast<int64_t>(guarded_address(*storage)));
-  key.push_back(impl.storage_offset());
-}
+void append_location(PyObject* tensor, std::vector<int64_t>& key) { append_storage(impl_of(tensor), key); }
 
 void append_extras(PyObject* tensor, TensorExtras extras, std::vector<int64_t>& key) {
   c10::TensorImpl& impl = impl_of(tensor);
   if (extras.version) key.push_back(impl.is_inference() ? -1 : int64_t{impl.version_counter().current_version()});
   if (extras.grad) key.push_back(reinterpret_cast<int64_t>(impl.grad().unsafeGetTensorImpl()));
+  if (extras.grad && impl.grad().defined()) {
+    append_layout(*impl.grad().unsafeGetTensorImpl(), key);
+    append_storage(*impl.grad().unsafeGetTensorImpl(), key);
+  }
   if (extras.view) key.push_back(tensor_of(tensor).is_view() + 2 * tensor_of(tensor).is_leaf());
 }
 

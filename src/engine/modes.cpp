@@ -61,10 +61,10 @@ void append_modes(std::vector<int64_t>& key) {
   at::Context& c = at::globalContext();
   const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  append(key, autograd.get_grad_mode(), autograd.get_inference_mode(), keys.included_.raw_repr(),
-         keys.excluded_.raw_repr(), at::impl::PythonTorchFunctionTLS::get_disabled_state(), c.userEnabledFlashSDP(),
-         c.userEnabledFA3SDP(), c.userEnabledMemEfficientSDP(), c.userEnabledMathSDP(), c.userEnabledCuDNNSDP(),
-         c.userEnabledOverrideableSDP(), c.allowFP16BF16ReductionMathSDP());
+  append(key, autograd.get_grad_mode(), autograd.get_inference_mode(), autograd.get_fw_grad_mode(),
+         keys.included_.raw_repr(), keys.excluded_.raw_repr(), at::impl::PythonTorchFunctionTLS::get_disabled_state(),
+         c.userEnabledFlashSDP(), c.userEnabledFA3SDP(), c.userEnabledMemEfficientSDP(), c.userEnabledMathSDP(),
+         c.userEnabledCuDNNSDP(), c.userEnabledOverrideableSDP(), c.allowFP16BF16ReductionMathSDP());
   for (const at::SDPBackend backend : c.sDPPriorityOrder()) append(key, backend);
   for (const c10::DeviceType device : kAutocastDevices) append(key, at::autocast::get_autocast_dtype(device));
   Registry::global().append_key(thread_policy(), key);
