@@ -160,6 +160,10 @@ bool same_value(PyObject* a, PyObject* b) {
     PyObject** y = &PyTuple_GET_ITEM(b, 0);
     return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b), same_value);
   }
+  if (PyRange_Check(a)) {  // `==` compares only their items
+    const auto agree = [&](const char* bound) { return py::getattr(a, bound).equal(py::getattr(b, bound)); };
+    return agree("start") && agree("stop") && agree("step");
+  }
   return py::handle(a).equal(py::handle(b));
 }
 

@@ -73,17 +73,21 @@ class SnapshotBuilder {
       : out_(snapshot), code_(code), names_(code.attribute_names()), model_names_(code.model_attribute_names()) {}
 
   void build(const std::vector<Root>& roots) {
-    names_ |= set_of({"__getattr__", "__dir__"});  // which the interpreter looks up in a Python module
+    names_ |= set_of({"__getattr__", "__dir__", "__array_interface__"});  // C code looks these up
     if (names_.contains("warn")) names_.add("filters");
     if (names_.contains("apply")) names_ |= set_of({"forward", "setup_context"});  // of an autograd.Function
     out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
                     names_.contains("_base") || names_.contains("is_leaf") || names_.contains("grad_fn")};
+    py::set caches = set_of({"__slotnames__", "__warningregistry__"});
+    if (!model_names_.contains("__annotations__")) caches.add("__annotations__");
     out_.filters_ = {{},
                      {names_},
-                     {set_of({"__slotnames__", "__warningregistry__", "__annotations__"}), NameFilter::Mode::Except},
+                     {caches, NameFilter::Mode::Except},
                      {{}, NameFilter::Mode::Oldest},
                      {set_of({"level", "disabled", "parent", "manager", "_disable"})}};
     for (const Root& root : roots) follow(-1, root.object, {-1, py::str(root.name), true}, true);
+    static PyTypeObject* const tensor = type_named("torch", "Tensor");  // which a factory can give from nothing
+    follow(-1, as_object(tensor), {-1, py::str("Tensor"), true}, true);
     add_globals();
     // What the code names is visited first, so that an object counts as named if any way to it is.
     while ((!named_.empty() || !unnamed_.empty()) && out_.nodes_.size() < kMostNodes) {
@@ -171,10 +175,16 @@ class SnapshotBuilder {
     return static_cast<int32_t>(out_.nodes_.size()) - 1;
   }
 
-  // The interpreter calls special methods by itself, without a name in the code.
-  bool may_have_run(PyObject* method) const {
-    if (PyFunction_Check(method)) return code_.ran(PyFunction_GET_CODE(method));
-    return kind_of(method) == Kind::Holder || kind_of(method) == Kind::Memo;
+  // C code calls special methods, and a few others such as `keys`, without a name in the model's code.
+  bool may_have_run(std::string_view name, PyObject* method) const {
+    const bool is_special = name.starts_with("__");
+    if (PyFunction_Check(method)) {
+      // A decorator's closures all have the same code. `check_closures` sees to one of those.
+      return (is_special || !PyFunction_GET_CLOSURE(method)) && code_.ran(PyFunction_GET_CODE(method));
+    }
+    if (!is_special || (!PyCallable_Check(method) && !Py_TYPE(method)->tp_descr_get)) return false;
+    const Kind kind = kind_of(method);
+    return kind != Kind::Token && kind != Kind::Opaque;
   }
 
   void add_entries(const Visit& at, size_t filter) {
@@ -190,11 +200,11 @@ class SnapshotBuilder {
       }
       const std::string_view name = text_of(key);
       const bool used = filter >= kGlobals || has_name(names_, key);
-      const bool is_special = name.starts_with("__") && may_have_run(value);
-      if (!used && (at.use == Use::Namespace ? !is_special : is_bookkeeping(name))) continue;
+      const bool is_called = may_have_run(name, value);
+      if (!used && (at.use == Use::Namespace ? !is_called : is_bookkeeping(name))) continue;
       const bool is_flattened = holds_attributes(name) && PyDict_Check(value);
       follow(node, value, {node, is_flattened ? py::object() : borrowed(key), true},
-             at.named && (used || is_special || is_module_type(Py_TYPE(value))),
+             at.named && (used || is_called || is_module_type(Py_TYPE(value))),
              is_flattened ? Use::Attributes : Use::Container);
     }
   }

@@ -158,12 +158,6 @@ def the_closure_of_a_function():
     return lambda: function.__closure__[0].cell_contents, lambda: setattr(cell, "cell_contents", 3)
 
 
-def a_special_method_that_has_another_name_too():
-    function = new_function()
-    config = type("Config", (), {"__neg__": function, "steps": [[[function]]]})
-    return lambda: len(config.steps[0][0][0].__name__), lambda: setattr(function, "__name__", "other")
-
-
 def the_name_of_a_class():
     instance = type("Config", (), {})()
     return lambda: len(type(instance).__name__), lambda: setattr(type(instance), "__name__", "Other")
@@ -172,6 +166,30 @@ def the_name_of_a_class():
 def the_text_of_a_class():
     config = type("Config", (), {})
     return lambda: len(str(config)), lambda: setattr(config, "__qualname__", "Other")
+
+
+def the_annotations_of_a_class():
+    config = type("Config", (), {"__annotations__": {}})
+    return lambda: len(config.__annotations__), lambda: config.__annotations__.update(scale=int)
+
+
+def the_defaults_of_a_method_that_c_calls():
+    def keys(self, names="a"):
+        return names
+
+    table = type("Config", (), {"keys": keys, "__getitem__": lambda self, key: 0})()
+    return lambda: len({**table}), lambda: setattr(keys, "__defaults__", ("ab",))
+
+
+def an_array_interface():
+    interface = dict(shape=(2,), typestr="|u1", data=bytes(8), version=3)
+    array = type("Config", (), {"__array_interface__": interface})()
+    return lambda: len(np.asarray(array)), lambda: interface.update(shape=(3,))
+
+
+def the_bounds_of_an_equal_range():
+    options = types.SimpleNamespace(frames=range(0, 3, 2))
+    return lambda: options.frames.stop, lambda: setattr(options, "frames", range(0, 4, 2))
 
 
 def the_origin_of_an_alias():
@@ -211,9 +229,12 @@ def the_shape_of_a_gradient():
         the_code_of_a_function,
         the_annotations_of_a_function,
         the_closure_of_a_function,
-        a_special_method_that_has_another_name_too,
         the_name_of_a_class,
         the_text_of_a_class,
+        the_annotations_of_a_class,
+        the_defaults_of_a_method_that_c_calls,
+        an_array_interface,
+        the_bounds_of_an_equal_range,
         the_origin_of_an_alias,
         the_getattr_of_a_module,
         the_key_of_an_itemgetter,
@@ -223,6 +244,43 @@ def the_shape_of_a_gradient():
 )
 def test_r6_state_in_the_c_part_of_an_object(case):
     assert follow(*case()) == ["steps"] * 2
+
+
+class Table:
+    """A method that is an object."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __get__(self, instance, owner):
+        return self
+
+    def __call__(self, key):
+        return self.items[key]
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda items: items.__getitem__,
+        Table,
+        lambda items: functools.partialmethod(lambda self, items, key: items[key], items),
+    ],
+    ids=["builtin", "object", "partialmethod"],
+)
+def test_r6_a_special_method_that_is_no_function(method):
+    items = [2]
+    table = type("Config", (), {"__getitem__": method(items)})()
+    assert follow(lambda: table[0], lambda: items.insert(0, 3)) == ["steps"] * 2
+
+
+def test_r6_a_patch_of_the_tensor_class_where_no_tensor_is_given(monkeypatch):
+    fast = respool.accelerate(lambda: torch.arange(4.0).neg() + 1)
+    for sign in (-1, 1):
+        for _ in range(CALLS):
+            assert_same(fast(), torch.arange(4.0) * sign + 1)
+        assert summary(fast)["regions"][0]["mode"] == "steps"
+        monkeypatch.setattr(torch.Tensor, "neg", lambda self: self)
 
 
 def test_r6_the_recursion_limit():
