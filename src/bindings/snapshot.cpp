@@ -1,6 +1,7 @@
 #include "bindings/snapshot.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "bindings/builtin_rules.h"
 #include "bindings/dict_log.h"
@@ -209,6 +210,28 @@ std::optional<Witness> Snapshot::witness() const {
 int64_t Snapshot::index_of(PyObject* object) const {
   const auto found = index_.find(object);
   return found == index_.end() ? -1 : int64_t{found->second};
+}
+
+// Any large integer may be the id() of an argument, also as the digits in a short text.
+void Snapshot::note_ids(PyObject* value) {
+  constexpr int64_t kLowestId = 1 << 24;
+  constexpr Py_ssize_t kLongestKey = 256;
+  if (PyTuple_CheckExact(value)) {
+    for (const py::handle item : py::handle(value)) note_ids(item.ptr());
+  } else if (PyLong_CheckExact(value)) {
+    int overflow = 0;
+    const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (number > kLowestId) ids_.insert(number);
+  } else if (PyUnicode_CheckExact(value) && PyUnicode_GET_LENGTH(value) <= kLongestKey) {
+    const std::string_view text = text_of(value);
+    for (size_t at = 0; (at = text.find_first_of("0123456789", at)) != std::string_view::npos;) {
+      const bool is_hex = text.substr(at).starts_with("0x");
+      int64_t number = 0;
+      const char* digits = text.data() + at + (is_hex ? 2 : 0);
+      at = std::from_chars(digits, text.data() + text.size(), number, is_hex ? 16 : 10).ptr - text.data();
+      if (number > kLowestId) ids_.insert(number);
+    }
+  }
 }
 
 bool Snapshot::knows_id_of(PyObject* object) const {

@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <charconv>
 #include <deque>
 
 #include "bindings/builtin_rules.h"
 #include "bindings/fields.h"
+#include "bindings/imports.h"
 #include "bindings/snapshot.h"
 #include "tape/names.h"
 
@@ -38,29 +38,6 @@ py::set set_of(std::initializer_list<const char*> names) {
   py::set set;
   for (const char* name : names) set.add(name);
   return set;
-}
-
-// The name of an import may be relative to any package around the code.
-void add_import(py::set& modules, const py::handle& name, const py::object& globals) {
-  const std::string written(text_of(name.ptr()));
-  modules.add(name);
-  modules.add(py::str(written.substr(0, written.find('.'))));
-  std::string package(text_of(PyDict_GetItemString(globals.ptr(), "__package__")));
-  for (; !package.empty(); package.resize(package.rfind('.') == std::string::npos ? 0 : package.rfind('.'))) {
-    modules.add(py::str(written.empty() ? package : std::string(package).append(".").append(written)));
-  }
-}
-
-// The keys of sys.modules that a piece of code may have looked up.
-void add_modules(py::set& modules, const CodeSet::Member& member) {
-  py::set names;
-  member.collect(Role::Import, names);
-  for (const py::handle name : names) add_import(modules, name, member.globals);
-  names.clear();
-  member.collect(Role::Attribute, names);
-  member.collect(Role::Global, names);
-  if (names.contains("modules") || names.contains("import_module")) member.collect(Role::Text, modules);
-  if (names.contains("warn")) modules.add("warnings");  // its filters decide what a warning does
 }
 
 }  // namespace
@@ -387,28 +364,6 @@ class SnapshotBuilder {
   std::unordered_set<PyObject*> known_code_;  // of the functions that are guarded, or made by the code that ran
   Reading reading_;
 };
-
-// Any large integer may be the id() of an argument, also as the digits in a short text.
-void Snapshot::note_ids(PyObject* value) {
-  constexpr int64_t kLowestId = 1 << 24;
-  constexpr Py_ssize_t kLongestKey = 256;
-  if (PyTuple_CheckExact(value)) {
-    for (const py::handle item : py::handle(value)) note_ids(item.ptr());
-  } else if (PyLong_CheckExact(value)) {
-    int overflow = 0;
-    const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
-    if (number > kLowestId) ids_.insert(number);
-  } else if (PyUnicode_CheckExact(value) && PyUnicode_GET_LENGTH(value) <= kLongestKey) {
-    const std::string_view text = text_of(value);
-    for (size_t at = 0; (at = text.find_first_of("0123456789", at)) != std::string_view::npos;) {
-      const bool is_hex = text.substr(at).starts_with("0x");
-      int64_t number = 0;
-      const char* digits = text.data() + at + (is_hex ? 2 : 0);
-      at = std::from_chars(digits, text.data() + text.size(), number, is_hex ? 16 : 10).ptr - text.data();
-      if (number > kLowestId) ids_.insert(number);
-    }
-  }
-}
 
 Snapshot::Snapshot(const std::vector<Root>& roots, const CodeSet& code) { SnapshotBuilder(*this, code).build(roots); }
 
