@@ -9,16 +9,11 @@
 #include "engine/paged_storage.h"
 #include "engine/rehearsal.h"
 #include "engine/tensors.h"
+#include "plan/graph_contest.h"
 
 namespace respool {
 namespace {
 
-// A graph saves a microsecond or two a step. With steps this long that is not worth holding its memory.
-constexpr double kLongStep = 40;  // microseconds
-// With fewer steps, the copies in and out cost more launches than the graph saves.
-constexpr size_t kFewestSteps = 4;
-// A graph must take less than this share of the time of the way before it, or the simpler way stays.
-constexpr double kWorthwhile = 0.98;
 constexpr int kMostUncapturable = 4;
 constexpr int64_t kRunsThatRepayCapture = 32;
 // Before a pool takes the place of eager's activations, the allocator's cache of those is dropped. That is slow, so
@@ -132,25 +127,25 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
     Rehearsal reference(program_, inputs, by_steps);
     if (!reference.outcome().done()) return reference.outcome();
     best = reference.time(by_steps);
-    // Where a graph is sure to pay, times do not decide: other work on the device can stretch any of them.
-    const bool sure = is_launch_bound(plan);
-    if (plan.steps.size() >= kFewestSteps && (sure || best < kLongStep * static_cast<double>(plan.steps.size())) &&
-        budget_allows_graph()) {
+    LaneChoices& choices = Lanes::of(program_.accelerators()[0]).choices;
+    const std::optional<bool> earlier = residency_ ? std::nullopt : choices.find(plan);
+    GraphContest contest(best, {.steps = plan.steps.size(),
+                                .graph_is_sure = earlier.has_value() || is_launch_bound(plan),
+                                .has_budget = residency_ != nullptr});
+    if (contest.is_worth_capturing() && budget_allows_graph()) {
       reference.move_outputs_to_host();
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
       const bool branches = lanes_used(plan.parallel) > 1 && !residency_;  // each stream has a workspace
-      LaneChoices& choices = Lanes::of(program_.accelerators()[0]).choices;
-      const std::optional<bool> known = branches ? choices.find(plan) : false;
+      const std::optional<bool> known = branches ? earlier : false;
       for (const bool parallel : {false, true}) {
         if (known && parallel != *known) continue;
         std::unique_ptr<Graph> graph = checked_graph(parallel, inputs, reference);
-        const double time = reference.time([&](Frame& frame) { return graph->run(frame); });
-        if (time >= best * kWorthwhile && (graph_ || !sure)) continue;
-        best = time;
+        if (!contest.offer(reference.time([&](Frame& frame) { return graph->run(frame); }))) continue;
+        best = contest.best_time();
         graph_ = std::move(graph);
         parallel_ = parallel;
       }
-      if (graph_ && !known) choices.note(plan, parallel_);
+      if (graph_ && !residency_ && !earlier) choices.note(plan, parallel_);
     }
   } catch (const std::exception& error) {
     if (best == 0) return {Outcome::Kind::Failed, {}, summary_of(error)};

@@ -7,8 +7,8 @@
 
 namespace respool {
 
-// Whether the graphs of plans were faster on several streams than on one. The two are often so close that timing them
-// again could choose otherwise, and a profile would then not show what its model runs.
+// The plans that got a graph, and whether it was faster on several streams than on one. The ways are often so close
+// that timing them again could choose otherwise, and a profile would then not show what its model runs.
 class LaneChoices {
  public:
   // Of a plan with the same ops and shapes.

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "plan/backoff.h"
+#include "plan/graph_contest.h"
 #include "plan/lane_choices.h"
 #include "plan/payoff.h"
 #include "tapes.h"
@@ -200,6 +201,35 @@ TEST(LaneChoices, HoldForPlansWithTheSameOpsAndShapes) {
   EXPECT_EQ(choices.find(plan_of(8, "mm")), true);
   EXPECT_EQ(choices.find(plan_of(9, "mm")), false);
   EXPECT_EQ(choices.find(plan_of(8, "bmm")), std::nullopt);
+}
+
+TEST(GraphContest, CapturesOnlySeveralStepsThatAreShortOrSureToGain) {
+  EXPECT_TRUE(GraphContest(3000, {.steps = 100}).is_worth_capturing());
+  EXPECT_FALSE(GraphContest(5000, {.steps = 100}).is_worth_capturing());
+  EXPECT_TRUE(GraphContest(5000, {.steps = 100, .graph_is_sure = true}).is_worth_capturing());
+  EXPECT_FALSE(GraphContest(10, {.steps = 3, .graph_is_sure = true}).is_worth_capturing());
+}
+
+TEST(GraphContest, TakesAnyGainThatCostsNoMemory) {
+  GraphContest contest(1000, {.steps = 100});
+  EXPECT_FALSE(contest.offer(1001));
+  EXPECT_TRUE(contest.offer(990));
+  EXPECT_FALSE(contest.offer(980));
+  EXPECT_EQ(contest.best_time(), 990);
+  EXPECT_TRUE(contest.offer(960));
+  EXPECT_EQ(contest.best_time(), 960);
+}
+
+TEST(GraphContest, AsksMoreOfAGraphUnderABudget) {
+  GraphContest contest(1000, {.steps = 100, .has_budget = true});
+  EXPECT_FALSE(contest.offer(990));
+  EXPECT_TRUE(contest.offer(970));
+}
+
+TEST(GraphContest, KeepsASureGraphWhateverItsTime) {
+  GraphContest contest(1000, {.steps = 100, .graph_is_sure = true});
+  EXPECT_TRUE(contest.offer(3000));
+  EXPECT_FALSE(contest.offer(3000));
 }
 
 TEST(Payoff, KeepsAPlanWhoseTimedReplaysBeatTheEstimate) {
