@@ -30,7 +30,6 @@ from respool._measure import Inputs, Snapshot, device_name, snapshot, timed_call
 RUNNERS = ("eager", "respool", "compile")
 CACHES = ("static", "default")
 WARM_UP_REQUESTS = 2  # compiled decoding records its CUDA graph anew for the second
-TIMED_REQUESTS = 3
 LAYOUT = "{:<9}{:<9}{:>10}{:>11}  {:<8}{:<8}{}"
 
 
@@ -90,7 +89,8 @@ class Runner:
             return True
 
         explanation = respool.explain(self.model)
-        whole, steps = self.replayed[-1] - self.replayed[WARM_UP_REQUESTS - 1], TIMED_REQUESTS * (self.new_tokens - 1)
+        whole = self.replayed[-1] - self.replayed[WARM_UP_REQUESTS - 1]
+        steps = (len(self.seconds) - WARM_UP_REQUESTS) * (self.new_tokens - 1)
         share = explanation.to_dict()["replayed_op_share"]
         replay = f"{whole}/{steps} warm decode steps whole, {share:.0%} of the last one's ops"
         print(LAYOUT.format(*cells, replay), explanation, sep="\n", flush=True)
@@ -106,6 +106,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES, help="compile needs the static one")
     parser.add_argument("--tokens", type=positive, default=128, help="new tokens a request (default: %(default)s)")
+    parser.add_argument("--requests", type=positive, default=3, help="timed ones a runner (default: %(default)s)")
     parser.add_argument("--small", action="store_true", help="shrink the model so that a CPU runs it")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU, else cpu")
     return parser.parse_args()
@@ -117,7 +118,7 @@ def compare(args: argparse.Namespace) -> bool:
         sys.exit("--device cuda: torch sees no GPU")
     model, make_inputs = zoo.build("llama", str(device), args.small)
     model.generation_config.eos_token_id = None  # every request runs to its full length
-    ids = [make_inputs(seed)["input_ids"] for seed in range(WARM_UP_REQUESTS + TIMED_REQUESTS)]
+    ids = [make_inputs(seed)["input_ids"] for seed in range(WARM_UP_REQUESTS + args.requests)]
     prompts = [dict(input_ids=each, attention_mask=torch.ones_like(each)) for each in ids]
 
     size = f"{'small ' if args.small else ''}llama, {ids[0].numel()} + {args.tokens} tokens"

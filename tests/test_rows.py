@@ -123,6 +123,14 @@ def test_rows_with_gaps_over_two_dimensions_and_in_place(device, dtype):
     assert {"native_layer_norm", "mean", "sum", "copy_"} <= fused_ops(twins.fast)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [3072, 3500, 4096])
+def test_many_long_rows_whose_inputs_are_loaded_early(width):
+    twins = Twins(lambda x, w, shift: spelled_rms_norm(x, w) + shift)
+    twins.settle(lambda: [torch.randn(shape).to("cuda", torch.bfloat16) for shape in [(1031, width), width, width]])
+    assert "mean" in fused_ops(twins.fast) and len(launches(twins.fast)) == 1
+
+
 def test_a_tensor_that_is_split_and_put_together_again_stays_in_the_kernel(device):
     def forward(x, y):
         parts = (x + y).split([3, 1, 5], 1)

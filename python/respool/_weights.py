@@ -22,7 +22,7 @@ _Report = Callable[[int, int], object]
 _Path = str | os.PathLike[str]
 
 _RING_BYTES = 32 << 20  # a power of two, to which torch rounds pinned memory
-_THREADS = min(8, max(2, len(os.sched_getaffinity(0))))
+_THREADS = min(16, max(2, len(os.sched_getaffinity(0))))
 
 
 class CheckpointError(RuntimeError):

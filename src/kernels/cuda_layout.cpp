@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 #include <optional>
+#include <set>
 
 #include "kernels/cuda_cluster.h"
 #include "kernels/space.h"
@@ -24,6 +25,12 @@ constexpr int64_t kElementsInFlight = 16;       // for each thread, where there 
 constexpr int64_t kElementsInShortRow = 8;      // for each thread, where rows share a warp
 constexpr int64_t kElementsARound = 8;          // for each thread, in a row that takes several rounds
 constexpr int64_t kLongRowForOneWarp = 4096;    // elements
+
+constexpr int64_t kSparseThreads = 1 << 16;  // too few to hide the latency of a load
+// On an H100, early loads gain 1% for such rows. Longer rows, and those of a layer norm, lose 2%.
+constexpr int64_t kShortestEarlyRow = 3072;
+constexpr int64_t kLongestEarlyRow = 4096;
+constexpr int64_t kMostEarlyBytes = 6;  // for each element, which its thread holds in registers
 
 bool streams(const Kernel& kernel, const Access& access) {
   return bytes_touched(kernel.sizes, access) == kernel.numel() * size_of(access.dtype);
@@ -147,6 +154,16 @@ int64_t team_within_warp(const Kernel& staged, int64_t longest) {
   return team;
 }
 
+int64_t input_bytes_an_element(const Kernel& staged) {
+  std::set<BufferId> held;
+  int64_t bytes = 0;
+  for (const Kernel& stage : staged.stages) {
+    for (const Access& load : stage.loads()) bytes += held.insert(load.buffer).second ? size_of(load.dtype) : 0;
+    for (BufferId buffer : stage.writes()) held.insert(buffer);
+  }
+  return bytes;
+}
+
 // All stages get about as many units as the longest reduction, so that a thread meets its own elements again.
 CudaLayout arrange_rows(Kernel staged) {
   CudaLayout layout{staged.sizes, kWarp};
@@ -168,6 +185,9 @@ CudaLayout arrange_rows(Kernel staged) {
 
   // While one warp sums a long row, the rest of its team waits. Smaller teams leave room for more rows meanwhile.
   const int64_t in_flight = kElementsInFlight * (layout.team == kWarp && longest >= kLongRowForOneWarp ? 2 : 1);
+  // Its later loads can be under way meanwhile.
+  const bool hides_loads = layout.team == kWarp && longest >= kShortestEarlyRow && longest <= kLongestEarlyRow &&
+                           input_bytes_an_element(staged) <= kMostEarlyBytes;
   int64_t units = 1;
   for (Kernel& stage : staged.stages) {
     const auto wanted = static_cast<uint64_t>(std::max<int64_t>(1, lanes * (stage.numel() / rows) / longest));
@@ -182,6 +202,7 @@ CudaLayout arrange_rows(Kernel staged) {
     stage.trips = kElementsARound / stage.lanes;
     stage.rounds = divide_up(stage.units, stage.trips * layout.team);
   }
+  layout.loads_early = layout.stages.size() > 1 && (hides_loads || rows * layout.team <= kSparseThreads);
   return layout;
 }
 

@@ -25,11 +25,10 @@ struct CudaLayout {
   int64_t team = 1;    // threads a row: 1, a quarter or a half of a warp, or whole warps
   int64_t blocks = 1;  // that a team is spread over, as a cluster
   std::vector<CudaStage> stages;
+  bool loads_early = false;  // the inputs of all stages, before the first reduction
 
   int64_t rows_per_block() const { return team > kWarp ? 1 : 128 / team; }
   int64_t threads() const { return rows_per_block() * team / blocks; }
-  // Too few threads to hide the latency of a load.
-  bool is_sparse() const { return product(rows) * team <= 1 << 16; }
 };
 
 CudaLayout arrange_for_cuda(Kernel kernel, std::span<const Buffer> buffers);

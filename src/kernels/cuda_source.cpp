@@ -20,7 +20,7 @@ class Generator {
       : layout_(layout), memory_(layout, buffers, std::move(elided), body_) {}
 
   CudaKernel generate() {
-    if (layout_.is_sparse() && !in_cluster() && layout_.stages.size() > 1) load_early();
+    if (layout_.loads_early) load_early();
     for (size_t stage = 0; stage < layout_.stages.size(); ++stage) {
       if (!layout_.stages[stage].kernel.reduction) {
         emit_pointwise(stage);
@@ -85,7 +85,7 @@ class Generator {
     return text + memory_.pointer_set_up();
   }
 
-  // With few threads, a load that waits for a reduction adds its whole latency.
+  // A load that waits for a reduction can add its whole latency.
   void load_early() {
     std::set<BufferId> written;
     for (size_t stage = 0; stage < layout_.stages.size(); ++stage) {

@@ -7,6 +7,7 @@
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
 #include "host_gpu.h"
+#include "kernels/cuda_layout.h"
 #include "tapes.h"
 
 namespace respool::testing {
@@ -109,6 +110,28 @@ TEST(CudaSource, ManyShortRowsShareAWarpAndKeepTheirOrder) {
     EXPECT_THAT(differences_on_host(makers[i].tape, makers[i].fused().at(0), gpu, i, i % 2 != 0), ::testing::IsEmpty())
         << i;
   }
+}
+
+// Whether the weight of a norm of 16-bit values is loaded before the reduction.
+bool loads_weight_early(int64_t rows, const Reduction& reduction, int more_inputs = 0) {
+  TapeMaker maker(Device::Kind::Cuda);
+  View x = maker.normalize(maker.input({rows, reduction.length}), reduction);
+  for (int i = 0; i <= more_inputs; ++i) x = maker.binary(Opcode::Mul, x, maker.input({reduction.length}));
+  maker.output(x);
+  Kernel kernel = *maker.fused().at(0).kernel;
+  kernel.for_each_access([](Access& access) { access.dtype = DType::BF16; });
+  return arrange_for_cuda(kernel, maker.tape.buffers).loads_early;
+}
+
+TEST(CudaSource, LoadsEarlyForFewRowsAndWhileOneWarpSumsALongOne) {
+  constexpr int64_t kMany = 1 << 15;
+  EXPECT_TRUE(loads_weight_early(16, cuda_layer_norm_order(1536)));
+  EXPECT_TRUE(loads_weight_early(kMany, *cuda_sum_order(kMany, 3072, 4)));
+  EXPECT_TRUE(loads_weight_early(kMany, *cuda_sum_order(kMany, 4096, 4), 1));
+  EXPECT_FALSE(loads_weight_early(kMany, *cuda_sum_order(kMany, 4096, 4), 2));
+  EXPECT_FALSE(loads_weight_early(kMany, *cuda_sum_order(kMany, 1536, 4)));
+  EXPECT_FALSE(loads_weight_early(kMany, *cuda_sum_order(kMany, 5120, 4)));
+  EXPECT_FALSE(loads_weight_early(kMany, cuda_layer_norm_order(4096)));
 }
 
 TEST(CudaSource, AShortDimensionThatMovesOutwardsKeepsWideLoads) {

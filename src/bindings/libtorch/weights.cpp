@@ -39,7 +39,7 @@ std::vector<std::string> load_from(const weights::Checkpoint& checkpoint, const 
   options.device = at::empty({0}, device.value_or(c10::kCPU)).device();  // which gives a bare "cuda" its index
   options.move_all = device.has_value();
   options.ring = make_ring(device ? device->is_cuda() : std::ranges::any_of(tensors, &at::Tensor::is_cuda));
-  options.threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 2U, 8U));
+  options.threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 2U, 16U));
   options.progress = [](uint64_t, uint64_t) {};
   const std::vector<at::Tensor> loaded = load_tensors(tensors, slots, assignment.sources, options);
   for (size_t i = 0; i < loaded.size(); ++i) {
