@@ -15,6 +15,9 @@ from budgets import MARGIN, assert_streams, budgeted, memory, minimum_of, rows, 
 from respool import _budget
 from twins import WARM_UP, Twins, assert_same, fused_ops, summary
 
+# The third replay is measured, and the fourth may move weights into what it left. The fifth finds them in place.
+SETTLED = WARM_UP + 5
+
 
 @pytest.mark.parametrize("share", [0.3, 0.5, 0.75])
 def test_w9_the_budget_is_kept_and_used(device, share):
@@ -22,7 +25,7 @@ def test_w9_the_budget_is_kept_and_used(device, share):
     twins = budgeted(model, device, share)
     twins(rows(device))
     assert_streams(model)  # from the first call
-    twins.settle(lambda: (rows(device),), calls=WARM_UP + 3)
+    twins.settle(lambda: (rows(device),), calls=SETTLED - 1)
     assert_streams(model)
     assert "relu" in fused_ops(model)
     usage = memory(model)
@@ -31,6 +34,21 @@ def test_w9_the_budget_is_kept_and_used(device, share):
     assert usage["spilled_bytes"] == 0
     in_use = sum(usage[f"{part}_bytes"] for part in ("resident", "staging", "activation", "library"))
     assert in_use >= 0.9 * (usage["budget_bytes"] - MARGIN[device])
+
+
+def test_w9_weights_move_once_into_what_replays_do_not_need():
+    model = stack("cpu", 32)
+    twins = budgeted(model, "cpu", 0.3)
+    twins.settle(lambda: (rows("cpu", 200),), calls=SETTLED - 2)
+    before = memory(model)
+    twins(rows("cpu", 200))
+    moved = memory(model)
+    assert moved["activation_bytes"] < before["activation_bytes"]
+    assert moved["resident_bytes"] > before["resident_bytes"]
+    for _ in range(5):
+        twins.settle(lambda: (rows("cpu", 200),), calls=1)
+        assert memory(model)["uploaded_bytes"] == moved["streamed_bytes"]
+    assert_streams(model)
 
 
 def test_a_model_that_fits_streams_only_in_its_first_call(device):
