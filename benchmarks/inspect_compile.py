@@ -56,9 +56,11 @@ def measure_overhead(name: str, args: argparse.Namespace, folder: Path) -> dict[
             inspects = turn % 4 in (1, 2)
             times[inspects].append(compile_seconds(model, inputs, folder if inspects else None))
         for index, clock in enumerate(("elapsed", "cpu")):
-            plain, inspected = (statistics.median(pair[index] for pair in times[side]) for side in (False, True))
-            result[f"{cache}_{clock}_s"] = {"plain": plain, "inspected": inspected}
-            added = inspected / plain - 1
+            sides = [[clocks[index] for clocks in times[side]] for side in (False, True)]
+            plain, inspected = map(statistics.median, sides)
+            # Round by round, since a shared machine's speed drifts by more than inspection adds.
+            added = statistics.median(with_it / without for without, with_it in zip(*sides, strict=True)) - 1
+            result[f"{cache}_{clock}_s"] = {"plain": plain, "inspected": inspected, "added": added}
             print(f"{name:<8}cache {cache:<6}{clock:<9}{plain:6.2f} s plain {inspected:6.2f} s inspected {added:+7.1%}")
         if added > MOST_ADDED:  # by CPU time, which other work on the machine disturbs least
             result["misses"].append(f"inspection adds {added:.1%} to a cache {cache}")
