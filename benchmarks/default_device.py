@@ -7,7 +7,6 @@ The exit status is 1 if respool's default or its audit changes the bits.
 
 import argparse
 import gc
-import math
 import statistics
 import sys
 import time
@@ -18,6 +17,7 @@ import torch
 
 import respool
 from benchmarks import zoo
+from benchmarks.overhead import overhead
 from respool._measure import device_name, snapshot
 
 WORKLOADS = ("bert", "llama", "vit", "resnet", "flux")
@@ -64,12 +64,6 @@ def measure(
             for kind in order:
                 times[kind].append(timed(call, blocks[kind], args.device, args.with_entry))
     return times
-
-
-def overhead(times: list[float], plain: list[float]) -> str:
-    ratios = sorted(taken / base - 1 for taken, base in zip(times, plain, strict=True))
-    rank = max(0, math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1)
-    return f"{statistics.median(ratios):+.1%} ({ratios[rank]:+.1%} to {ratios[-1 - rank]:+.1%})"
 
 
 def print_row(*cells: object) -> None:

@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 import respool
 from benchmarks import zoo
+from benchmarks.overhead import overhead
 from respool import _reports
 from respool._measure import device_name
 
@@ -56,10 +57,9 @@ def measure_overhead(name: str, args: argparse.Namespace, folder: Path) -> dict[
             inspects = turn % 4 in (1, 2)
             times[inspects].append(compile_seconds(model, inputs, folder if inspects else None))
         for index, clock in enumerate(("elapsed", "cpu")):
-            sides = [[clocks[index] for clocks in times[side]] for side in (False, True)]
-            plain, inspected = map(statistics.median, sides)
-            # Round by round, since a shared machine's speed drifts by more than inspection adds.
-            added = statistics.median(with_it / without for without, with_it in zip(*sides, strict=True)) - 1
+            without, with_it = ([clocks[index] for clocks in times[side]] for side in (False, True))
+            plain, inspected = statistics.median(without), statistics.median(with_it)
+            added = overhead(with_it, without).median
             result[f"{cache}_{clock}_s"] = {"plain": plain, "inspected": inspected, "added": added}
             print(f"{name:<8}cache {cache:<6}{clock:<9}{plain:6.2f} s plain {inspected:6.2f} s inspected {added:+7.1%}")
         if added > MOST_ADDED:  # by CPU time, which other work on the machine disturbs least
