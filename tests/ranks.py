@@ -141,3 +141,6 @@ if __name__ == "__main__":
             part()
         print(f"rank {rank} passed {part.__name__}\n", end="", flush=True)
     dist.destroy_process_group()
+    # After a DTensor, gloo's workers outlive the group. They need the GIL to drop the last collective's tensors, and
+    # abort the process if Python is already shutting down.
+    time.sleep(1)
