@@ -13,8 +13,12 @@ class Overhead(NamedTuple):
     low: float
     high: float
 
+    def __format__(self, spec: str) -> str:
+        median, low, high = (format(share, "+" + (spec or ".1%")) for share in self)
+        return f"{median} ({low} to {high})"
+
     def __str__(self) -> str:
-        return f"{self.median:+.1%} ({self.low:+.1%} to {self.high:+.1%})"
+        return format(self)
 
 
 def overhead(times: Sequence[float], plain: Sequence[float]) -> Overhead:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.overhead import Overhead
+
 COMPILE_MODES = {"compile": "reduce-overhead", "autotune": "max-autotune"}
 # In the order they run in. The profiler that finds the floor slows what comes after it in its process.
 RUNNERS = ("eager", "respool", "fast", "floor", *COMPILE_MODES)
@@ -32,6 +34,7 @@ class Result:
     explain: dict[str, Any] | None = None
     explain_text: str | None = None
     warm_calls_replayed: bool | None = None
+    against_exact: Overhead | None = None  # of `fast`
 
     @property
     def failed(self) -> bool:
@@ -56,6 +59,8 @@ def row(result: Result) -> str:
         _number(result.float64_error, ".2e"),
         _replay(result.explain) if result.explain else "",
     )
+    if result.against_exact:
+        line += f"; in turns with exact, {result.against_exact:.2%}"
     return f"{line}\n{result.explain_text}" if result.warm_calls_replayed is False else line
 
 
@@ -64,7 +69,7 @@ def ratios(results: Sequence[Result]) -> str:
     by_key = {(result.model, result.runner): result for result in results}
     models = [result.model for result in results if result.runner == "respool"]
     runners = {result.runner for result in results}
-    pairs = [(name, "respool") for name in ("eager", *COMPILE_MODES)] + [("respool", "fast"), ("respool", "floor")]
+    pairs = [(name, "respool") for name in ("eager", *COMPILE_MODES)] + [("respool", "floor")]
     columns = {
         " / ".join(pair): [_quotient(*(_find(by_key, model, name).median_ms for name in pair)) for model in models]
         for pair in pairs

@@ -9,6 +9,7 @@ warm-up   what accelerate() or compile() and the first four calls take beyond fo
 reserved  peak device memory, warm-up included, less the weights and inputs; "allocated" misses graph pools
 bits      the raw bytes of the outputs against eager's, on inputs that no earlier call of that runner saw
 error     with `fast`: the distance from the model in float64, relative and in the 2-norm
+in turns  what `fast` adds to the time of `exact` when their calls alternate: the median and its 95% interval
 
 The exit status is 1 if a runner fails or respool's bits differ.
 """

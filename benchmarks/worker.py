@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import functools
 import gc
+import itertools
 import json
 import statistics
 import sys
@@ -20,14 +21,18 @@ import torch
 
 import respool
 from benchmarks import yardsticks, zoo
+from benchmarks.overhead import Overhead, overhead
 from benchmarks.results import COMPILE_MODES, Result
 from benchmarks.turns import turn
+from respool import kernels
 from respool._loader import build_if_missing
-from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_call, timed_calls
+from respool._measure import WARM_UP_CALLS, Inputs, device_name, snapshot, timed_call, timed_calls
 
 ROTATING_INPUTS = 6
 COMPARED_INPUTS = 3
 TIMING_SECONDS = 1.5
+
+Precision = Literal["exact", "fast"]
 
 
 class DeviceMemory:
@@ -95,7 +100,7 @@ class Workload:
         else:
             self._measure_respool(result, "fast" if result.runner == "fast" else "exact")
 
-    def _measure_respool(self, result: Result, precision: Literal["exact", "fast"]) -> None:
+    def _measure_respool(self, result: Result, precision: Precision) -> None:
         build_if_missing()  # a part of installing; loading the engine is a part of warm-up
         try:
             self._measure(result, lambda: respool.accelerate(self.model, precision))
@@ -106,6 +111,32 @@ class Workload:
             respool.restore(self.model)
         if precision == "fast":
             result.warm_up_s = None  # it may have found the kernels of `exact` compiled
+            result.against_exact = self._compare_precisions()
+
+    def _compare_precisions(self) -> Overhead:
+        """One model runs both in turns, since a device's speed drifts by more than they differ."""
+        times: dict[Precision, list[float]] = {"exact": [], "fast": []}
+
+        def call(precision: Precision, inputs: Inputs) -> float:
+            with kernels.policy(precision=precision):
+                return timed_call(self.model, inputs, self.device)
+
+        respool.accelerate(self.model)
+        try:
+            for precision, inputs in itertools.product(times, self.warm_up):
+                call(precision, inputs)
+            replayed_before = respool.explain(self.model).to_dict()["replayed_calls"]
+            deadline = time.perf_counter() + 2 * TIMING_SECONDS
+            while time.perf_counter() < deadline:
+                for inputs, order in zip(self.rotating, itertools.cycle([list(times), list(times)[::-1]])):
+                    for precision in order:
+                        times[precision].append(call(precision, inputs))
+            explanation = respool.explain(self.model)
+        finally:
+            respool.restore(self.model)
+        if explanation.to_dict()["replayed_calls"] - replayed_before < sum(map(len, times.values())):
+            raise RuntimeError(f"not every call replayed while the precisions took turns\n{explanation}")
+        return overhead(times["fast"], times["exact"])
 
     def _measure(self, result: Result, prepare: Callable[[], Callable[..., object]]) -> float:
         if self.memory:

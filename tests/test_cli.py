@@ -170,6 +170,8 @@ def test_the_benchmark_measures_a_workload(tmp_path):
     assert (eager["runner"], ours["runner"]) == ("eager", "respool")
     assert ours["same_bits"] and ours["warm_calls_replayed"] and ours["median_ms"] > 0
     assert fast["warm_calls_replayed"] and 0 < fast["float64_error"] == eager["float64_error"] < 1e-5
+    median, low, high = fast["against_exact"]
+    assert -1 < low <= median <= high and low < high and f"in turns with exact, {median:+.2%}" in result.stdout
     assert floor["median_ms"] > 0
     assert all(text in result.stdout for text in ("eager / respool", "respool / floor", "geomean"))
 
