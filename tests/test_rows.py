@@ -131,6 +131,26 @@ def test_many_long_rows_whose_inputs_are_loaded_early(width):
     assert "mean" in fused_ops(twins.fast) and len(launches(twins.fast)) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(2048, torch.bfloat16), (3080, torch.float16), (4096, torch.bfloat16), (8192, torch.float32)],
+    ids=str,
+)
+def test_large_inputs_are_prefetched_also_when_just_written_and_in_place(width, dtype, tmp_path):
+    def forward(x, w, shift):
+        first = (spelled_rms_norm(x[3:], w) + shift).cumsum(0)
+        second = F.layer_norm(first, w.shape, w)
+        rest = second[1:]  # other rows than the last kernel's, so that the two stay apart
+        return rest.copy_(spelled_rms_norm(rest, shift))
+
+    rows = (16 << 20) // (width * dtype.itemsize) + 11
+    twins = Twins(forward)
+    twins.settle(lambda: [torch.randn(shape, device="cuda", dtype=dtype) for shape in [(rows, width), width, width]])
+    sources = [path.read_text() for path in respool.explain(twins.fast).save(tmp_path).rglob("*.cu")]
+    assert sum(") prefetch(p" in source for source in sources) == 3, launches(twins.fast)
+
+
 def test_a_tensor_that_is_split_and_put_together_again_stays_in_the_kernel(device):
     def forward(x, y):
         parts = (x + y).split([3, 1, 5], 1)

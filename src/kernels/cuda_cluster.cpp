@@ -14,7 +14,6 @@ constexpr int64_t kMostKeptBytes = 88 << 10;  // a block; with its tables, that 
 constexpr int64_t kBestKeptBytes = 40 << 10;  // several blocks on a multiprocessor hide each other's waits
 constexpr int64_t kBlocksThatFill = 512;      // a device
 constexpr int64_t kResidentThreads = 1280;    // on a multiprocessor, which leaves 48 registers for each
-constexpr int64_t kBytesAhead = 6 << 20;      // more would leave an H100's L2 cache before it is used
 constexpr int64_t kResidentBytes = 220 << 10;
 
 constexpr std::string_view kClusterInstructions = R"(__device__ __forceinline__ void* shared_memory() {
@@ -32,9 +31,6 @@ __device__ __forceinline__ void announce_block() { asm volatile("barrier.cluster
 __device__ __forceinline__ void wait_for_announced_blocks() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-__device__ __forceinline__ void prefetch(const void* from, unsigned bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
 }
 // Counts the bytes that other blocks send into this one's shared memory. Unlike sync_cluster it needs no fence that
 // waits for the device's memory.
@@ -205,16 +201,6 @@ int64_t cluster_shared_bytes(const CudaLayout& layout) {
 
 int64_t cluster_residents(const CudaLayout& layout) {
   return std::min(kResidentThreads / layout.threads(), kResidentBytes / cluster_shared_bytes(layout));
-}
-
-int64_t rows_to_prefetch(const CudaLayout& layout) {
-  const Kernel& first = layout.stages[0].kernel;
-  const Access& load = first.nodes[0].access;
-  const Dims dense = contiguous_strides(first.sizes);
-  for (size_t d = 0; d < dense.size(); ++d) {
-    if (first.sizes[d] > 1 && load.strides[d] != dense[d]) return 0;
-  }
-  return kBytesAhead / (first.reduction.length * size_of(load.dtype));
 }
 
 }  // namespace respool

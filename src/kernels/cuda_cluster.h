@@ -29,7 +29,4 @@ int64_t cluster_shared_bytes(const CudaLayout& layout);
 // The blocks that a multiprocessor should have registers for.
 int64_t cluster_residents(const CudaLayout& layout);
 
-// How far ahead of its own row a cluster asks for one to be brought into the L2 cache; 0 if the rows have gaps.
-int64_t rows_to_prefetch(const CudaLayout& layout);
-
 }  // namespace respool

@@ -165,7 +165,7 @@ int64_t input_bytes_an_element(const Kernel& staged) {
 }
 
 // All stages get about as many units as the longest reduction, so that a thread meets its own elements again.
-CudaLayout arrange_rows(Kernel staged) {
+CudaLayout arrange_rows(Kernel staged, std::span<const Buffer> buffers) {
   CudaLayout layout{staged.sizes, kWarp};
   const int64_t rows = staged.numel();
   int64_t longest = 1;
@@ -183,8 +183,11 @@ CudaLayout arrange_rows(Kernel staged) {
       longest % (layout.team * 8) == layout.team * 4)
     lanes = 4;
 
-  // While one warp sums a long row, the rest of its team waits. Smaller teams leave room for more rows meanwhile.
-  const int64_t in_flight = kElementsInFlight * (layout.team == kWarp && longest >= kLongRowForOneWarp ? 2 : 1);
+  layout.prefetch = block_prefetch(staged, buffers);
+  // While one warp sums a long row, the rest of its team waits. Without a prefetch to keep the memory busy meanwhile,
+  // smaller teams leave room for more rows.
+  const bool halves_team = layout.team == kWarp && longest >= kLongRowForOneWarp && !layout.prefetch;
+  const int64_t in_flight = kElementsInFlight * (halves_team ? 2 : 1);
   // Its later loads can be under way meanwhile.
   const bool hides_loads = layout.team == kWarp && longest >= kShortestEarlyRow && longest <= kLongestEarlyRow &&
                            input_bytes_an_element(staged) <= kMostEarlyBytes;
@@ -206,11 +209,12 @@ CudaLayout arrange_rows(Kernel staged) {
   return layout;
 }
 
-CudaLayout arrange_cluster(Kernel staged, int blocks) {
+CudaLayout arrange_cluster(Kernel staged, std::span<const Buffer> buffers, int blocks) {
   const int64_t lanes = 16 / size_of(staged.stages[0].nodes[0].dtype);
   const bool is_short = staged.stages[0].reduction.length / lanes / blocks < kUnitsForLargeBlocks;
   const int64_t threads = std::max<int64_t>(is_short ? 128 : 256, kClusterColumns / blocks);
   CudaLayout layout{staged.sizes, blocks * threads, blocks};
+  layout.prefetch = cluster_prefetch(staged, buffers);
   for (Kernel& stage : staged.stages) {
     const size_t unrolled = cut_lanes(stage, layout.rows.size(), lanes);
     layout.stages.push_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
@@ -226,7 +230,7 @@ CudaLayout arrange_for_cuda(Kernel kernel, std::span<const Buffer> buffers) {
   if (kernel.reduction) kernel = as_staged(std::move(kernel));
   if (kernel.stages.empty()) return arrange_pointwise(std::move(kernel));
   const int blocks = cluster_size(kernel, buffers);
-  return blocks > 1 ? arrange_cluster(std::move(kernel), blocks) : arrange_rows(std::move(kernel));
+  return blocks > 1 ? arrange_cluster(std::move(kernel), buffers, blocks) : arrange_rows(std::move(kernel), buffers);
 }
 
 }  // namespace respool

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 
+#include "kernels/cuda_prefetch.h"
 #include "kernels/kernel.h"
 #include "tape/tape.h"
 
@@ -26,6 +28,7 @@ struct CudaLayout {
   int64_t blocks = 1;  // that a team is spread over, as a cluster
   std::vector<CudaStage> stages;
   bool loads_early = false;  // the inputs of all stages, before the first reduction
+  std::optional<Prefetch> prefetch;
 
   int64_t rows_per_block() const { return team > kWarp ? 1 : 128 / team; }
   int64_t threads() const { return rows_per_block() * team / blocks; }

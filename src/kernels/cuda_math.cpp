@@ -42,10 +42,16 @@ __device__ __forceinline__ float from_f16(unsigned short bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
-// A kernel may be launched before the one in front of it has ended, and must touch no memory until then.
+// A kernel may be launched before the one in front of it has ended, and must neither load nor store until then.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+// Into the L2 cache. All stores go through that, so a prefetch that comes before one leaves nothing stale.
+__device__ __forceinline__ void prefetch(const void* from, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
 #endif
 }
 __device__ __forceinline__ float quick_exp2(float x) {

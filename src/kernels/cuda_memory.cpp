@@ -116,6 +116,12 @@ std::string CudaMemory::kept_address(size_t stage, size_t w, Element at, int64_t
                      at.first * layout_.threads(), lanes, lane);
 }
 
+std::string CudaMemory::start_of(const Access& load) {
+  const size_t w = window_of(0, load);
+  windows_[w].used = true;
+  return fmt::format("p{} + {}", w, load.offset - windows_[w].base);
+}
+
 std::string CudaMemory::keep_row() {
   const CudaStage& last = layout_.stages.back();
   const Kernel& first = layout_.stages[0].kernel;
@@ -129,8 +135,7 @@ std::string CudaMemory::keep_row() {
       kept_window_ = w;
     }
   }
-  windows_[source].used = true;
-  return fmt::format("p{} + {}", source, row.offset - windows_[source].base);
+  return start_of(row);
 }
 
 std::vector<CudaMemory::Table> CudaMemory::tables() {

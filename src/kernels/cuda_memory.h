@@ -37,6 +37,9 @@ class CudaMemory {
   // The barrier that a stage would need on its way, for one that runs in a loop which threads leave one by one.
   void order_before(size_t stage);
 
+  // Where a load of the first stage starts: in the first row before `pointer_set_up`, and in the thread's own after it.
+  std::string start_of(const Access& load);
+
   // The address of the row that a cluster reduces. The last stage then finds that row in shared memory.
   std::string keep_row();
 

@@ -20,6 +20,7 @@ class Generator {
       : layout_(layout), memory_(layout, buffers, std::move(elided), body_) {}
 
   CudaKernel generate() {
+    if (layout_.prefetch && !in_cluster()) prefetches_ = block_prefetches(*layout_.prefetch);
     if (layout_.loads_early) load_early();
     for (size_t stage = 0; stage < layout_.stages.size(); ++stage) {
       if (!layout_.stages[stage].kernel.reduction) {
@@ -72,7 +73,7 @@ class Generator {
                          rows_per_block == 1 ? "" : fmt::format(" % {}u", layout_.team));
       text += fmt::format("  {0} rest = ({0})blockIdx.x * {1} + {2};\n", index, rows_per_block, slot);
     }
-    text += "  wait_for_earlier_kernels();\n";
+    text += prefetches_ + "  wait_for_earlier_kernels();\n";
     if (rows_per_block > 1) text += fmt::format("  if (rest >= {}u) return;\n", product(layout_.rows));
     for (size_t d = layout_.rows.size(); d-- > 1;) {
       text += fmt::format("  const {0} i{1} = rest % {2}u; rest /= {2}u;\n", index, d, layout_.rows[d]);
@@ -83,6 +84,16 @@ class Generator {
                           rows_per_block, (shared_floats_ + 7) / 8, slot);
     }
     return text + memory_.pointer_set_up();
+  }
+
+  // The first blocks, for whose rows no other asks, ask for their own while the kernel before this one ends.
+  std::string block_prefetches(const Prefetch& prefetch) {
+    const Access& load = layout_.stages[0].kernel.nodes[prefetch.node].access;
+    return fmt::format(
+        "  if (rest < {0}u && t == 0) prefetch({1} + rest * {2}u, {3});\n"
+        "  if (rest < {4}u && t == {5}) prefetch({1} + (rest + {0}u) * {2}u, {3});\n",
+        prefetch.rows_ahead, memory_.start_of(load), prefetch.row_bytes / size_of(load.dtype), prefetch.row_bytes,
+        product(layout_.rows) - prefetch.rows_ahead, layout_.team - 1);
   }
 
   // A load that waits for a reduction can add its whole latency.
@@ -152,7 +163,8 @@ class Generator {
            table.length);
     }
     line("reducer0.start({});", row);
-    if (const int64_t ahead = rows_to_prefetch(layout_); ahead > 0 && ahead < product(layout_.rows)) {
+    if (layout_.prefetch) {
+      const int64_t ahead = layout_.prefetch->rows_ahead;
       line("if (blockIdx.x < {}u) reducer0.prefetch_share({} + {});", (product(layout_.rows) - ahead) * layout_.blocks,
            row, ahead * layout_.stages[0].kernel.reduction.length);
     }
@@ -198,6 +210,7 @@ class Generator {
   }
 
   const CudaLayout& layout_;
+  std::string prefetches_;
   std::string body_;
   CudaMemory memory_;
   std::vector<std::string> constants_;

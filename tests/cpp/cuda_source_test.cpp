@@ -237,6 +237,10 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
     }
   }
   ASSERT_EQ(sources.size(), 6);
+  TapeMaker large(Device::Kind::Cuda);
+  large.output(large.negate(large.normalize(large.input({2048, 2048}), cuda_layer_norm_order(2048))));
+  sources.push_back(generate_cuda(*large.fused().at(0).kernel, large.tape.buffers).source);
+  ASSERT_THAT(sources.back(), HasSubstr("prefetch(p0"));
   for (const int architecture : {75, 80, 89, 90, 120}) {
     if (architecture == 90) {  // the planner makes none for a device without clusters
       const TapeMaker maker = group_norm(2, 5, 4104);

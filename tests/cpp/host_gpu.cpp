@@ -61,7 +61,15 @@ static void __syncwarp() { meet(1, 32); }
 static void sync_cluster() { meet(2, block_size * cluster_size); }
 static void announce_block() {}
 static void wait_for_announced_blocks() { sync_cluster(); }
-static void prefetch(const void*, unsigned) {}
+static struct Range { const void* from; long bytes; } ranges[1 << 16];
+static long range_count;
+static void prefetch(const void* from, unsigned bytes) {
+  if ((long)from % 16 || bytes % 16 || range_count == 1 << 16) __builtin_trap();
+  ranges[range_count++] = {from, bytes};
+}
+extern "C" long prefetched(long index, const void** from) {
+  return index < range_count ? (*from = ranges[index].from, ranges[index].bytes) : 0;
+}
 static void* shared_memory() { return shared[me / block_size]; }
 template <typename T> T& in_block(T* p, unsigned rank) { return *(T*)(shared[rank] + ((char*)p - (char*)shared_memory())); }
 struct Mailbox {
@@ -91,7 +99,7 @@ static float __shfl_xor_sync(unsigned mask, float x, int bits) { return __shfl_s
 static void start() { body(parameters), threads[me].done = true, ++progress; }
 static void launch(void (*f)(long*), long* p, unsigned blocks, unsigned size, unsigned cluster, unsigned shared_bytes,
                    bool waits, bool backwards) {
-  body = f, parameters = p, block_size = size, cluster_size = cluster;
+  body = f, parameters = p, block_size = size, cluster_size = cluster, range_count = 0;
   const unsigned count = size * cluster;
   for (unsigned b = 0; b < blocks; b += cluster) {
     const auto become = [&](unsigned i) -> Thread& {
@@ -154,6 +162,14 @@ void HostGpu::run(size_t kernel, std::span<char* const> addresses, bool backward
   parameters.insert(parameters.end(), kernels_[kernel].constants.begin(), kernels_[kernel].constants.end());
   void* entry = dlsym(library_.get(), fmt::format("run{}", kernel).c_str());
   reinterpret_cast<void (*)(uint64_t*, bool)>(entry)(parameters.data(), backwards);
+}
+
+std::vector<std::span<const char>> HostGpu::prefetched() const {
+  const auto read = reinterpret_cast<int64_t (*)(int64_t, const char**)>(dlsym(library_.get(), "prefetched"));
+  std::vector<std::span<const char>> ranges;
+  const char* from = nullptr;
+  while (const int64_t bytes = read(std::ssize(ranges), &from)) ranges.emplace_back(from, bytes);
+  return ranges;
 }
 
 }  // namespace respool::testing

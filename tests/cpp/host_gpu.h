@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "kernels/cuda_source.h"
 #include "scratch_folder.h"
@@ -16,6 +17,9 @@ class HostGpu {
 
   // `backwards` lets the last block and the last thread go first.
   void run(size_t kernel, std::span<char* const> addresses, bool backwards) const;
+
+  // What the last run asked to have prefetched.
+  std::vector<std::span<const char>> prefetched() const;
 
  private:
   std::vector<CudaKernel> kernels_;
