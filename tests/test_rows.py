@@ -140,7 +140,7 @@ def test_many_long_rows_whose_inputs_are_loaded_early(width):
 def test_large_inputs_are_prefetched_also_when_just_written_and_in_place(width, dtype, tmp_path):
     def forward(x, w, shift):
         first = (spelled_rms_norm(x[3:], w) + shift).cumsum(0)
-        second = F.layer_norm(first, w.shape, w)
+        second = F.layer_norm(first, w.shape, w) * shift
         rest = second[1:]  # other rows than the last kernel's, so that the two stay apart
         return rest.copy_(spelled_rms_norm(rest, shift))
 
