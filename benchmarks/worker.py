@@ -15,7 +15,6 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Literal
 
 import torch
 
@@ -27,12 +26,11 @@ from benchmarks.turns import turn
 from respool import kernels
 from respool._loader import build_if_missing
 from respool._measure import WARM_UP_CALLS, Inputs, device_name, snapshot, timed_call, timed_calls
+from respool.kernels._policy import Precision
 
 ROTATING_INPUTS = 6
 COMPARED_INPUTS = 3
 TIMING_SECONDS = 1.5
-
-Precision = Literal["exact", "fast"]
 
 
 class DeviceMemory:
