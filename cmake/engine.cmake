@@ -41,6 +41,13 @@ file(GLOB engine_sources CONFIGURE_DEPENDS src/engine/*.cpp)
 add_library(respool_engine OBJECT ${engine_sources})
 respool_group_by_folder(respool_engine ${engine_sources})
 target_include_directories(respool_engine SYSTEM PUBLIC ${torch_includes})
+# The header of torch's CUDA allocator includes CUDA's. Triton, which pip installs with torch, has them.
+find_path(RESPOOL_CUDA_INCLUDE crt/host_defines.h
+  HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME PATHS ${torch_root}/../triton/backends/nvidia /usr/local/cuda
+  PATH_SUFFIXES include)
+if(RESPOOL_CUDA_INCLUDE)
+  target_include_directories(respool_engine SYSTEM PUBLIC ${RESPOOL_CUDA_INCLUDE})
+endif()
 target_compile_options(respool_engine PUBLIC ${RESPOOL_ENGINE_COMPILE_FLAGS})
 target_link_options(respool_engine PUBLIC ${RESPOOL_ENGINE_LINK_FLAGS})
 target_link_directories(respool_engine PUBLIC ${torch_root}/lib)

@@ -16,14 +16,10 @@ target_link_libraries(respool PRIVATE respool_engine respool_report
 target_link_libraries(respool PRIVATE -Wl,--push-state,--no-as-needed ${torch_root}/lib/libtorch.so -Wl,--pop-state)
 set_target_properties(respool PROPERTIES INSTALL_RPATH "$ORIGIN/respool;${torch_root}/lib")
 
-# Graphs need pools of torch's allocator, whose header includes CUDA's. Triton, which pip installs with torch, has them.
+# Graphs need pools of torch's allocator.
 if(EXISTS ${torch_root}/lib/libtorch_cuda.so)
-  find_path(RESPOOL_CUDA_INCLUDE crt/host_defines.h
-    HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME PATHS /usr/local/cuda ${torch_root}/../triton/backends/nvidia
-    PATH_SUFFIXES include)
   if(RESPOOL_CUDA_INCLUDE)
     target_compile_definitions(respool PRIVATE RESPOOL_HAS_CUDA_HEADERS)
-    target_include_directories(respool SYSTEM PRIVATE ${RESPOOL_CUDA_INCLUDE})
     target_link_libraries(respool PRIVATE c10_cuda torch_cuda)
   else()
     message(WARNING "CUDA's headers were not found, so the C++ library will use no graphs. Set CUDA_HOME.")

@@ -52,6 +52,13 @@ def find_python_headers() -> Path:
     return folder
 
 
+def find_cuda_headers(torch: TorchBuild) -> list[Path]:
+    """The folder of CUDA's headers, if there is one. From torch 2.13 on, graphs need them."""
+    homes = [os.environ.get("CUDA_HOME"), torch.root.parent / "triton/backends/nvidia", "/usr/local/cuda"]
+    folders = [Path(home, "include") for home in homes if home]
+    return [folder for folder in folders if (folder / "crt/host_defines.h").is_file()][:1]
+
+
 def job_count() -> int:
     if chosen := os.environ.get("RESPOOL_BUILD_JOBS"):
         if not chosen.isdecimal() or int(chosen) < 1:
@@ -65,7 +72,8 @@ def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> 
     """Write the engine to `output`. If the compiler fails, its command and all it printed go to `log`."""
     compiler, jobs = find_compiler(), job_count()
     command = [*compiler, *bundle.compile_flags, f"-I{bundle.source_root}"]
-    for folder in (torch.root / "include", torch.root / "include/torch/csrc/api/include", find_python_headers()):
+    torch_headers = [torch.root / "include", torch.root / "include/torch/csrc/api/include"]
+    for folder in (*torch_headers, find_python_headers(), *find_cuda_headers(torch)):
         command += ["-isystem", str(folder)]
 
     sources = [source.relative_to(bundle.source_root) for source in bundle.engine_sources()]

@@ -1,6 +1,7 @@
 """Puts the engine's entries on modules and around functions, finds them again, and takes them off."""
 
 import functools
+import importlib
 import os
 import site
 import sysconfig
@@ -31,6 +32,8 @@ def engine() -> ModuleType:
     module = _loader.load()
     if problem := module.self_test():
         raise _loader.EngineUnavailable(f"recording does not work with torch {torch.__version__}: {problem}")
+    # torch.jit.script would take an entry for an attribute of the model's, and fail on its type.
+    importlib.import_module("torch.jit._recursive").ignored_attributes.append(SLOT)
     # The first match decides, and packages are often installed below the standard library.
     folders = [(os.path.dirname(torch.__file__), True), (os.path.dirname(__file__), True)]
     folders += [(folder, False) for folder in site.getsitepackages()]

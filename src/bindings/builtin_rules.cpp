@@ -1,6 +1,7 @@
 #include "bindings/builtin_rules.h"
 
 #include "bindings/kinds.h"
+#include "bindings/torch_objects.h"
 #include "tape/names.h"
 
 namespace respool {
@@ -55,7 +56,6 @@ bool is_harmless_function(std::string_view module, std::string_view name) {
   if (module == "builtins") return !is_one_of(name, {"print", "input", "breakpoint", "globals"});
   if (module == "sys")
     return is_one_of(name, {"intern", "exc_info", "exception", "getrecursionlimit", "is_finalizing"});
-  if (module == "_thread") return name == "allocate_lock";
   if (module == "posix") return name == "fspath";
   if (module.starts_with("numpy")) return name != "fromfile" && module.find("random") == std::string_view::npos;
   if (is_one_of(module, {"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"})) return true;
@@ -80,7 +80,7 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   // An autograd.Function runs its Python forward; torch's scopes change modes that are compared after the call.
   if (type == "torch._C._FunctionBase") return name == "apply";
   if (type.starts_with("torch._C.DisableTorchFunction")) return true;
-  if (type.starts_with("_thread.")) return !is_one_of(name, {"locked", "_is_owned"});
+  if (type.starts_with("_thread.")) return false;
   if (type == "numpy.ndarray") return !is_one_of(name, {"tofile", "dump"});
   if (type.find('.') == std::string_view::npos) return name != "__subclasses__";  // one of Python's own
   if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
@@ -111,31 +111,70 @@ Builtin identify(PyObject* builtin) {
 
 }  // namespace
 
-bool reaches_the_world(PyObject* builtin) {
-  const auto [name, owner, self] = identify(builtin);
-  return is_one_of(owner, {"time", "Random"}) || is_one_of(name, {"print", "urandom"});
-}
-
 bool reads_dispatch_keys(PyObject* builtin) {
   return PyCFunction_Check(builtin) && std::string_view(reinterpret_cast<PyCFunctionObject*>(builtin)->m_ml->ml_name) ==
                                            "_dispatch_tls_local_include_set";
 }
 
-bool is_getter(PyObject* builtin) {
-  if (!PyCFunction_Check(builtin)) return false;
+PyObject* handled_exception_getter() {
+  static PyObject* const getter = py::object(py::module_::import("sys").attr("exc_info")).release().ptr();
+  return getter;
+}
+
+PyObject* abc_registry_getter() {
+  static PyObject* const getter = py::object(py::module_::import("abc").attr("get_cache_token")).release().ptr();
+  return getter;
+}
+
+PyObject* getter_for(PyObject* builtin) {
+  if (!PyCFunction_Check(builtin)) return nullptr;
   const auto [name, owner, self] = identify(builtin);
+  if (owner == "_abc") return abc_registry_getter();
+  if (owner == "sys" && is_one_of(name, {"exc_info", "exception"})) return handled_exception_getter();
   // The modes of every call's key answer these already.
   if (is_one_of(name, {"_get_tracing_state", "is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled",
                        "get_autocast_dtype", "get_default_dtype"}))
-    return false;
-  if (owner == "sys") return name == "getrecursionlimit";
-  return !self && is_one_of(owner, {"torch", "torch._C"}) && starts_with_one_of(name, {"is_", "_is_", "get_", "_get_"});
+    return nullptr;
+  if (owner == "sys") return name == "getrecursionlimit" ? builtin : nullptr;
+  const bool is_torchs = !self && is_one_of(owner, {"torch", "torch._C"});
+  return is_torchs && starts_with_one_of(name, {"is_", "_is_", "get_", "_get_"}) ? builtin : nullptr;
 }
 
 py::object ask(const py::object& getter) {
   auto answer = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(getter.ptr()));
   if (!answer) clear_error();
+  if (answer && PyDict_CheckExact(answer.ptr())) answer = py::tuple(answer.attr("values")());
   return answer && is_value(answer.ptr()) ? answer : py::object();
+}
+
+bool clears_autocast_cache(PyObject* builtin) {
+  return PyCFunction_Check(builtin) && identify(builtin).name == "clear_autocast_cache";
+}
+
+std::optional<Refusal> objection_to_new(PyObject* made) {
+  if (kind_of(made) != Kind::Opaque || PyExceptionInstance_Check(made)) return std::nullopt;
+  const std::string_view type = native_base(Py_TYPE(made))->tp_name;
+  // Python's own types have no module in their names. Torch's are scopes, or do nothing until a method is called.
+  if (type.find('.') == std::string_view::npos ||
+      starts_with_one_of(type, {"torch.", "respool.", "itertools.", "operator.", "functools.", "collections.", "types.",
+                                "_collections.", "_json.", "_struct.", "numpy.broadcast", "numpy.nditer"})) {
+    return std::nullopt;
+  }
+  return Refusal{"it makes a " + std::string(type) + ", which may read what respool cannot see",
+                 "Work it out before the call, and pass the result.",
+                 {}};
+}
+
+std::optional<Refusal> objection_to_property(PyObject* owner, std::string_view name, PyObject* value) {
+  const bool is_tensor = is_tensor_type(Py_TYPE(owner));
+  // That a tensor has no base and no grad_fn is guarded.
+  const bool is_unguarded =
+      is_tensor ? is_one_of(name, {"_backward_hooks", "_post_accumulate_grad_hooks", "retains_grad", "output_nr",
+                                   "grad_dtype", "_cdata"}) ||
+                      (value != Py_None && is_one_of(name, {"grad_fn", "_grad_fn", "_base"}))
+                : is_one_of(name, {"base", "flags", "ctypes", "__array_interface__"}) && kind_of(owner) == Kind::Bytes;
+  if (!is_unguarded) return std::nullopt;
+  return Refusal{"it reads ." + std::string(name) + (is_tensor ? " of a tensor" : " of an array"), "", {}};
 }
 
 std::optional<Refusal> objection_to(PyObject* builtin) {
@@ -143,6 +182,9 @@ std::optional<Refusal> objection_to(PyObject* builtin) {
   const auto [name, owner, self] = identify(builtin);
   if (self ? is_harmless_method(self, name) : is_harmless_function(owner, name)) return std::nullopt;
   const std::string called = (owner == "builtins" || owner.empty() ? "" : std::string(owner) + ".") + std::string(name);
+  if (self && std::string_view(native_base(Py_TYPE(self))->tp_name).starts_with("_thread.")) {
+    return Refusal{"it takes a lock", "Take the lock around the model's call, or in a small module of its own.", {}};
+  }
   if (self && kind_of(self) == Kind::Generator) {
     return Refusal{"it seeds or reads a random generator (" + called + ")", "Seed outside the model.", {}};
   }

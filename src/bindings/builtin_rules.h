@@ -11,14 +11,20 @@ namespace respool {
 // A function that is not known to be harmless is refused.
 std::optional<Refusal> objection_to(PyObject* builtin);
 
-// True for clocks, random sources and printing.
-bool reaches_the_world(PyObject* builtin);
+// The same for an object that calling a class has made, and for reading a property that is written in C.
+std::optional<Refusal> objection_to_new(PyObject* made);
+std::optional<Refusal> objection_to_property(PyObject* owner, std::string_view name, PyObject* value);
+
+bool clears_autocast_cache(PyObject* builtin);
 
 // True for the function by which Python learns the dispatch keys that its thread has switched on.
 bool reads_dispatch_keys(PyObject* builtin);
 
-// True for a function that tells one of torch's or Python's settings. A guard can ask it again.
-bool is_getter(PyObject* builtin);
+// The getter that tells the setting of torch or Python which this function reads, or null. A guard can ask it again.
+PyObject* getter_for(PyObject* builtin);
+PyObject* handled_exception_getter();
+// Its answer changes with each `ABC.register`.
+PyObject* abc_registry_getter();
 
 // A getter's answer if it needs no argument and gives a plain value, else null.
 py::object ask(const py::object& getter);

@@ -45,7 +45,6 @@ PyObject* name_in(PyCodeObject* code, int opcode, int argument) {
     case DELETE_GLOBAL:
     case STORE_ATTR:
     case DELETE_ATTR:
-    case IMPORT_NAME:
     case IMPORT_FROM:
       return PyTuple_GET_ITEM(code->co_names, argument);
     case LOAD_DEREF:
@@ -70,8 +69,6 @@ Role role_of(int opcode) {
     case LOAD_DEREF:
     case STORE_DEREF:
       return Role::Cell;
-    case IMPORT_NAME:
-      return Role::Import;
     default:
       return Role::Attribute;
   }
@@ -92,6 +89,44 @@ void add_identifiers(CodeInfo& info, PyObject* constant, int line) {
   for (const py::handle item : py::handle(constant)) add_identifiers(info, item.ptr(), line);
 }
 
+bool is_subscript(int opcode, [[maybe_unused]] int argument) {
+#ifdef NB_SUBSCR
+  return opcode == BINARY_OP && argument == NB_SUBSCR;
+#else
+  return opcode == BINARY_SUBSCR;
+#endif
+}
+
+// `name in x.__dict__`, `x.__dict__["name"]` and `x.__dict__.get("name")`, as every nn.Module runs them.
+std::set<int> find_keyed_dict_reads(PyCodeObject* code) {
+  struct Instruction {
+    int opcode;
+    int argument;
+    int offset;
+  };
+  std::vector<Instruction> all;
+  for_each_instruction(code, [&](int opcode, int argument, int offset) {
+    if (opcode != CACHE) all.push_back({opcode, argument, offset});
+  });
+  const auto name_at = [&](size_t i) { return text_of(name_in(code, all[i].opcode, all[i].argument)); };
+  std::set<int> offsets;
+  for (size_t i = 0; i + 2 < all.size(); ++i) {
+    if (name_at(i) != "__dict__") continue;
+    const Instruction& next = all[i + 1];
+    const Instruction& after = all[i + 2];
+    const bool gets = name_at(i + 1) == "get" && role_of(next.opcode) == Role::Attribute && after.opcode == LOAD_CONST;
+    if (next.opcode == CONTAINS_OP || gets || (next.opcode == LOAD_CONST && is_subscript(after.opcode, after.argument))) {
+      offsets.insert(all[i].offset);
+    }
+  }
+  return offsets;
+}
+
+std::pair<PyObject*, bool> key_of_dict_owner(PyObject* owner) {
+  const bool is_instance = !PyType_Check(owner) && !PyModule_Check(owner);
+  return {is_instance ? as_object(Py_TYPE(owner)) : owner, is_instance};
+}
+
 PyCodeObject* code_of(const CodeInfo& info) { return reinterpret_cast<PyCodeObject*>(info.code.ptr()); }
 
 }  // namespace
@@ -102,6 +137,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   auto info = std::make_shared<CodeInfo>();
   info->code = borrowed(reinterpret_cast<PyObject*>(code));
   for_each_instruction(code, [&](int opcode, int argument, int offset) {
+    info->matches_collections |= opcode == MATCH_SEQUENCE || opcode == MATCH_MAPPING;
     if (PyObject* name = name_in(code, opcode, argument)) {
       const bool assigns = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
       info->uses.push_back({borrowed(name), role_of(opcode), assigns, PyCode_Addr2Line(code, offset)});
@@ -115,7 +151,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   if (is_new) known.files.push_back(file);
   info->file = entry->second;
   info->is_model = !is_library(file);
-  if (info->is_model) info->catching = Catching(code);
+  info->keyed_dict_reads = find_keyed_dict_reads(code);
   if (known.infos.size() == kMostCached) known.infos.clear();
   known.infos.emplace(code, info);
   return info;
@@ -151,6 +187,13 @@ size_t CodeSet::add(PyFrameObject* frame) {
   return entry->second;
 }
 
+void CodeSet::add_dict_read(PyObject* owner) {
+  const auto key = key_of_dict_owner(owner);
+  dict_owners_.emplace(key, borrowed(key.first));
+}
+
+bool CodeSet::has_read_dict_of(PyObject* owner) const { return dict_owners_.contains(key_of_dict_owner(owner)); }
+
 void CodeSet::add_getter(PyObject* getter) {
   if (!has_getter(getter)) getters_.push_back(borrowed(getter));
 }
@@ -181,7 +224,17 @@ py::set CodeSet::model_attribute_names() const {
   return names;
 }
 
+py::set CodeSet::model_global_names() const {
+  py::set names;
+  for (const Member& member : members_) {
+    if (member.info->is_model) member.collect(Role::Global, names);
+  }
+  return names;
+}
+
 void CodeSet::add(const CodeSet& other) {
+  modules_ |= other.modules_;
+  dict_owners_.insert(other.dict_owners_.begin(), other.dict_owners_.end());
   computed_names_ |= other.computed_names_;
   for (const py::object& getter : other.getters_) add_getter(getter.ptr());
   for (const Member& member : other.members_) {
@@ -199,7 +252,9 @@ bool CodeSet::ran(PyObject* code) const {
 
 bool CodeSet::contains(const CodeSet& other) const {
   const auto is_known = [&](const py::object& getter) { return has_getter(getter.ptr()); };
-  if (!(other.computed_names_ <= computed_names_) ||
+  const auto was_read = [&](const auto& entry) { return dict_owners_.contains(entry.first); };
+  if (!(other.computed_names_ <= computed_names_) || !(other.modules_ <= modules_) ||
+      !std::ranges::all_of(other.dict_owners_, was_read) ||
       !std::all_of(other.getters_.begin(), other.getters_.end(), is_known))
     return false;
   return std::all_of(other.members_.begin(), other.members_.end(), [&](const Member& member) {

@@ -5,7 +5,6 @@
 #include <set>
 #include <vector>
 
-#include "bindings/catching.h"
 #include "bindings/python.h"
 #include "tape/tape.h"
 
@@ -18,7 +17,6 @@ struct CodeInfo {
       Global,
       Attribute,
       Text,  // a string constant that looks like a name
-      Import,
       Cell,
     };
     py::object name;
@@ -30,8 +28,9 @@ struct CodeInfo {
   py::object code;
   std::vector<Use> uses;
   int32_t file;
-  bool is_model;      // it is not from torch, respool or the standard library
-  Catching catching;  // only of the model's code: torch's handlers raise again
+  bool is_model;                   // it is not from torch, respool or the standard library
+  bool matches_collections;        // with a `case` for a sequence or a mapping
+  std::set<int> keyed_dict_reads;  // the offsets at which it reads a `__dict__` only to look up a name that it spells out
 
   static std::shared_ptr<const CodeInfo> of(PyCodeObject* code);
 };
@@ -60,6 +59,8 @@ class CodeSet {
   size_t add(PyFrameObject* frame);
   void add_line(size_t member, int line) { members_[member].lines.insert(line); }
   void add_computed_name(PyObject* name) { computed_names_.add(py::handle(name)); }
+  void add_module(PyObject* name) { modules_.add(py::handle(name)); }
+  void add_dict_read(PyObject* owner);
   void add_getter(PyObject* getter);
   void add(const CodeSet& other);
 
@@ -70,6 +71,13 @@ class CodeSet {
   py::set attribute_names() const;
   // Those that the model's own code spells out.
   py::set model_attribute_names() const;
+  // The globals that it does.
+  py::set model_global_names() const;
+  // The keys that were looked up in sys.modules.
+  const py::set& modules() const { return modules_; }
+  // True if any of the object's attributes may have been reached without its name.
+  bool has_read_dict_of(PyObject* owner) const;
+
   // The getters of torch's settings that were called.
   const std::vector<py::object>& getters() const { return getters_; }
 
@@ -84,6 +92,9 @@ class CodeSet {
   std::vector<Member> members_;                              // in the order of first use
   std::map<std::pair<PyObject*, PyObject*>, size_t> index_;  // by code and globals
   py::set computed_names_;
+  py::set modules_;
+  // A class or a Python module; or else, marked true, the class of an instance, which may be new in each call.
+  std::map<std::pair<PyObject*, bool>, py::object> dict_owners_;
   std::vector<py::object> getters_;
 };
 

@@ -17,6 +17,12 @@ bool is_deque(PyObject* object) {
   return std::string_view(native_base(Py_TYPE(object))->tp_name) == "collections.deque";
 }
 
+// As the object's C class has it, whatever Python a subclass would run.
+py::object native_attribute(PyObject* object, const char* name) {
+  PyObject* descriptor = _PyType_Lookup(native_base(Py_TYPE(object)), py::str(name).ptr());
+  return owned(Py_TYPE(descriptor)->tp_descr_get(descriptor, object, nullptr));
+}
+
 void read_entries(PyObject* dict, const NameFilter& filter, Reading& out) {
   PyObject* key = nullptr;
   PyObject* value = nullptr;
@@ -56,12 +62,6 @@ void read_set(PyObject* set, Reading& out) {
     out.objects.push_back(item.ptr());
 }
 
-// Each thread has a dict of its own there, so it is the entries that must agree.
-void read_thread_local(PyObject* local, Reading& out) {
-  static const py::handle name = py::str("__dict__").release();
-  read_entries(owned(native_base(Py_TYPE(local))->tp_getattro(local, name.ptr())).ptr(), {}, out);
-}
-
 void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& out) {
   PyObject* value = nullptr;
   switch (kind) {
@@ -78,7 +78,7 @@ void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& ou
     case Kind::Set:
       return read_set(object, out);
     case Kind::Dict:  // a defaultdict
-      return out.objects.push_back(borrowed(object).attr("default_factory").ptr());
+      return out.objects.push_back(native_attribute(object, "default_factory").ptr());
     case Kind::Function:
       return read_function(reinterpret_cast<PyFunctionObject*>(object), out);
     case Kind::Builtin:
@@ -90,7 +90,10 @@ void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& ou
       return out.words.push_back(reinterpret_cast<int64_t>(PyModule_GetDict(object)));
     case Kind::Holder:
       for (PyObject* held : held_by(object)) out.objects.push_back(held);
-      if (is_deque(object)) out.words.push_back(py::hash(borrowed(object).attr("maxlen")));
+      if (is_deque(object)) out.words.push_back(py::hash(native_attribute(object, "maxlen")));
+      return;
+    case Kind::MemoLink:
+      out.objects = {reinterpret_cast<MemoLink*>(object)->key, reinterpret_cast<MemoLink*>(object)->result};
       return;
     case Kind::ContextVar:
       PyContextVar_Get(object, nullptr, &value);
@@ -98,7 +101,7 @@ void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& ou
     case Kind::WeakRef:
       return out.objects.push_back(referent_of(object));
     case Kind::ThreadLocal:
-      return read_thread_local(object, out);
+      return read_entries(dict_of_thread_local(object).ptr(), {}, out);  // each thread has a dict of its own
     case Kind::Bytes:
       out.readable = append_bytes(object, out.words);
       return;
@@ -176,6 +179,10 @@ bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& pr
     case Kind::WeakRef:
       probes.add(reinterpret_cast<PyWeakReference*>(object)->wr_object);
       return true;
+    case Kind::MemoLink:
+      probes.add(reinterpret_cast<MemoLink*>(object)->key);
+      probes.add(reinterpret_cast<MemoLink*>(object)->result);
+      return true;
     case Kind::Holder:  // all but a deque have their references in their own fields
       probe_fields(object, probes);
       return !is_deque(object);
@@ -225,6 +232,11 @@ void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filt
     case Facet::Order:
       out.objects = ordered_keys(object);
   }
+}
+
+py::object dict_of_thread_local(PyObject* local) {
+  static const py::handle name = py::str("__dict__").release();
+  return owned(native_base(Py_TYPE(local))->tp_getattro(local, name.ptr()));
 }
 
 PyObject* entry_attribute() {

@@ -44,6 +44,9 @@ void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filt
 bool probe_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras,
                  Probes& probes);
 
+// On a thread's first use, this runs the object's `__init__`.
+py::object dict_of_thread_local(PyObject* local);
+
 // The attribute through which torch lets a module's call be replaced. What respool puts there is not the model's state.
 PyObject* entry_attribute();
 void set_entry_type(PyTypeObject* type);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bindings/ambient_state.h"
 #include "bindings/default_device.h"
 #include "engine/modes.h"
 
@@ -13,6 +14,7 @@ CallKey::CallKey(const Invocation& call, const Session& session) : call_(call) {
   for (const py::handle key : session.keys) kept_.push_back(key());
   arguments_.signature.words.reserve(kUsualWords);
   append_modes(arguments_.signature.words);
+  append_ambient_state(arguments_.signature.words);
   arguments_.signature.words.push_back(reinterpret_cast<int64_t>(default_device()));
   mode_words_ = std::ssize(arguments_.signature.words);
 

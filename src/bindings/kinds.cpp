@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "bindings/torch_objects.h"
+#include "tape/dtype.h"
 #include "tape/names.h"
 
 namespace respool {
@@ -51,7 +52,6 @@ Kind kind_by_name(std::string_view name) {
         "operator.itemgetter",
         "operator.attrgetter",
         "Token.MISSING",
-        "decimal.Decimal",
         "torch.dtype",
         "torch.layout",
         "torch.memory_format",
@@ -66,6 +66,7 @@ Kind kind_by_name(std::string_view name) {
        {"method", "method-wrapper", "property", "staticmethod", "classmethod", "cell", "slice", "mappingproxy",
         "dict_keys", "dict_values", "dict_items", "functools.partial", "collections.deque"}},
       {Memo, {"functools._lru_cache_wrapper"}},
+      {MemoLink, {"functools._lru_list_elem"}},
       {ContextVar, {"_contextvars.ContextVar"}},
       {WeakRef, {"weakref.ReferenceType", "weakref.ProxyType", "weakref.CallableProxyType"}},
       {ThreadLocal, {"_thread._local"}},
@@ -198,19 +199,12 @@ bool append_bytes(PyObject* object, std::vector<int64_t>& key) {
   return readable;
 }
 
-MemoContents memo_of(PyObject* wrapper) {
+PyObject* table_of_memo(PyObject* wrapper) {
   // The wrapper lists the key and the result of each link, then its table, and its own attributes last.
   const std::vector<PyObject*> held = held_by(wrapper);
   const auto table = std::find_if(held.rbegin(), held.rend(),
                                   [&](PyObject* o) { return PyDict_CheckExact(o) && o != dict_of(wrapper); });
-  if (table == held.rend()) return {};
-  MemoContents memo{*table, {}, {held.begin(), table.base() - 1}};
-  for (const auto& entry : py::reinterpret_borrow<py::dict>(*table)) {
-    const bool is_link = std::string_view(Py_TYPE(entry.second.ptr())->tp_name) == "functools._lru_list_elem";
-    (is_link ? memo.links : memo.results).push_back(entry.second.ptr());
-    if (!is_link) memo.results.push_back(entry.first.ptr());  // an argument may be in its key
-  }
-  return memo;
+  return table == held.rend() ? nullptr : *table;
 }
 
 bool is_logging_type(PyTypeObject* type) {
@@ -223,11 +217,26 @@ bool is_defaultdict(PyObject* dict) {
   return !PyDict_CheckExact(dict) && std::string_view(native_base(Py_TYPE(dict))->tp_name) == "collections.defaultdict";
 }
 
+// Iterating over an OrderedDict would hash its keys, which can run Python, and so other threads.
 std::vector<PyObject*> ordered_keys(PyObject* dict) {
+  struct OrderedNode {
+    PyObject* key;
+    Py_hash_t hash;
+    const OrderedNode* next;
+  };
+  struct OrderedDict {
+    PyDictObject dict;
+    const OrderedNode* first;
+  };
   std::vector<PyObject*> keys;
-  const py::object iterator = owned((PyODict_Check(dict) ? PyODict_Type : PyDict_Type).tp_iter(dict));
-  while (const auto key = py::reinterpret_steal<py::object>(PyIter_Next(iterator.ptr()))) keys.push_back(key.ptr());
-  if (PyErr_Occurred()) throw py::error_already_set();
+  if (PyODict_Check(dict)) {
+    for (const OrderedNode* node = reinterpret_cast<OrderedDict*>(dict)->first; node; node = node->next) {
+      keys.push_back(node->key);
+    }
+    return keys;
+  }
+  PyObject* key = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, nullptr);) keys.push_back(key);
   return keys;
 }
 

@@ -27,6 +27,7 @@ enum class Kind : uint8_t {
   Module,  // a Python module, not torch's
   Holder,  // only references to other objects, which the garbage collector can list: a partial, a bound method
   Memo,    // a function under functools.lru_cache
+  MemoLink,  // an entry of one that is bounded
   ContextVar,
   WeakRef,
   ThreadLocal,
@@ -56,12 +57,18 @@ std::vector<PyObject*> held_by(PyObject* holder);
 // Copies a buffer's description and bytes. False if it is too large to compare on every call, or holds objects.
 bool append_bytes(PyObject* object, std::vector<int64_t>& key);
 
-struct MemoContents {
-  PyObject* table = nullptr;
-  std::vector<PyObject*> links;  // in a bounded cache, the values of the table; they hold the results
-  std::vector<PyObject*> results;
+// The dict in which a Memo keeps its results, or its links if it is bounded.
+PyObject* table_of_memo(PyObject* wrapper);
+
+// A full cache gives its oldest link a new key and a new result.
+struct MemoLink {
+  PyObject base;
+  MemoLink* previous;
+  MemoLink* next;
+  Py_hash_t hash;
+  PyObject* key;
+  PyObject* result;
 };
-MemoContents memo_of(PyObject* wrapper);
 
 // A logger, or the manager of all loggers.
 bool is_logging_type(PyTypeObject* type);

@@ -9,6 +9,7 @@
 #include "bindings/python_errors.h"
 #include "bindings/region.h"
 #include "bindings/session.h"
+#include "bindings/synchronization.h"
 #include "bindings/weights.h"
 #include "cuda/disk_cache.h"
 #include "cuda/driver.h"
@@ -66,6 +67,8 @@ PYBIND11_MODULE(_engine, module) {
       .def_readwrite("budget", &Session::budget);
   add_budget_type(module);
   translate_op_error = translate_python_error;
+  handle_signals = handle_python_signals;
+  keep_synchronization_out_of_captures();
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
   add_profiling(module.def_submodule("profiling"));

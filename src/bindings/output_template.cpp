@@ -74,10 +74,31 @@ class OutputTemplate::Reader {
       if (storage_identity(base) == storage_identity(object)) part.items = {read(base, 0)};
     }
     for (PyObject* base : state_.tensors_on(storage_identity(object))) part.items = {read(base, 0)};
+    // Results on one new storage share its version counter.
+    if (const auto [first, is_new] = first_on_storage_.emplace(storage_identity(object), object); !is_new && part.items.empty()) {
+      part.items = {read(first->second, 0)};
+    }
+    if (tensor.is_view() && !tensor.is_inference()) read_base(tensor, part);
     part.requires_grad = tensor.requires_grad();
     if (part.requires_grad && c10::GradMode::is_enabled()) refuse("a tensor that requires grad");
     if (tensor.is_leaf() && tensor.grad().defined()) refuse("a new tensor with a gradient");
     read_attributes(object, part, depth);
+  }
+
+  // A view of an argument or of the state is made as a view of that again.
+  void read_base(const at::Tensor& view, Part& part) {
+    const auto offer = [&](PyObject* candidate) {
+      const at::Tensor& tensor = tensor_of(candidate);
+      const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+      if (!base.is_same(view._base()) || tensor.dtype() != view.dtype() || tensor.key_set() != view.key_set() ||
+          tensor.requires_grad() != view.requires_grad() || tensor.key_set().has(c10::DispatchKey::Python)) {
+        return;
+      }
+      part.items = {read(candidate, 0)};
+      part.is_view = true;
+    };
+    std::ranges::for_each(arguments_.tensors, offer);
+    std::ranges::for_each(state_.tensors_on(view.storage().unsafeGetStorageImpl()), offer);
   }
 
   void read_entries(PyObject* dict, std::vector<Part>& parts, int depth) {
@@ -117,6 +138,7 @@ class OutputTemplate::Reader {
   const Snapshot& state_;
   Recorder& recorder_;
   std::unordered_map<PyObject*, size_t> ids_;
+  std::unordered_map<const void*, PyObject*> first_on_storage_;
   std::unordered_set<PyObject*> open_tuples_;
 };
 
@@ -149,9 +171,12 @@ class OutputTemplate::Builder {
     std::optional<c10::InferenceMode> mode;
     if (part.inference != c10::InferenceMode::is_enabled()) mode.emplace(part.inference);
     const at::Tensor tensor = frame_.tensor(outputs_[part.index]);
+    const at::Tensor base = part.items.empty() ? at::Tensor() : tensor_of(build(part.items[0]).ptr());
+    if (part.is_view && base.is_alias_of(tensor)) {
+      return wrap(base.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset()));
+    }
     if (part.requires_grad) tensor.unsafeGetTensorImpl()->set_requires_grad(true);
     // Autograd must learn of a write through a view of a tensor that it has saved.
-    const at::Tensor base = part.items.empty() ? at::Tensor() : tensor_of(build(part.items[0]).ptr());
     if (base.defined() && !base.is_inference() && !part.inference) {
       tensor.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
     }

@@ -32,6 +32,7 @@ class OutputTemplate {
     size_t id = 0;               // among the objects that are made
     bool inference = false;      // of an output
     bool requires_grad = false;  // of an output: a view of a weight does, even without grad
+    bool is_view = false;  // of an output: autograd knows it as a view of its item
     Kind kind = Kind::Plain;
     std::vector<Part> items;       // of a dict: key, value, key, value; of an output: the tensor that it views
     std::vector<Part> attributes;  // name, value, name, value

@@ -26,6 +26,26 @@ inline void clear_error() {
   PyErr_Clear();
 }
 
+// Keeps the garbage collector, and so the finalizers that it would run, out of a scope that runs no Python.
+class CollectorPause {
+ public:
+  CollectorPause() = default;
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+
+// From Python 3.12 on, a collection starts only between two instructions.
+#if PY_VERSION_HEX < 0x030c0000
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+#else
+  ~CollectorPause() {}  // NOLINT(modernize-use-equals-default): a variable of this type is not unused
+#endif
+};
+
 inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
 
 // The reference is kept for good.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "bindings/ambient_state.h"
 #include "bindings/compiler.h"
 #include "bindings/device_audit.h"
 #include "bindings/tracer.h"
@@ -41,6 +42,7 @@ class Scoped {
 
 std::optional<Refusal> obstacle() {
   if (const char* mode = blocking_mode()) return Refusal{mode, "", {}, true};
+  if (is_debugged()) return Refusal{"a debugger or a coverage tool is tracing it", "", {}, true};
   if (!is_compiling()) return std::nullopt;
   return Refusal{
       "torch.compile is running it", "Leave out torch.compile; for generate(), pass disable_compile=True.", {}, true};
@@ -114,7 +116,7 @@ py::object Region::dispatch(const Invocation& call) {
   if (changes_arguments_) return check_arguments(call, key);
   if (py::object result = check_effect(call, key)) return result;
   if (is_first_sight(call, key)) return run_eagerly(call);
-  if (!observing_) return record(call, key);
+  if (!is_observed()) return record(call, key);
   const Scoped aside(thread.standing_aside, true);
   return call.run_python();
 }
@@ -163,7 +165,7 @@ py::object Region::try_variants(const Invocation& call, const CallKey& key, bool
     }
     if (!variant->accepts(key)) continue;
     if (!variant->is_trusted()) {
-      if (!may_verify || observing_) continue;
+      if (!may_verify || is_observed()) continue;
       if (py::object result = verify(call, key, variant)) return result;
       continue;
     }
@@ -208,7 +210,7 @@ py::object Region::reconsider(const Invocation& call, const std::shared_ptr<Vari
 }
 
 py::object Region::verify(const Invocation& call, const CallKey& key, const std::shared_ptr<Variant>& variant) {
-  const Scoped observing(observing_, true);
+  const Scoped observing(observer_, stream::this_thread());
   const Scoped aside(thread.standing_aside, true);
   Variant::Verdict verdict = variant->verify(call, key, *session_);
   if (verdict.failure) {
@@ -219,7 +221,7 @@ py::object Region::verify(const Invocation& call, const CallKey& key, const std:
 }
 
 py::object Region::record(const Invocation& call, const CallKey& key) {
-  const Scoped observing(observing_, true);
+  const Scoped observing(observer_, stream::this_thread());
   const Scoped aside(thread.standing_aside, true);
   // Which state to compare before and after is known from the code that the last such call ran.
   CodeSet expected;
@@ -251,6 +253,8 @@ void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer
   Recorder& recorder = tracer.recorder();
   if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
   if (const auto change = key.change(*session_)) throw Refusal(*change);
+  // The first call of a kind may fill a cache. A replay would not.
+  if (before && tracer.cache_miss()) throw Refusal(*tracer.cache_miss());
   if (before && !before->holds()) {
     std::optional<Witness> witness = before->witness();
     const Refusal cause = effect_of(before->change(), tracer.code());
@@ -267,8 +271,7 @@ void Region::consider(const Invocation& call, const CallKey& key, Tracer& tracer
   if (before && twin != candidates_.end() && expected.contains(tracer.code())) {
     // The state is as it was, so it can be read again for only the code that ran this time.
     if (!tracer.code().contains(expected)) before.emplace(key.roots(), tracer.code());
-    auto variant = std::make_shared<Variant>(key, std::move(*before), result, recorder, *session_);
-    variant->check_caught_errors(tracer.caught_lines());
+    auto variant = std::make_shared<Variant>(key, std::move(*before), result, tracer, *session_);
     candidates_.erase(twin);
     return add(call, key, std::move(variant));
   }
@@ -286,6 +289,10 @@ Refusal Region::cause_of_miss(const CallKey& key, std::optional<Site> value_read
   for (const std::shared_ptr<Variant>& variant : variants_) {
     const auto path = variant->has_signature(key.signature()) ? variant->changed_state() : std::nullopt;
     if (path) return {*path + " keeps changing between calls", "Keep it in a tensor and update that in place.", {}};
+  }
+  const auto needs_same_arguments = [&](const auto& v) { return v->has_signature(key.signature()) && v->needs_same_arguments(); };
+  if (std::ranges::any_of(variants_, needs_same_arguments)) {
+    return {"it takes the id() or the hash() of an argument, which is another object each time", "", {}};
   }
   if (value_read_at) {
     return {"its ops depend on a value that keeps changing", "Keep the value in a tensor, and choose with torch.where.",

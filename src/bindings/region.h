@@ -5,6 +5,7 @@
 
 #include "bindings/invocation.h"
 #include "plan/backoff.h"
+#include "stream/forks.h"
 
 namespace respool {
 
@@ -75,6 +76,7 @@ class Region {
   void strike(const Invocation& call, Refusal cause, int cost);
   void report(const Invocation& call, Refusal cause);
   Backoff& backoff();
+  bool is_observed() const { return observer_ != 0 && !stream::is_left_behind(observer_); }
 
   std::shared_ptr<Session> session_;
   bool is_root_;
@@ -87,7 +89,7 @@ class Region {
   std::optional<std::vector<Signature>> sighted_;  // since it gave up on arguments that keep changing
   std::vector<py::object> sleepers_;
   Site entry_;
-  bool observing_ = false;          // some thread is recording or verifying it
+  stream::ThreadId observer_ = 0;  // the thread that is recording or verifying it
   bool changes_arguments_ = false;  // that is why it last gave up
   bool last_replayed_ = false;
   bool last_audited_ = false;

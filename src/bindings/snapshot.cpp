@@ -13,7 +13,9 @@ bool Snapshot::matches(uint32_t index) {
   Node& node = nodes_[index];
   failed_ = index;
   reading_.objects.clear();
-  if (Py_TYPE(node.object) != node.type) return false;
+  // While any thread records, sys.modules has another class. A class can take the address of one with another layout.
+  if (Py_TYPE(node.object) != node.type && node.object != PyImport_GetModuleDict()) return false;
+  if ((Py_TYPE(node.object)->tp_flags & Py_TPFLAGS_HEAPTYPE) && kind_of(node.object) != node.kind) return false;
   const uint64_t* version = node.facet == Facet::Entries ? dict_log::version_of(node.object) : nullptr;
   if (version && *version == node.version) return true;
 
@@ -97,6 +99,7 @@ bool Snapshot::all_match(const std::vector<uint32_t>& nodes) {
 }
 
 bool Snapshot::check_unwatched() {
+  const CollectorPause pause;
   const auto holds = [&](const Layer& layer) { return layer.probes.hold() && all_match(layer.unprobed); };
   if (!layers_.empty() && std::all_of(layers_.begin(), layers_.end(), holds)) return true;
   // Some memory has changed, but perhaps to equal values.
@@ -120,6 +123,9 @@ bool Snapshot::may_hold() {
   for (const auto& [getter, answer] : answers_) {
     if (!same_value(answer.ptr(), ask(getter).ptr())) return false;
   }
+  for (PyObject* local : thread_locals_) dict_of_thread_local(local);
+  // From here to the end of the check no Python runs, so nothing frees what an earlier node has led to.
+  const CollectorPause pause;
   if (!must_check_all_ && log_position_ != dict_log::end()) {
     const bool complete = dict_log::read(log_position_, [&](PyObject* dict, bool freed) {
       const auto [begin, end] = watched_.equal_range(dict);
@@ -163,7 +169,7 @@ size_t Snapshot::first_difference() const {
 }
 
 Snapshot::Change Snapshot::change() const {
-  if (failed_ < 0) return {"a setting of torch", {}, ""};
+  if (failed_ < 0) return {"a setting of torch or Python", {}, ""};
   const Node& node = nodes_[failed_];
   Change change{"", {}, Py_TYPE(node.object)->tp_name};
   if (node.facet != Facet::Entries && (node.kind != Kind::Function || node.facet != Facet::Contents)) {

@@ -59,6 +59,8 @@ class Snapshot {
  private:
   friend class SnapshotBuilder;
 
+  Snapshot() = default;
+
   struct Node {
     PyObject* object;
     PyTypeObject* type;
@@ -106,7 +108,8 @@ class Snapshot {
   std::vector<py::object> held_;
   TensorExtras extras_;
   std::optional<Refusal> objection_;
-  std::vector<std::pair<py::object, py::object>> answers_;  // of torch's getters
+  std::vector<std::pair<py::object, py::object>> answers_;  // of getters
+  std::vector<PyObject*> thread_locals_;  // among `held_`
   std::unordered_set<int64_t> ids_;
   bool has_buffers_ = false;
 

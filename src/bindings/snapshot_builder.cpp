@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <deque>
 
+#include "bindings/attribute_paths.h"
 #include "bindings/builtin_rules.h"
 #include "bindings/fields.h"
-#include "bindings/imports.h"
 #include "bindings/snapshot.h"
 #include "tape/names.h"
 
@@ -18,7 +18,12 @@ constexpr size_t kMostNodes = 1 << 21;
 enum Filter : uint16_t { kAllEntries, kNamedEntries, kAllButCaches, kOldEntries, kLoggerLevels, kGlobals };
 
 // What a dict is to the object that it was reached from.
-enum class Use : uint8_t { Container, Attributes, Namespace };
+enum class Use : uint8_t {
+  Container,
+  Attributes,
+  Namespace,
+  Exposed,  // attributes that the code can reach without their names, as through `vars`
+};
 
 // Every nn.Module has these, and a forward hardly ever reads them.
 bool is_bookkeeping(std::string_view name) {
@@ -46,22 +51,31 @@ py::set set_of(std::initializer_list<const char*> names) {
 // Of a module or a class, which lead to most of the process, it follows only the names that the code used.
 class SnapshotBuilder {
  public:
-  SnapshotBuilder(Snapshot& snapshot, const CodeSet& code)
-      : out_(snapshot), code_(code), names_(code.attribute_names()), model_names_(code.model_attribute_names()) {}
+  SnapshotBuilder(Snapshot& snapshot, const CodeSet& code, const py::set& more_names)
+      : out_(snapshot),
+        code_(code),
+        names_(code.attribute_names() | more_names),
+        model_names_(code.model_attribute_names() | more_names),
+        model_globals_(code.model_global_names()) {}
+
+  // The names that the attrgetters on its way look up, and that it did not follow.
+  const py::set& missed_names() const { return missed_names_; }
 
   void build(const std::vector<Root>& roots) {
     names_ |= set_of({"__getattr__", "__dir__", "__array_interface__"});  // C code looks these up
-    if (names_.contains("warn")) names_.add("filters");
+    if (may_warn()) names_.add("filters");
     if (names_.contains("apply")) names_ |= set_of({"forward", "setup_context"});  // of an autograd.Function
     out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
                     names_.contains("_base") || names_.contains("is_leaf") || names_.contains("grad_fn")};
     py::set caches = set_of({"__slotnames__", "__warningregistry__"});
-    if (!model_names_.contains("__annotations__")) caches.add("__annotations__");
+    if (!names_.contains("__annotations__")) caches.add("__annotations__");
+    py::set of_loggers = set_of({"level", "disabled", "parent", "manager", "_disable"}) | model_names_;
+    of_loggers.attr("discard")("_cache");
     out_.filters_ = {{},
                      {names_},
                      {caches, NameFilter::Mode::Except},
                      {{}, NameFilter::Mode::Oldest},
-                     {set_of({"level", "disabled", "parent", "manager", "_disable"})}};
+                     {of_loggers}};
     for (const Root& root : roots) follow(-1, root.object, {-1, py::str(root.name), true}, true);
     static PyTypeObject* const tensor = type_named("torch", "Tensor");  // which a factory can give from nothing
     follow(-1, as_object(tensor), {-1, py::str("Tensor"), true}, true);
@@ -77,10 +91,11 @@ class SnapshotBuilder {
       out_.objection_ = {"it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
     }
     if (!out_.objection_) check_closures();
-    for (const py::object& getter : code_.getters()) {
-      if (py::object value = ask(getter)) out_.answers_.emplace_back(getter, std::move(value));
-    }
     out_.watch_dicts();
+    // A thread-local's `__init__` or a getter can let another thread change what was read before.
+    out_.must_check_all_ = true;
+    for (const py::object& getter : code_.getters()) add_answer(getter);
+    if (numpy_) add_answer(numpy_.attr("geterr"));
   }
 
  private:
@@ -92,6 +107,34 @@ class SnapshotBuilder {
     int32_t holder = -1;
   };
 
+  bool may_warn() const { return names_.contains("warn") || code_.modules().contains("warnings"); }
+
+  void add_answer(const py::object& getter) {
+    if (py::object value = ask(getter)) {
+      out_.answers_.emplace_back(getter, std::move(value));
+    } else if (getter.ptr() == handled_exception_getter() && !out_.objection_) {
+      out_.objection_ = {"it reads the exception that its caller is handling", "", {}};
+    }
+  }
+
+  // Whether NumPy raises on an overflow is a setting of its own.
+  void note_numpy(const Visit& at) {
+    const bool is_numpy = PyModule_Check(at.object)
+                              ? text_of(PyDict_GetItemString(PyModule_GetDict(at.object), "__name__")) == "numpy"
+                              : std::string_view(Py_TYPE(at.object)->tp_name).starts_with("numpy.");
+    if (is_numpy && at.named) numpy_ = borrowed(PyDict_GetItemString(PyImport_GetModuleDict(), "numpy"));
+  }
+
+  Use use_of_attributes(PyObject* owner, Use usual = Use::Attributes) const {
+    return code_.has_read_dict_of(owner) ? Use::Exposed : usual;
+  }
+
+  // `inspect` and `typing` read annotations, which lead to most of the process. Only what each one is counts.
+  void add_annotations(int32_t holder, PyObject* dict, const py::object& name) {
+    if (!dict || !PyDict_CheckExact(dict)) return;
+    add_node({dict, {holder, name, true}, false, Use::Container, holder}, Kind::Dict, Facet::Entries);
+  }
+
   void add_globals() {
     std::vector<std::pair<PyObject*, py::set>> by_dict;
     const auto names_in = [&](PyObject* dict) -> py::set& {
@@ -102,8 +145,9 @@ class SnapshotBuilder {
     for (const CodeSet::Member& member : code_.members()) {
       member.collect(Role::Global, names_in(member.globals.ptr()));
       member.collect(Role::Global, names_in(PyModule_GetDict(builtins.ptr())));
-      add_modules(names_in(PyImport_GetModuleDict()), member);
     }
+    names_in(PyImport_GetModuleDict()) |= code_.modules();
+    if (may_warn()) names_in(PyImport_GetModuleDict()).add("warnings");  // its filters decide what a warning does
     for (const auto& [dict, names] : by_dict) {
       out_.held_.push_back(borrowed(dict));
       out_.filters_.push_back({names});
@@ -113,6 +157,7 @@ class SnapshotBuilder {
 
   void follow(int32_t holder, PyObject* object, Snapshot::Origin origin, bool named, Use use = Use::Container) {
     if (!object || is_value(object) || out_.index_.contains(object)) return;
+    alive_.push_back(borrowed(object));
     (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use, holder});
   }
 
@@ -161,14 +206,16 @@ class SnapshotBuilder {
     }
     if (!is_special || (!PyCallable_Check(method) && !Py_TYPE(method)->tp_descr_get)) return false;
     const Kind kind = kind_of(method);
-    return kind != Kind::Token && kind != Kind::Opaque;
+    // Nothing tells whether one that Cython has compiled ran.
+    return kind == Kind::Opaque ? PyCallable_Check(method) != 0 : kind != Kind::Token;
   }
 
   void add_entries(const Visit& at, size_t filter) {
     const int32_t node = add_node(at, Kind::Dict, Facet::Entries, filter);
-    for (size_t i = 0; i < reading_.objects.size(); i += 2) {
-      PyObject* key = reading_.objects[i];
-      PyObject* value = reading_.objects[i + 1];
+    const std::vector<PyObject*> entries = reading_.objects;
+    for (size_t i = 0; i < entries.size(); i += 2) {
+      PyObject* key = entries[i];
+      PyObject* value = entries[i + 1];
       const bool is_plain_key = is_value(key);
       if (!is_plain_key) follow(node, key, {node, {}, false}, at.named);
       if (at.use == Use::Container || !PyUnicode_CheckExact(key)) {
@@ -176,7 +223,11 @@ class SnapshotBuilder {
         continue;
       }
       const std::string_view name = text_of(key);
-      const bool used = filter >= kGlobals || has_name(names_, key);
+      if (name == "__annotations__" && !has_name(model_names_, key)) {
+        add_annotations(node, value, borrowed(key));
+        continue;
+      }
+      const bool used = filter >= kGlobals || at.use == Use::Exposed || has_name(names_, key);
       const bool is_called = may_have_run(name, value);
       if (!used && (at.use == Use::Namespace ? !is_called : is_bookkeeping(name))) continue;
       const bool is_flattened = holds_attributes(name) && PyDict_Check(value);
@@ -207,7 +258,7 @@ class SnapshotBuilder {
     // A logger leads to every other logger and its streams. Only whether it would emit matters.
     if (dict && is_logging_type(Py_TYPE(at.object)))
       return add_entries({dict, {node, {}, false}, false, Use::Attributes, node}, kLoggerLevels);
-    follow(node, dict, {node, {}, false}, at.named, Use::Attributes);
+    follow(node, dict, {node, {}, false}, at.named, use_of_attributes(at.object));
   }
 
   void add_fields(const Visit& at, Kind kind) {
@@ -216,6 +267,7 @@ class SnapshotBuilder {
     const int32_t node = add_node(at, kind, Facet::Fields, kNamedEntries);
     for (const auto& [name, slot] : fields) {
       const bool by_model = model_names_.contains(name);
+      if (!by_model && name == std::string_view("__annotations__")) add_annotations(node, *slot, py::str(name));
       // `inspect.signature` names these two, which lead to most of the process.
       if (!by_model && is_one_of(name, {"__globals__", "__annotations__"})) continue;
       follow(node, *slot, {node, py::str(name), true}, at.named && by_model);
@@ -224,6 +276,9 @@ class SnapshotBuilder {
 
   void add_token(const Visit& at) {
     out_.held_.push_back(borrowed(at.object));
+    for (const py::str& name : attributes_read_by(at.object)) {
+      if (!model_names_.contains(name)) missed_names_.add(name);
+    }
     if (!is_one_of(Py_TYPE(at.object)->tp_name, {"operator.itemgetter", "numpy.ufunc"})) return;
     // These use objects that they do not show: a key, or the function of `frompyfunc`.
     for (PyObject* hidden : PyObject_IS_GC(at.object) ? held_by(at.object) : std::vector<PyObject*>()) {
@@ -236,7 +291,7 @@ class SnapshotBuilder {
     const auto* function = reinterpret_cast<PyFunctionObject*>(at.object);
     const bool ran = code_.ran(function->func_code);
     const int32_t node = add_node(at, Kind::Function, ran ? Facet::Contents : Facet::Attributes);
-    follow(node, function->func_dict, {node, {}, false}, at.named || ran, Use::Attributes);
+    follow(node, function->func_dict, {node, {}, false}, at.named || ran, use_of_attributes(at.object));
     if (!ran) return;
     out_.held_.push_back(borrowed(function->func_code));
     known_code_.insert(function->func_code);
@@ -261,7 +316,7 @@ class SnapshotBuilder {
       if (calls_from_c && objection_to(item))
         object_to(at, node, "which calls a C function that respool cannot see into");
       follow(node, item, {node, has_positions ? py::int_(i) : py::object(), false}, at.named,
-             kind == Kind::Tensor ? Use::Attributes : Use::Container);
+             kind == Kind::Tensor ? use_of_attributes(at.object) : Use::Container);
     }
     return node;
   }
@@ -282,7 +337,12 @@ class SnapshotBuilder {
     const int32_t node = kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque
                              ? add_node(at, Kind::Builtin, Facet::Contents)
                              : add_contents(at, Kind::Builtin);
-    if (reaches_the_world(at.object)) object_to(at, node, "which reads or changes what respool cannot see");
+    const py::object& label = at.origin.label;
+    const bool is_from_library = label && at.origin.is_attribute && !has_name(model_names_, label.ptr()) &&
+                                 !has_name(model_globals_, label.ptr());
+    if (!is_from_library && objection_to(at.object)) {
+      object_to(at, node, "which may read or change what respool cannot see");
+    }
   }
 
   void add_namespace(const Visit& at, Kind kind) {
@@ -291,8 +351,9 @@ class SnapshotBuilder {
         kind == Kind::Class ? reinterpret_cast<PyTypeObject*>(at.object)->tp_dict : PyModule_GetDict(at.object);
     // Torch and the standard library rebind their own globals as they please.
     const std::string file(kind == Kind::Module ? text_of(PyDict_GetItemString(dict, "__file__")) : "");
-    const bool is_stable = kind == Kind::Class || (!file.empty() && !is_library(file));
-    add_entries({dict, {node, {}, false}, at.named, Use::Namespace, node}, is_stable ? kAllButCaches : kNamedEntries);
+    const Use use = use_of_attributes(at.object, Use::Namespace);
+    const bool is_stable = kind == Kind::Class || use == Use::Exposed || (!file.empty() && !is_library(file));
+    add_entries({dict, {node, {}, false}, at.named, use, node}, is_stable ? kAllButCaches : kNamedEntries);
   }
 
   // An lru_cache may grow, but what it held must still be there.
@@ -302,19 +363,21 @@ class SnapshotBuilder {
       out_.held_.push_back(borrowed(function));
       follow(-1, function, at.origin, at.named);
     }
-    const MemoContents memo = memo_of(at.object);
-    if (!memo.table) return;
-    const int32_t node = add_node({memo.table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
-    for (PyObject* link : memo.links) out_.held_.push_back(borrowed(link));
-    for (PyObject* result : memo.results) follow(node, result, {node, py::ellipsis(), false}, at.named);
+    PyObject* table = table_of_memo(at.object);
+    if (!table) return;
+    const int32_t node = add_node({table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
+    for (PyObject* entry : reading_.objects) follow(node, entry, {node, py::ellipsis(), false}, at.named);
   }
 
   void visit(const Visit& at) {
     PyObject* object = at.object;
     if (!out_.index_.emplace(object, out_.index_.size()).second) return;
     const Kind kind = kind_of(object);
+    note_numpy(at);
+    if (kind == Kind::ThreadLocal || kind == Kind::MemoLink) out_.held_.push_back(borrowed(object));
+    if (kind == Kind::ThreadLocal) out_.thread_locals_.push_back(object);
     const auto first_node = static_cast<int32_t>(out_.nodes_.size());
-    const bool is_instance = has_attributes(object, kind) && !is_hook_table(object, at.origin.label);
+    const bool is_instance = has_attributes(object, kind) && (!is_hook_table(object, at.origin.label) || has_name(model_names_, at.origin.label.ptr()));
     if (is_instance && kind != Kind::Tensor) {
       add_attributes(at, kind);
     } else if (has_slots(object)) {
@@ -359,12 +422,24 @@ class SnapshotBuilder {
   const CodeSet& code_;
   py::set names_;
   py::set model_names_;
+  py::set model_globals_;
+  py::set missed_names_;
+  py::object numpy_;
+  std::vector<py::object> alive_;  // all that it has queued
   std::deque<Visit> named_;
   std::deque<Visit> unnamed_;
   std::unordered_set<PyObject*> known_code_;  // of the functions that are guarded, or made by the code that ran
   Reading reading_;
 };
 
-Snapshot::Snapshot(const std::vector<Root>& roots, const CodeSet& code) { SnapshotBuilder(*this, code).build(roots); }
+Snapshot::Snapshot(const std::vector<Root>& roots, const CodeSet& code) {
+  const CollectorPause pause;
+  for (py::set more_names;; *this = Snapshot()) {
+    SnapshotBuilder builder(*this, code, more_names);
+    builder.build(roots);
+    if (builder.missed_names().empty()) return;
+    more_names |= builder.missed_names();
+  }
+}
 
 }  // namespace respool

@@ -66,7 +66,7 @@ bool set_hooks(const Hooks& hooks, std::exception_ptr& raised) {
 
 Tracer::Tracer(std::span<const Input> inputs)
     : scope_depth_(Profile::current() ? Profile::current()->depth() : 0),
-      recorder_(inputs, [this] { return locate_op(); }) {}
+      recorder_(inputs, [this] { return locate(); }) {}
 
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
@@ -79,13 +79,8 @@ Site Tracer::locate() const {
           PyFrame_GetLineNumber(frame)};
 }
 
-Site Tracer::locate_op() {
-  const Site site = locate();
-  const auto catches = [&](const auto& entry) {
-    return code_.members()[entry.second].info->catching.covers(PyFrame_GetLasti(entry.first));
-  };
-  if (site.file >= 0 && std::ranges::any_of(frames_, catches)) caught_lines_.emplace(site.file, site.line);
-  return site;
+bool Tracer::is_in_model(size_t frames_back) const {
+  return frames_.size() > frames_back && code_.members()[frames_[frames_.size() - 1 - frames_back].second].info->is_model;
 }
 
 // Torch's compiler and its higher-order operators, such as `cond` and flex attention, read the thread's dispatch keys
@@ -105,26 +100,68 @@ void Tracer::watch_for_dispatchers(int event, PyObject* argument) {
   Recorder::look_away(is_away);
 }
 
-void Tracer::on_call(PyFrameObject* frame) { frames_.emplace_back(frame, code_.add(frame)); }
+void Tracer::on_call(PyFrameObject* frame) {
+  frames_.emplace_back(frame, code_.add(frame));
+  if (code_.members()[frames_.back().second].info->matches_collections) code_.add_getter(abc_registry_getter());
+}
 
 void Tracer::on_builtin(PyObject* builtin) {
   if (std::optional<Refusal> refusal = objection_to(builtin)) {
-    refusal->site = locate();
-    recorder_.refuse(std::move(*refusal));
-  } else if (is_getter(builtin)) {
-    code_.add_getter(builtin);
+    on_unguardable(std::move(*refusal));
+  } else if (recorder_.shares_autocast_cache() && clears_autocast_cache(builtin)) {
+    on_unguardable({"it clears the cache of the caller's autocast", "", {}});
+  } else if (PyObject* getter = getter_for(builtin)) {
+    code_.add_getter(getter);
   }
 }
 
+void Tracer::on_unguardable(Refusal refusal) {
+  refusal.site = locate();
+  recorder_.refuse(std::move(refusal));
+}
+
 void Tracer::on_raw_access(std::string_view method, PyObject* tensor) {
-  if (recorder_.inside_op()) return;
   if (method == "tolist") return recorder_.note_read(tensor_of(tensor));
-  recorder_.refuse({"it reaches a tensor's memory through ." + std::string(method) + "()",
-                    "Move that code into a small module of its own: the modules around it then replay.", locate()});
+  on_unguardable({"it reaches a tensor's memory through ." + std::string(method) + "()",
+                  "Move that code into a small module of its own: the modules around it then replay.", {}});
 }
 
 void Tracer::on_attribute(PyObject* name) {
-  if (PyUnicode_CheckExact(name) && !recorder_.inside_op()) code_.add_computed_name(name);
+  if (PyUnicode_Check(name)) code_.add_computed_name(owned(PyUnicode_FromObject(name)).ptr());
+}
+
+void Tracer::on_dict_read(PyObject* owner) {
+  if (!frames_.empty() && !PyModule_Check(owner)) {
+    const auto& [frame, member] = frames_.back();
+    if (code_.members()[member].info->keyed_dict_reads.contains(PyFrame_GetLasti(frame))) return;
+  }
+  code_.add_dict_read(owner);
+}
+
+void Tracer::on_module_lookup(PyObject* name) {
+  if (PyUnicode_Check(name)) code_.add_module(owned(PyUnicode_FromObject(name)).ptr());
+}
+
+// A dict or a set that hashes a tensor keeps the tensor itself, and so do the tables of ids in Python's library.
+void Tracer::on_identity(PyObject* object, bool by_hash) {
+  const auto calls_hash_method = [&] {
+    const CodeSet::Member& caller = code_.members()[frames_[frames_.size() - 2].second];
+    const auto is_it = [](const CodeInfo::Use& use) { return text_of(use.name.ptr()) == "__hash__"; };
+    return std::ranges::any_of(caller.info->uses, is_it);
+  };
+  if (by_hash || is_in_model(0) || (is_in_model(1) && calls_hash_method())) identified_.insert(object);
+}
+
+void Tracer::on_cache_miss(PyObject* cached_function) {
+  if (cache_miss_) return;
+  const py::object name = py::getattr(cached_function, "__name__", py::str("a function"));
+  cache_miss_ = {"it fills the lru_cache of " + std::string(text_of(name.ptr())) + " in every call",
+                 "Key the cache by what stays the same, such as sizes, and do not clear it between calls.", locate()};
+}
+
+// The finalizers that a collection runs are not the model's.
+void Tracer::on_collection(bool starts) {
+  if (std::exchange(is_collecting_, starts) != starts) recorder_.set_paused(starts);
 }
 
 int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argument) {
@@ -153,7 +190,7 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
 
 int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   Tracer* tracer = tracing;
-  if (event == PyTrace_LINE && tracer && !tracer->recorder_.refusal() && !tracer->frames_.empty() &&
+  if (event == PyTrace_LINE && tracer && tracer->is_listening() && !tracer->frames_.empty() &&
       tracer->frames_.back().first == frame) {
     tracer->code_.add_line(tracer->frames_.back().second, PyFrame_GetLineNumber(frame));
   }
@@ -165,9 +202,8 @@ py::object Tracer::run(const std::function<py::object()>& call) {
   PyThreadState* thread = PyThreadState_Get();
   // Inside a debugger's or a profiler's own callback, Python reports nothing.
   if (thread->tracing) recorder_.refuse({"it is called from a debugger's prompt", "", {}, true});
-  const Hooks others{{thread->c_profilefunc, borrowed(thread->c_profileobj)},
+  Hooks others{{thread->c_profilefunc, borrowed(thread->c_profileobj)},
                      {thread->c_tracefunc, borrowed(thread->c_traceobj)}};
-  const bool collects = PyGC_Disable() != 0;  // a collection would run finalizers that are not the model's
   py::object result;
   std::exception_ptr raised;
   if (!set_hooks({{on_event, {}}, {on_line, {}}}, raised)) {
@@ -183,8 +219,10 @@ py::object Tracer::run(const std::function<py::object()>& call) {
   tracing = nullptr;
   frames_.clear();
   recorder_.stop();
+  // The call may have started a debugger or a profiler, as `breakpoint()` does.
+  if (thread->c_profilefunc != on_event) others.profiler = {thread->c_profilefunc, borrowed(thread->c_profileobj)};
+  if (thread->c_tracefunc != on_line) others.debugger = {thread->c_tracefunc, borrowed(thread->c_traceobj)};
   set_hooks(others, raised);
-  if (collects) PyGC_Enable();
   if (raised) std::rethrow_exception(raised);
   return result;
 }

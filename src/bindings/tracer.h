@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "bindings/code_set.h"
 #include "bindings/traps.h"
 #include "engine/recorder.h"
@@ -16,8 +18,11 @@ class Tracer final : Traps::Listener {
 
   Recorder& recorder() { return recorder_; }
   CodeSet& code() { return code_; }
-  // The lines whose ops ran where the model could have caught their errors.
-  const Lines& caught_lines() const { return caught_lines_; }
+  // The first lru_cache that the call has filled.
+  const std::optional<Refusal>& cache_miss() const { return cache_miss_; }
+
+  // True if the code may have made a number or a key from the address of an object that outlived the call.
+  bool has_identified(PyObject* object) const { return identified_.contains(object); }
 
  private:
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
@@ -25,16 +30,28 @@ class Tracer final : Traps::Listener {
   void watch_for_dispatchers(int event, PyObject* argument);
   void on_call(PyFrameObject* frame);
   void on_builtin(PyObject* builtin);
+
+  bool is_listening() const override { return !recorder_.inside_op() && !recorder_.refusal(); }
   void on_raw_access(std::string_view method, PyObject* tensor) override;
   void on_attribute(PyObject* name) override;
+  void on_dict_read(PyObject* owner) override;
+  void on_module_lookup(PyObject* name) override;
+  void on_identity(PyObject* object, bool by_hash) override;
+  void on_getter(PyObject* getter) override { code_.add_getter(getter); }
+  void on_cache_miss(PyObject* cached_function) override;
+  void on_unguardable(Refusal refusal) override;
+  void on_collection(bool starts) override;
+
+  bool is_in_model(size_t frames_back) const;
   Site locate() const;
-  Site locate_op();
 
   CodeSet code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
   size_t scope_depth_;                                     // of the thread's profile, when the call began
   std::optional<int> away_depth_;                          // of frames, while the recorder looks away
-  Lines caught_lines_;
+  bool is_collecting_ = false;
+  std::optional<Refusal> cache_miss_;
+  std::unordered_set<PyObject*> identified_;
   Recorder recorder_;
 };
 

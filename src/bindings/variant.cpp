@@ -6,10 +6,10 @@
 #include <map>
 
 #include "bindings/model_budget.h"
+#include "engine/dry_run.h"
 #include "engine/modes.h"
 #include "engine/notes.h"
 #include "engine/paged_storage.h"
-#include "engine/rehearsal.h"
 #include "engine/stopwatch.h"
 #include "engine/tensors.h"
 
@@ -42,11 +42,12 @@ void check_paged_weights(const Recording& recording, const Residency* residency)
 
 }  // namespace
 
-Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder& recorder, const Session& session)
+Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Tracer& tracer, const Session& session)
     : signature_(key.signature()),
       state_(std::move(state)),
-      template_(result, key.arguments(), state_, recorder),
-      op_count_(recorder.op_count()) {
+      template_(result, key.arguments(), state_, tracer.recorder()),
+      op_count_(tracer.recorder().op_count()) {
+  Recorder& recorder = tracer.recorder();
   if (const auto& objection = state_.objection()) throw Refusal(*objection);
   if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
   check_sources(recorder.recording());
@@ -64,6 +65,7 @@ Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder&
     throw Refusal{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
   }
   for (const py::object& value : signature_.values) state_.note_ids(value.ptr());
+  for (PyObject* object : key.arguments().objects) is_identified_.push_back(tracer.has_identified(object));
   relation_ = relation_to_state(key);
   if (!residency && state_.unwatched_count() >= kObjectsWorthHeadStart) head_start_ = HeadStart::of(program);
   for (BufferId buffer : program.changed_buffers()) {
@@ -93,28 +95,14 @@ void Variant::check_sources(const Recording& recording) const {
   }
 }
 
-// After a write that is not saved, Python cannot take the call, and so its handlers would not get the error.
-void Variant::check_caught_errors(const Lines& caught) const {
-  const Program& program = replayer_->program();
-  const Plan& plan = program.plan();
-  for (const Step& step : std::span(plan.steps).subspan(program.undoable_steps())) {
-    if (step.kernel) continue;
-    const Op& op = plan.tape.ops[step.op];
-    if (!op.traits.may_raise || !caught.contains({op.site.file, op.site.line})) continue;
-    // A kernel on a GPU has no way to raise.
-    const auto is_on_cpu = [&](const View& view) { return plan.tape.buffers[view.buffer].device.is_cpu(); };
-    if (!op.traits.syncs && (op.args.empty() || !std::ranges::all_of(op.args, is_on_cpu))) continue;
-    throw Refusal{"it writes in place and catches the errors of " + op.name.substr(0, op.name.find('.')),
-                  "Write after the try block.", op.site};
-  }
-}
-
 // An argument may be part of the state. The recording cannot tell by which way the code then reached it.
 std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
   std::vector<int64_t> relation;
   relation.reserve(relation_.size());
-  for (PyObject* object : key.arguments().objects) {
-    relation.push_back(state_.knows_id_of(object) ? reinterpret_cast<int64_t>(object) : state_.index_of(object));
+  const std::vector<PyObject*>& objects = key.arguments().objects;
+  for (size_t i = 0; i < objects.size(); ++i) {
+    const bool by_id = is_identified_[i] || state_.knows_id_of(objects[i]);
+    relation.push_back(by_id ? reinterpret_cast<int64_t>(objects[i]) : state_.index_of(objects[i]));
   }
   for (const Input& input : key.inputs()) {
     relation.push_back(
@@ -122,7 +110,7 @@ std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
   }
   for (PyObject* tensor : key.arguments().tensors) append_extras(tensor, state_.extras(), relation);
   for (const Device& device : replayer_->program().accelerators()) {
-    relation.push_back(current_device_index(device.native_type));
+    append_device_settings(device, relation);
     relation.push_back(Replayer::caller_is_capturing(device));
   }
   return relation;
@@ -232,18 +220,18 @@ bool Variant::same_result(PyObject* ours, PyObject* theirs) const {
 Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, const Session& session) {
   const Program& program = replayer_->program();
   const std::vector<py::object> returned = template_.hold_state();
-  std::optional<Rehearsal> rehearsal;
+  std::optional<DryRun> dry_run;
   Outcome outcome;
   try {
     const py::gil_scoped_release unlocked;
-    TORCH_CHECK(replayer_->make_room_to_rehearse(), "the budget has no room to verify it");
-    outcome = rehearsal.emplace(program, key.inputs(), [&](Frame& frame) { return program.run(frame); }).outcome();
+    TORCH_CHECK(replayer_->make_room_for_dry_run(), "the budget has no room to verify it");
+    outcome = dry_run.emplace(program, key.inputs()).outcome();
   } catch (const std::exception& error) {
     outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
   }
   if (outcome.kind == Outcome::Kind::Diverged) return {};
   if (!outcome.done()) {
-    rehearsal.reset();
+    dry_run.reset();
     return {call.run_python(), Refusal{"its plan failed: " + outcome.error, "", outcome.site}};
   }
 
@@ -254,8 +242,8 @@ Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, con
   if (!verdict.failure && !state_.holds()) verdict.failure = {"it changes " + state_.change().path, "", {}};
   if (verdict.failure) return verdict;
   try {
-    const py::object ours = template_.build(key.arguments(), rehearsal->frame(), program.outputs());
-    trusted_ = same_result(ours.ptr(), verdict.result.ptr()) && rehearsal->left_current_state();
+    const py::object ours = template_.build(key.arguments(), dry_run->results(), program.outputs());
+    trusted_ = same_result(ours.ptr(), verdict.result.ptr()) && dry_run->matches_real_state();
     if (!trusted_) {
       verdict.failure = {
           "a replay gave other bits than eager: an op is not deterministic, reads memory that no op wrote, or gave "

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
-#include "bindings/catching.h"
 #include "bindings/invocation.h"
 #include "bindings/output_template.h"
+#include "bindings/tracer.h"
 #include "engine/head_start.h"
 #include "engine/replayer.h"
 #include "plan/payoff.h"
@@ -15,13 +16,13 @@ namespace respool {
 // A plan for a region, with the guards under which it may stand in for the Python.
 class Variant {
  public:
-  // Plans and compiles what the recorder holds. `state` has held since before the recorded call. Throws Refusal.
-  Variant(const CallKey& key, Snapshot state, PyObject* result, Recorder& recorder, const Session& session);
+  // Plans and compiles what the tracer holds. `state` has held since before the recorded call. Throws Refusal.
+  Variant(const CallKey& key, Snapshot state, PyObject* result, Tracer& tracer, const Session& session);
 
   bool has_signature(const Signature& signature) const { return signature_ == signature; }
 
-  // Throws a refusal if an op of those lines can fail where the plan cannot be undone.
-  void check_caught_errors(const Lines& caught) const;
+  // True if the code has taken the id() or the hash() of an argument, so that the plan serves only that object.
+  bool needs_same_arguments() const { return std::ranges::count(is_identified_, true) > 0; }
 
   // For a call with its signature: whether the other guards hold.
   bool accepts(const CallKey& key);
@@ -43,7 +44,7 @@ class Variant {
     py::object result;  // Python's; null if the plan diverged, and Python has not run
     std::optional<Refusal> failure;
   };
-  // Rehearses the plan, lets Python take the call, and trusts the plan if the two agree bit for bit.
+  // Makes a dry run of the plan, lets Python take the call, and trusts the plan if the two agree bit for bit.
   Verdict verify(const Invocation& call, const CallKey& key, const Session& session);
 
   // Lets Python take the call, for the sake of its time.
@@ -70,6 +71,7 @@ class Variant {
   OutputTemplate template_;
   int64_t op_count_;
   std::unique_ptr<Replayer> replayer_;
+  std::vector<bool> is_identified_;  // by object of the arguments
   std::vector<int64_t> relation_;
   std::vector<PyObject*> written_state_;  // tensors
 

@@ -131,9 +131,7 @@ DeviceScope::DeviceScope(int device) {
   use_device(device);
 }
 
-DeviceScope::~DeviceScope() {
-  if (outer_) api().set_context(outer_);
-}
+DeviceScope::~DeviceScope() { api().set_context(outer_); }
 
 int architecture(int device) {
   int major = 0;
@@ -153,6 +151,10 @@ void Module::unload() const { api().unload_module(handle); }
 bool try_to_drain() {
   const std::unique_lock lock(captures, std::try_to_lock);
   return lock && api().synchronize_context() == 0;
+}
+
+std::unique_lock<std::shared_mutex> hold_off_captures() {
+  return in_own_capture ? std::unique_lock<std::shared_mutex>() : std::unique_lock(captures);
 }
 
 bool can_launch_early(int device) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <shared_mutex>
 #include <string>
 
@@ -17,7 +18,7 @@ using Function = struct CUfunc_st*;
 // Makes the device's primary context current on this thread, as the runtime does on a thread's first call.
 void use_device(int device);
 
-// As `use_device`, for a scope: the thread's current device is then the one that it was.
+// As `use_device`, for a scope: the thread then has the context that it had, or none.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -49,6 +50,10 @@ struct Module {
 
 // Waits for all work in the current context. False, at once, while a `Capture` is open, which that would break.
 bool try_to_drain();
+
+// Waits until no other thread has a `Capture` open, and keeps them from opening one. CUDA fails a synchronisation of
+// the whole device during a capture.
+std::unique_lock<std::shared_mutex> hold_off_captures();
 
 // Whether a kernel can be launched, also in a graph, while the one before it on its stream is ending.
 bool can_launch_early(int device);

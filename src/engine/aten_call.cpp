@@ -7,6 +7,7 @@
 
 #include "engine/compat.h"
 #include "engine/interrupt.h"
+#include "engine/private_generators.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -75,6 +76,7 @@ const AtenCall::Hole* AtenCall::hole_at(size_t position) const {
 torch::jit::Stack AtenCall::invoke(c10::function_ref<at::Tensor(int)> tensor) const {
   const auto leave = c10::make_scope_exit([outer = OpMode::current()] { outer.enter(); });
   mode.enter();
+  if (PrivateGenerators::current()) c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, true);
   c10::SmallVector<at::Tensor, 8> tensors;
   for (size_t arg = 0; arg < requires_grad.size(); ++arg) {
     tensors.push_back(tensor(static_cast<int>(arg)));

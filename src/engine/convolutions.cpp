@@ -12,6 +12,7 @@
 #include "engine/samples.h"
 #include "engine/tensors.h"
 #include "engine/trial.h"
+#include "stream/forks.h"
 
 namespace respool {
 namespace {
@@ -153,18 +154,20 @@ bool has_passed_trial(const Op& op, Device device) {
     std::vector<int64_t> settings;  // which cuDNN's choice of a kernel may depend on
     bool is_same;
   };
-  static std::mutex mutex;
+  static stream::ForkSafeMutex mutex;
   static auto* const verdicts = new std::vector<Verdict>;  // outlives torch's own statics
-  const std::lock_guard lock(mutex);
   Verdict asked{shape_form({&op, nullptr, device}, false), device, {}, false};
   append_kernel_settings(asked.settings);
+  std::unique_lock lock(mutex);
   for (const Verdict& known : *verdicts) {
     if (known.device == device && known.settings == asked.settings && known.form.args == asked.form.args &&
         known.form.call->same_as(*op.call)) {
       return known.is_same;
     }
   }
+  lock.unlock();  // a kernel may need Python's lock
   asked.is_same = is_same_channels_last(asked.form, device);
+  lock.lock();
   if (verdicts->size() == kMostConvolutions) verdicts->clear();
   return verdicts->emplace_back(std::move(asked)).is_same;
 }

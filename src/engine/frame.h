@@ -2,17 +2,33 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <span>
 
 #include "engine/recording.h"
 
 namespace respool {
 
+class PrivateGenerators;
+
 // The memory of one run of a tape. A buffer is bound, or allocated, when it is first asked for.
 class Frame {
  public:
-  Frame(const Tape& tape, std::span<const Source> sources, std::span<const Input> inputs)
-      : tape_(&tape), sources_(sources), inputs_(inputs), bound_(tape.buffers.size()) {}
+  // With `generators` the frame is private: the buffers that its run writes are copies too.
+  Frame(const Tape& tape, std::span<const Source> sources, std::span<const Input> inputs,
+        PrivateGenerators* generators = nullptr)
+      : tape_(&tape), sources_(sources), inputs_(inputs), generators_(generators), bound_(tape.buffers.size()) {}
+
+  bool is_private() const { return generators_ != nullptr; }
+  PrivateGenerators* generators() const { return generators_; }
+
+  // A frame on the same inputs and state, with nothing bound. This one must outlive it.
+  Frame blank() const { return {*tape_, sources_, inputs_, generators_}; }
+
+  void set_inputs(std::vector<Input> inputs) {
+    own_inputs_ = std::make_unique<std::vector<Input>>(std::move(inputs));
+    inputs_ = *own_inputs_;
+  }
 
   // From now on new memory is filled with NaNs, so that a read of what nothing wrote shows.
   void poison() { poison_ = true; }
@@ -48,6 +64,8 @@ class Frame {
   const Tape* tape_;
   std::span<const Source> sources_;
   std::span<const Input> inputs_;
+  std::unique_ptr<std::vector<Input>> own_inputs_;
+  PrivateGenerators* generators_;
   std::span<char* const> addresses_;
   std::vector<Binding> bound_;
   bool poison_ = false;

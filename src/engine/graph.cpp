@@ -8,6 +8,7 @@
 #include <list>
 #include <map>
 
+#include "engine/allocator_capture.h"
 #include "engine/paged_storage.h"
 #include "engine/profile.h"
 #include "engine/tensors.h"
@@ -15,9 +16,6 @@
 
 namespace respool {
 namespace {
-
-// Libraries choose kernels by an address's alignment, up to this many bytes. A copy of an input keeps its own.
-constexpr int64_t kAlignmentThatMatters = 256;
 
 // True unless it is known not to. Where cuDNN is on, it takes all convolutions but those of billions of elements.
 bool may_use_cublas(const Step& step, const Tape& tape) {
@@ -37,7 +35,7 @@ bool may_use_cublas(const Step& step, const Tape& tape) {
 
 }  // namespace
 
-Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule, std::span<const Input> inputs,
+Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule, const Frame& memory,
              const std::vector<bool>& in_place, MemoryPools& pools)
     : program_(program),
       device_(program.accelerators()[0]),
@@ -55,12 +53,13 @@ Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule,
   }
   with_pool(*pool_, [&] {
     const c10::StreamGuard guard(lanes_.stream(0));
-    Frame frame = program.frame(inputs);
+    Frame frame = memory.blank();
+    const std::span<const Input> inputs = frame.inputs();
     for (BufferId b = 0; b < std::ssize(inputs); ++b) {
       if (used[b] && in_place[b]) in_place_.emplace_back(b, inputs[b].address());
       if (!used[b] || in_place[b]) continue;
-      const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(inputs[b].address()) % kAlignmentThatMatters);
-      frame.bind(b, allocate(device_, skew + buffers[b].bytes), skew);
+      const auto [storage, offset] = allocate_like(device_, inputs[b].address(), buffers[b].bytes);
+      frame.bind(b, storage, offset);
       note_address(b, frame);
       copied_in_.push_back(b);
       if (std::count(program.changed_buffers().begin(), program.changed_buffers().end(), b)) copied_out_.push_back(b);
@@ -103,17 +102,20 @@ void Graph::capture(const Plan& plan, const Schedule& schedule, Frame& frame) {
     }
     size_t end = step;
     while (end < plan.steps.size() && !plan.steps[end].on_host) ++end;
-    segments_.push_back({step, capture_steps(schedule, step, end, frame), {&schedule[step], &schedule[end - 1] + 1}});
+    Segment segment{step, std::nullopt, {&schedule[step], &schedule[end - 1] + 1}};
+    segment.graph = capture_steps(schedule, step, end, frame, end < plan.steps.size() ? &segment.backup : nullptr);
+    segments_.push_back(std::move(segment));
     step = end;
   }
 }
 
-cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame) {
+cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame, StateBackup* backup) {
   std::map<size_t, cuda::Event> awaited;  // by step
   for (size_t step = begin; step < end; ++step) {
     for (int other : schedule[step].waits) awaited[other];
   }
   cuda::Event edge;
+  const AllocatorCapture known_to_allocator(device_);
   cuda::Capture capture(lanes_.native(0));
   edge.record(lanes_.native(0));
   std::array<bool, kLanes> forked = {true};
@@ -125,7 +127,7 @@ cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t 
     for (BufferId buffer : slot.releases) frame.release(buffer);
     try {
       const c10::StreamGuard guard(lanes_.stream(slot.lane));
-      TORCH_CHECK(program_.run_step(step, frame), "it gives another layout while it is captured");
+      TORCH_CHECK(program_.run_step(step, frame, backup), "it gives another layout while it is captured");
     } catch (const std::exception& error) {
       throw Uncapturable{step, summary_of(error)};
     }
@@ -156,33 +158,44 @@ Outcome Graph::run(Frame& frame) const {
     } catch (const cuda::Error&) {  // the device has failed, which the next op reports
     }
   });
-  return program_.guard(frame, [&](size_t& step) {
-    std::list<Lease> leases;
-    for (const auto& [b, home] : resident_) {
-      std::shared_ptr<PagedWeight> weight = paged_weight(program_.sources()[b]);
-      TORCH_CHECK(weight && leases.emplace_back(std::move(weight)).address() == home, "a weight has moved");
-    }
-    for (BufferId b : copied_in_)
-      cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);
-    frame.place(addresses_);
-    for (const Segment& segment : segments_) {
-      step = segment.step;
-      if (segment.graph) {
-        const Profile::Mark mark(program_.plan(), step, segment.slots);
-        segment.graph->launch(stream);
-      } else if (!program_.run_step(step, frame)) {
-        return false;
-      }
-    }
-    step = program_.plan().steps.size();
-    collect(frame, stream);
-    return true;
-  });
+  StateBackup backup;
+  return program_.run_with_rollback(frame, backup, [&](Progress& at) { return run_segments(frame, backup, at); });
 }
 
-void Graph::collect(Frame& frame, cuda::Stream stream) const {
+bool Graph::run_segments(Frame& frame, StateBackup& backup, Progress& progress) const {
+  std::list<Lease> leases;
+  for (const auto& [b, home] : resident_) {
+    std::shared_ptr<PagedWeight> weight = paged_weight(program_.sources()[b]);
+    TORCH_CHECK(weight && leases.emplace_back(std::move(weight)).address() == home, "a weight has moved");
+  }
+  // The last graph saves nothing, so memory must not run out after it has written.
+  const bool writes = !program_.changed_buffers().empty();
+  Frame results = frame.blank();
+  if (writes) std::ranges::for_each(copied_out_, [&](BufferId b) { results.storage(b); });
+
+  cuda::Stream stream = current_stream(device_);
+  for (BufferId b : copied_in_) cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);
+  frame.place(addresses_);
+  for (const Segment& segment : segments_) {
+    progress.step = segment.step;
+    progress.poll_signals();
+    if (segment.graph) {
+      const Profile::Mark mark(program_.plan(), segment.step, segment.slots);
+      segment.graph->launch(stream);
+      backup.append(segment.backup);
+    } else if (!program_.run_step(segment.step, frame, &backup)) {
+      return false;
+    }
+  }
+  progress.step = program_.plan().steps.size();
+  progress.is_final = writes;
   frame.place({});
-  for (BufferId b : copied_out_) cuda::copy(frame.address(b), addresses_[b], frame.tape().buffers[b].bytes, stream);
+  for (BufferId b : copied_out_) {
+    const Buffer& buffer = frame.tape().buffers[b];
+    cuda::copy(results.address(b), addresses_[b], buffer.bytes, stream);
+    if (buffer.escapes) frame.bind(b, results.storage(b));
+  }
+  return true;
 }
 
 }  // namespace respool

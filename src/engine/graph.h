@@ -14,10 +14,10 @@ struct Uncapturable {
 // A program as CUDA graphs, with its host steps between them. The caller holds the mutex of the device's lanes.
 class Graph {
  public:
-  // Runs nothing. An input is read at its present address if `in_place` says so, and is copied in and out otherwise.
-  // `plan` is the program's, with any further steps marked for the host, such as those whose weights are streamed.
-  // Throws Uncapturable.
-  Graph(const Program& program, const Plan& plan, const Schedule& schedule, std::span<const Input> inputs,
+  // Runs nothing. It serves frames on the state of `memory`. An input is read at its present address if `in_place`
+  // says so, and is copied in and out otherwise. `plan` is the program's, with any further steps marked for the host,
+  // such as those whose weights are streamed. Throws Uncapturable.
+  Graph(const Program& program, const Plan& plan, const Schedule& schedule, const Frame& memory,
         const std::vector<bool>& in_place, MemoryPools& pools);
 
   // True if the inputs that are read in place, and the weights under a budget, are where they were.
@@ -33,13 +33,14 @@ class Graph {
     size_t step;                       // its first
     std::optional<cuda::Graph> graph;  // without one, the segment is a host step
     Schedule slots;                    // of the graph's steps
+    StateBackup backup;                // that the graph fills, if a host step follows and could fail
   };
 
   void capture(const Plan& plan, const Schedule& schedule, Frame& frame);
-  cuda::Graph capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame);
+  cuda::Graph capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame, StateBackup* backup);
   void bind_resident_weights(const Plan& plan, Frame& frame);
   void note_address(BufferId buffer, Frame& frame);
-  void collect(Frame& frame, cuda::Stream stream) const;
+  bool run_segments(Frame& frame, StateBackup& backup, Progress& progress) const;
 
   const Program& program_;
   Device device_;

@@ -26,7 +26,7 @@ bool is_harmless(const Step& step, const Tape& tape) {
 
 std::optional<HeadStart> HeadStart::of(const Program& program) {
   const Tape& tape = program.plan().tape;
-  if (!program.changed_buffers().empty() ||
+  if (!program.changed_buffers().empty() || program.has_cached_casts() ||
       !std::ranges::all_of(program.plan().steps, [&](const Step& step) { return is_harmless(step, tape); })) {
     return std::nullopt;
   }

@@ -11,7 +11,9 @@
 
 #include <cfenv>
 
+#include "cuda/library.h"
 #include "engine/autocast.h"
+#include "engine/cached_casts.h"
 #include "engine/compat.h"
 #include "kernels/registry.h"
 
@@ -37,6 +39,33 @@ int64_t float_control() {
   return std::fegetround() * 2 + (denormal * 2 == 0);
 #endif
 }
+
+// Autocast's type for every kind of device, in one word.
+int64_t autocast_types() {
+  uint64_t hash = 0;
+  for (int device = 0; device < c10::COMPILE_TIME_MAX_DEVICE_TYPES; ++device) {
+    hash = hash * 67 + static_cast<uint64_t>(at::autocast::get_autocast_dtype(static_cast<c10::DeviceType>(device)));
+  }
+  return static_cast<int64_t>(hash);
+}
+
+// The functions of torch's CUDA library that tell cuBLAS's settings. The engine does not link that library.
+struct BlasSettings {
+  size_t (*workspace_bytes)();
+  size_t (*lt_workspace_bytes)();
+  void* (*tuning_context)();
+  bool (*is_tunable)(const void* context);
+  bool (*is_tuning)(const void* context);
+
+  BlasSettings() {
+    const cuda::Library library("libtorch_cuda.so", "libtorch_cuda.so");
+    library.bind(workspace_bytes, "_ZN2at4cuda22getChosenWorkspaceSizeEv");
+    library.bind(lt_workspace_bytes, "_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv");
+    library.bind(tuning_context, "_ZN2at4cuda7tunable16getTuningContextEv");
+    library.bind(is_tunable, "_ZNK2at4cuda7tunable13TuningContext18IsTunableOpEnabledEv");
+    library.bind(is_tuning, "_ZNK2at4cuda7tunable13TuningContext15IsTuningEnabledEv");
+  }
+};
 
 }  // namespace
 
@@ -66,7 +95,7 @@ void append_modes(std::vector<int64_t>& key) {
          c.userEnabledFlashSDP(), c.userEnabledFA3SDP(), c.userEnabledMemEfficientSDP(), c.userEnabledMathSDP(),
          c.userEnabledCuDNNSDP(), c.userEnabledOverrideableSDP(), c.allowFP16BF16ReductionMathSDP());
   for (const at::SDPBackend backend : c.sDPPriorityOrder()) append(key, backend);
-  for (const c10::DeviceType device : kAutocastDevices) append(key, at::autocast::get_autocast_dtype(device));
+  append(key, at::autocast::is_autocast_cache_enabled(), autocast_cache_outlives_call(), autocast_types());
   Registry::global().append_key(thread_policy(), key);
 }
 
@@ -78,12 +107,21 @@ const char* blocking_mode() {
   if (keys.included_.has(DispatchKey::Tracer)) return "torch.jit.trace is running";
   constexpr c10::DispatchKeySet transforms({DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::Functionalize,
                                             DispatchKey::VmapMode, DispatchKey::Fake, DispatchKey::PreDispatch});
+  constexpr c10::DispatchKeySet known_autocast(
+      {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU, DispatchKey::AutocastMPS});
+  if (!(keys.excluded_ | known_autocast).has_all(c10::autocast_dispatch_keyset)) {
+    return "autocast is on for a kind of device that respool does not know";
+  }
   if (keys.included_.has_any(transforms)) return "a torch transform such as vmap or export is active";
   return keys.excluded_.has(compat::kRecorderKey) ? "it is called from inside an operator" : nullptr;
 }
 
-int current_device_index(int8_t device_type) {
-  return c10::impl::VirtualGuardImpl(static_cast<c10::DeviceType>(device_type)).getDevice().index();
+void append_device_settings(Device device, std::vector<int64_t>& key) {
+  key.push_back(c10::impl::VirtualGuardImpl(static_cast<c10::DeviceType>(device.native_type)).getDevice().index());
+  if (!device.is_cuda()) return;
+  static const BlasSettings blas;
+  const void* tuning = blas.tuning_context();
+  append(key, blas.workspace_bytes(), blas.lt_workspace_bytes(), blas.is_tunable(tuning), blas.is_tuning(tuning));
 }
 
 }  // namespace respool

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "tape/tape.h"
+
 // The ambient state of torch that a call runs under.
 namespace respool {
 
@@ -16,7 +18,8 @@ void append_modes(std::vector<int64_t>& key);
 // Why nothing may be recorded or replayed on this thread right now, or null.
 const char* blocking_mode();
 
-// The index of the current device of an accelerator that is in use. A bare "cuda" means this device.
-int current_device_index(int8_t device_type);
+// Appends the settings that count only for a plan on this accelerator: the current device, which a bare "cuda" means,
+// and the sizes of cuBLAS's workspaces and TunableOp, by which a matmul's kernel is chosen.
+void append_device_settings(Device device, std::vector<int64_t>& key);
 
 }  // namespace respool

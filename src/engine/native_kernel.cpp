@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "engine/dry_run.h"
 #include "engine/recorder.h"
-#include "engine/rehearsal.h"
 #include "engine/replayer.h"
 #include "engine/tensors.h"
 
@@ -83,12 +83,12 @@ at::Tensor NativeKernel::plan(std::span<const Input> inputs, Definition definiti
   try {
     const Program& program = program_.emplace(std::move(recording_), PlanOptions{});
     TORCH_CHECK(program.fusion_problem().empty(), program.fusion_problem());
-    Rehearsal rehearsal(program, inputs, [&](Frame& frame) { return program.run(frame); });
-    TORCH_CHECK(rehearsal.outcome().done(), "its plan failed: ", rehearsal.outcome().error);
+    DryRun dry_run(program, inputs);
+    TORCH_CHECK(dry_run.outcome().done(), "its plan failed: ", dry_run.outcome().error);
     defining = true;
     expected = definition();
     defining = false;
-    TORCH_CHECK(same_bits(rehearsal.frame().tensor(program.outputs()[0]), expected) && rehearsal.left_current_state(),
+    TORCH_CHECK(same_bits(dry_run.results().tensor(program.outputs()[0]), expected) && dry_run.matches_real_state(),
                 "its plan gave other bits than its definition");
     stage_ = Stage::Ready;
   } catch (const std::exception& error) {

@@ -42,18 +42,25 @@ const c10::IValue* argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10
   return position ? &arguments[*position] : nullptr;
 }
 
-bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
-  using c10::DispatchKey;
-  // An autocast kernel casts the arguments and calls the op again, with autocast off.
+bool has_device_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
+  return keys.has(c10::DispatchKey::Dense) && handle.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(
+                                                  c10::DispatchKey::Dense, keys.highestBackendKey()));
+}
+
+bool has_autocast_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
   const c10::DispatchKeySet autocast = keys & c10::autocast_dispatch_keyset;
-  for (const DispatchKey key : autocast) {
+  for (const c10::DispatchKey key : autocast) {
     if (handle.hasKernelForDispatchKey(key)) return true;
   }
-  if (!handle.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) return false;
+  return false;
+}
+
+bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
+  if (has_autocast_kernel(handle, keys)) return true;
+  if (!handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) return false;
   // On the CPU this one runs a kernel of its own.
-  if (base_name(handle) == "max_pool1d" && keys.has(DispatchKey::CPU)) return false;
-  return !keys.has(DispatchKey::Dense) || !handle.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(
-                                              DispatchKey::Dense, keys.highestBackendKey()));
+  if (base_name(handle) == "max_pool1d" && keys.has(c10::DispatchKey::CPU)) return false;
+  return !has_device_kernel(handle, keys);
 }
 
 bool reads_values_unseen(const c10::OperatorHandle& handle) {

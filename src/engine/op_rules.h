@@ -15,6 +15,12 @@ std::string_view base_name(const c10::OperatorHandle& handle);
 const c10::IValue* argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments,
                             std::string_view name);
 
+// True if the op has a kernel of its own for the device of these keys.
+bool has_device_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
+
+// True if autocast would cast its arguments, and then call it again with autocast off.
+bool has_autocast_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
+
 // True if the op only calls other ops, which are then recorded in its place.
 bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
 

@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <list>
 
+#include "engine/cached_casts.h"
 #include "engine/convolutions.h"
 #include "engine/lowering.h"
 #include "engine/op_text.h"
 #include "engine/paged_storage.h"
+#include "engine/private_generators.h"
 #include "engine/profile.h"
 #include "engine/tensors.h"
 #include "tape/add_once.h"
@@ -21,7 +23,7 @@ std::string summary_of(const std::exception& error) {
 }
 
 Program::Program(Recording recording, PlanOptions options, std::string not_to_fuse)
-    : recording_(std::move(recording)), options_(std::move(options)), fusion_problem_(std::move(not_to_fuse)) {
+    : recording_(with_casts_as_inputs(std::move(recording))), options_(std::move(options)), fusion_problem_(std::move(not_to_fuse)) {
   const ReplayScope scope;
   // Checking a convolution's other spelling takes several times its memory, which a budget does not allow for.
   const bool has_budget = std::ranges::any_of(recording_.sources, [](const Source& s) { return !!paged_weight(s); });
@@ -80,20 +82,19 @@ void Program::run_prologue() {
 
 void Program::find_effects() {
   const Tape& tape = plan_.tape;
+  std::vector<bool> is_changed(tape.buffers.size());
   for (const Step& step : plan_.steps) {
     for (BufferId b : step.writes(tape)) {
-      if (tape.buffers[b].is_external()) add_once(changed_, b);
+      if (tape.buffers[b].is_external() && !is_changed[b]) changed_.push_back(b);
+      is_changed[b] = true;
     }
-    if (!step.kernel && tape.ops[step.op].traits.host_read) changed_early_ = changed_;
   }
-  const auto is_saved = [&](BufferId b) {
-    return !tape.buffers[b].is_external() || std::count(changed_early_.begin(), changed_early_.end(), b) > 0;
+  written_ = find_written_parts(plan_);
+  // These fail before they write, if at all.
+  const auto is_atomic = [&](const Step& step) {
+    return step.kernel || (tape.ops[step.op].traits.pointwise && !tape.ops[step.op].traits.may_raise);
   };
-  for (const Step& step : plan_.steps) {
-    const std::vector<BufferId> writes = step.writes(tape);
-    if (!std::all_of(writes.begin(), writes.end(), is_saved)) break;
-    ++undoable_steps_;
-  }
+  saving_steps_ = plan_.steps.size() - (!plan_.steps.empty() && is_atomic(plan_.steps.back()));
   for (const Buffer& buffer : tape.buffers) {
     if (!buffer.device.is_cpu()) add_once(accelerators_, buffer.device);
   }
@@ -116,7 +117,7 @@ bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
   std::vector<std::pair<const char*, int64_t>> ranges;
   for (size_t b = 0; b < plan_.tape.buffers.size(); ++b) {
     const Buffer& buffer = plan_.tape.buffers[b];
-    if (!buffer.is_external() || buffer.bytes == 0) continue;
+    if ((b >= inputs.size() && buffer.kind != Buffer::Kind::State) || buffer.bytes == 0) continue;
     ranges.emplace_back(b < inputs.size() ? inputs[b].address() : recording_.sources[b].address, buffer.bytes);
   }
   std::sort(ranges.begin(), ranges.end());
@@ -124,8 +125,8 @@ bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
   return std::adjacent_find(ranges.begin(), ranges.end(), overlap) != ranges.end();
 }
 
-bool Program::run_step(size_t step, Frame& frame) const {
-  if (paged_[step].empty()) return launch_step(step, frame);
+bool Program::run_step(size_t step, Frame& frame, StateBackup* backup) const {
+  if (paged_[step].empty()) return launch_step(step, frame, backup);
   std::list<Lease> leases;
   std::vector<BufferId> bound;
   const auto unbind = c10::make_scope_exit([&] {
@@ -138,44 +139,68 @@ bool Program::run_step(size_t step, Frame& frame) const {
     frame.bind(b, borrow(buffer.device, leases.emplace_back(std::move(weight)).address(), buffer.bytes));
     bound.push_back(b);
   }
-  return launch_step(step, frame);
+  return launch_step(step, frame, backup);
 }
 
-bool Program::launch_step(size_t step, Frame& frame) const {
+bool Program::launch_step(size_t step, Frame& frame, StateBackup* backup) const {
   const Profile::Mark mark(plan_, step, frame);
-  if (kernel_of_[step] < 0) return run_op(plan_.tape.ops[plan_.steps[step].op], frame);
-  kernels_[kernel_of_[step]].run(frame);
-  return true;
+  if (backup) backup->save(written_[step], frame);
+  if (kernel_of_[step] >= 0) {
+    kernels_[kernel_of_[step]].run(frame);
+    return true;
+  }
+  const Op& op = plan_.tape.ops[plan_.steps[step].op];
+  const auto run = [&] { return run_op(op, frame); };
+  if (!op.traits.random || !backup) return run();
+  return frame.is_private() ? frame.generators()->draw(run) : backup->draw(recording_.generators, run);
+}
+
+Outcome Program::add_cached_casts(Frame& frame) const {
+  const size_t count = frame.inputs().size();
+  if (recording_.casts.empty() || std::cmp_less(recording_.casts[0].result.buffer, count)) return {};
+  std::vector<Input> inputs(frame.inputs().begin(), frame.inputs().end());
+  try {
+    if (!append_cached_casts(recording_, inputs)) return {Outcome::Kind::Diverged, {}, ""};
+  } catch (const std::exception& error) {
+    return {Outcome::Kind::Failed, {}, summary_of(error)};
+  }
+  frame.set_inputs(std::move(inputs));
+  return {};
 }
 
 Outcome Program::run(Frame& frame) const {
-  return guard(frame, [&](size_t& step) {
-    for (; step < plan_.steps.size(); ++step) {
+  StateBackup backup;
+  return run(frame, backup);
+}
+
+Outcome Program::run(Frame& frame, StateBackup& backup) const {
+  return run_with_rollback(frame, backup, [&](Progress& progress) {
+    for (size_t& step = progress.step; step < plan_.steps.size(); ++step) {
       for (BufferId buffer : plan_.serial[step].releases) frame.release(buffer);
-      if (!run_step(step, frame)) return false;
+      progress.poll_signals();
+      if (!run_step(step, frame, step < saving_steps_ || frame.is_private() ? &backup : nullptr)) return false;
     }
     return true;
   });
 }
 
-Outcome Program::guard(Frame& frame, c10::function_ref<bool(size_t&)> body) const {
+Outcome Program::run_with_rollback(Frame& frame, StateBackup& backup, c10::function_ref<bool(Progress&)> body) const {
   const ReplayScope scope;
   const Profile::Mark mark{Profile::Mark::Run()};
-  std::optional<Checkpoint> saved;
-  size_t step = 0;
+  Progress progress;
   Outcome outcome{Outcome::Kind::Diverged, {}, ""};
   try {
     for (BufferId buffer : changed_) frame.prepare_write(buffer);
-    saved.emplace(frame, changed_early_, recording_.generators);
-    if (body(step)) return {};
-    TORCH_CHECK(step < undoable_steps_, "respool: ", plan_.tape.ops[plan_.steps[step].op].name,
-                " gave a result of another shape than when it was recorded");
+    if (body(progress)) return {};
   } catch (const std::exception& error) {
-    if (saved && step >= undoable_steps_ && undoable_steps_ < plan_.steps.size()) throw;
+    if (progress.is_final) throw;
     outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
+  } catch (const Interrupt&) {
+    backup.restore(frame);
+    throw;
   }
-  if (saved) saved->restore();
-  if (step < plan_.steps.size()) outcome.site = plan_.tape.ops[plan_.steps[step].op].site;
+  backup.restore(frame);
+  if (progress.step < plan_.steps.size()) outcome.site = plan_.tape.ops[plan_.steps[progress.step].op].site;
   return outcome;
 }
 

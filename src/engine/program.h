@@ -3,8 +3,9 @@
 #include <c10/util/FunctionRef.h>
 
 #include "engine/autocast.h"
-#include "engine/checkpoint.h"
+#include "engine/interrupt.h"
 #include "engine/launch.h"
+#include "engine/state_backup.h"
 #include "plan/listing.h"
 #include "plan/plan.h"
 
@@ -17,7 +18,7 @@ class ReplayScope {
   };
   Silence silence_;
   c10::WarningUtils::WarningHandlerGuard warnings_{&silence_};
-  NoAutocastCache no_autocast_cache_;
+  AutocastCache no_autocast_cache_{false};
 };
 
 // How a run ended. Unless it is Done, it has left no trace, and Python can take the call.
@@ -30,6 +31,13 @@ struct Outcome {
   bool done() const { return kind == Kind::Done; }
 };
 
+// How far a run has come.
+struct Progress {
+  size_t step = 0;
+  bool is_final = false;  // it has written what it did not save
+  SignalPoll poll_signals;
+};
+
 // A recording, planned and compiled. It does not change, so any number of threads may run it.
 class Program {
  public:
@@ -38,15 +46,20 @@ class Program {
 
   Frame frame(std::span<const Input> inputs) const { return {plan_.tape, recording_.sources, inputs}; }
 
+  // Gives a frame the inputs that come from autocast's cache, which it needs before a run.
+  Outcome add_cached_casts(Frame& frame) const;
+
   // Runs the steps one by one on the current stream.
   Outcome run(Frame& frame) const;
+  Outcome run(Frame& frame, StateBackup& backup) const;
 
-  // Runs `body`, which keeps its argument at the step that it is on and returns false if that step diverged.
-  // A divergence or an error is undone. An error that comes after a write that was not saved is thrown on.
-  Outcome guard(Frame& frame, c10::function_ref<bool(size_t&)> body) const;
+  // Runs `body`, which returns false if the step that it is on diverged. A divergence, an error or an interrupt is
+  // undone, so that the model's own handlers can get the error when Python takes the call.
+  Outcome run_with_rollback(Frame& frame, StateBackup& backup, c10::function_ref<bool(Progress&)> body) const;
 
-  // It brings the step's paged weights to the device, except for those that the frame has bound.
-  bool run_step(size_t step, Frame& frame) const;
+  // Saves what the step changes, if there is a backup, and runs it. It brings the step's paged weights to the device,
+  // except for those that the frame has bound.
+  bool run_step(size_t step, Frame& frame, StateBackup* backup) const;
 
   // The weights under a budget that a step reads.
   const std::vector<BufferId>& paged_weights(size_t step) const { return paged_[step]; }
@@ -57,9 +70,6 @@ class Program {
   // True if two of its storages share memory, as those from NumPy or DLPack can, and it writes to any.
   bool has_hidden_aliases(std::span<const Input> inputs) const;
 
-  // Saves all the state that a run changes.
-  Checkpoint checkpoint(Frame& frame) const { return {frame, changed_, recording_.generators}; }
-
   // Its tape, what each pass makes of that, and its kernels. It plans again.
   std::vector<ListedFile> list(const std::function<std::string(Site)>& where) const;
 
@@ -67,8 +77,8 @@ class Program {
   const std::vector<View>& outputs() const { return recording_.outputs; }
   const std::vector<Source>& sources() const { return recording_.sources; }
   const std::vector<BufferId>& changed_buffers() const { return changed_; }
-  // The leading steps whose errors are undone, so that Python can take the call.
-  size_t undoable_steps() const { return undoable_steps_; }
+  const std::vector<at::Generator>& generators() const { return recording_.generators; }
+  bool has_cached_casts() const { return !recording_.casts.empty(); }
   // The devices other than the CPU that it uses.
   const std::vector<Device>& accelerators() const { return accelerators_; }
   // Why it has no fused kernels although it should, or nothing.
@@ -79,7 +89,7 @@ class Program {
   void run_prologue();
   void find_effects();
   void find_paged_weights();
-  bool launch_step(size_t step, Frame& frame) const;
+  bool launch_step(size_t step, Frame& frame, StateBackup* backup) const;
 
   Recording recording_;  // its tape is kept only for `list`
   PlanOptions options_;
@@ -88,9 +98,9 @@ class Program {
   std::vector<int> kernel_of_;                // by step
   std::vector<std::vector<BufferId>> paged_;  // by step
   std::vector<Device> accelerators_;
-  std::vector<BufferId> changed_;        // inputs and state that it writes
-  std::vector<BufferId> changed_early_;  // those that it writes before its last host read
-  size_t undoable_steps_ = 0;            // the leading steps that write no others
+  std::vector<BufferId> changed_;                  // inputs and state that it writes
+  std::vector<std::vector<WrittenPart>> written_;  // by step
+  size_t saving_steps_ = 0;                        // the leading steps, in or after which a run can fail
   std::string fusion_problem_;
 };
 

@@ -7,9 +7,11 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include "engine/cached_casts.h"
 #include "engine/compat.h"
 #include "engine/modes.h"
 #include "engine/op_rules.h"
+#include "engine/private_generators.h"
 #include "engine/tape_writer.h"
 #include "tape/names.h"
 
@@ -44,21 +46,33 @@ class Recorder::Impl {
 
   void intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
     const auto run = [&] { handle.redispatchBoxed(keys & kBelowRecorder, &stack); };
-    const auto casts_are_seen = no_autocast_cache_without_grad();
     if (reads_values_unseen(handle)) {
       attempt([&] { throw Unrecordable{std::string(base_name(handle)) + " reads a tensor's values on the host", ""}; });
     }
     // A named kernel is recorded as the ops that it calls.
     if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"})) return run();
-    if (decomposes(handle, keys)) {
-      if (std::exchange(in_composite_, true)) return run();
-      const auto leave = c10::make_scope_exit([&] { in_composite_ = false; });
-      writer.begin_composite();
-      run();
-      return attempt(
-          [&] { writer.finish_composite(handle, torch::jit::last(stack, handle.schema().returns().size())); });
-    }
+    if (is_casting_ && base_name(handle) == "_to_copy" && take_cached_cast(handle, stack)) return;
+    if (!decomposes(handle, keys)) return record(handle, stack, run);
 
+    // With its cache off, autocast shows each cast, also one that the cache holds.
+    std::optional<AutocastCache> cache;
+    if (cache_outlives_call && has_autocast_kernel(handle, keys) && at::autocast::is_autocast_cache_enabled() &&
+        !c10::GradMode::is_enabled()) {
+      cache.emplace(false);
+    }
+    const auto restore = c10::make_scope_exit([&, was = is_casting_] { is_casting_ = was; });
+    is_casting_ |= cache.has_value();
+    if (std::exchange(in_composite, true)) return run();
+    const auto leave = c10::make_scope_exit([&] { in_composite = false; });
+    writer.begin_composite();
+    run();
+    const auto results = torch::jit::last(stack, handle.schema().returns().size());
+    attempt([&] { writer.finish_composite(handle, results); });
+    if (on_results) attempt([&] { on_results(results); });
+  }
+
+  void record(const c10::OperatorHandle& handle, torch::jit::Stack& stack, c10::function_ref<void()> run) {
+    const auto as_in_a_replay = no_autocast_cache_without_grad();
     ++op_count;
     const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
     std::optional<TapeWriter::Pending> pending;
@@ -74,8 +88,24 @@ class Recorder::Impl {
       attempt([&] { throw Unrecordable{"it catches an error from " + std::string(base_name(handle)), ""}; });
       throw;
     }
-    if (!pending) return;
-    attempt([&] { writer.finish(std::move(*pending), torch::jit::last(stack, handle.schema().returns().size())); });
+    const auto results = torch::jit::last(stack, handle.schema().returns().size());
+    if (pending) attempt([&] { writer.finish(std::move(*pending), results); });
+    if (on_results) attempt([&] { on_results(results); });
+  }
+
+  // Puts the cast from autocast's cache in place of the op's result. False if autocast would not cache it.
+  bool take_cached_cast(const c10::OperatorHandle& handle, torch::jit::Stack& stack) {
+    const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
+    const c10::IValue& type = *argument(handle, arguments, "dtype");
+    const at::Tensor weight = arguments[0].toTensor();
+    at::Tensor cast;
+    if (!type.isNone()) hide([&] { cast = cached_cast_of(weight, type.toScalarType()); });
+    if (!cast.defined()) return false;
+    ++op_count;
+    attempt([&] { writer.add_cached_cast(weight, type.toScalarType(), cast, locate()); });
+    torch::jit::drop(stack, arguments.size());
+    torch::jit::push(stack, std::move(cast));
+    return true;
   }
 
   void hide(const std::function<void()>& action) {
@@ -85,6 +115,9 @@ class Recorder::Impl {
 
   TapeWriter writer;
   std::function<Site()> locate;
+  std::function<void(c10::ArrayRef<c10::IValue>)> on_results;
+  const bool cache_outlives_call = autocast_cache_outlives_call();
+  bool in_composite = false;
   std::optional<Refusal> refusal;
   int64_t op_count = 0;
   int depth = 0;  // of Hidden scopes
@@ -114,12 +147,13 @@ class Recorder::Impl {
 
   std::vector<int64_t> settings_;
   std::vector<int64_t> now_;
-  bool in_composite_ = false;
+  bool is_casting_ = false;  // inside an autocast kernel whose casts would go to the cache
 };
 
 namespace {
 
 void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (PrivateGenerators* own = PrivateGenerators::current()) return own->redispatch(handle, keys & kBelowRecorder, *stack);
   if (active && active->depth == 0) return active->intercept(handle, keys, *stack);
   handle.redispatchBoxed(keys & kBelowRecorder, stack);  // a worker thread that inherited the key
 }
@@ -187,6 +221,16 @@ std::optional<size_t> Recorder::add_output(const at::Tensor& tensor) {
 int64_t Recorder::op_count() const { return impl_->op_count; }
 
 bool Recorder::inside_op() const { return impl_->depth > 0; }
+
+bool Recorder::inside_composite_op() const { return impl_->in_composite; }
+
+void Recorder::set_paused(bool is_paused) { impl_->depth += is_paused ? 1 : -1; }
+
+bool Recorder::shares_autocast_cache() const { return impl_->cache_outlives_call; }
+
+void Recorder::watch_results(std::function<void(c10::ArrayRef<c10::IValue>)> watcher) {
+  impl_->on_results = std::move(watcher);
+}
 
 const Recording& Recorder::recording() const { return impl_->writer.recording(); }
 

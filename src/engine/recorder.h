@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
 #include <functional>
 #include <memory>
@@ -40,6 +41,18 @@ class Recorder {
 
   // True while an op's kernel runs. Whatever happens in there is repeated by replaying the op.
   bool inside_op() const;
+
+  // True while an op runs that is recorded as the ops that it calls.
+  bool inside_composite_op() const;
+
+  // While it is paused, what runs counts as inside an op. Each pause needs its end.
+  void set_paused(bool is_paused);
+
+  // True if the call found autocast's cache in use, and leaves its casts there.
+  bool shares_autocast_cache() const;
+
+  // The watcher gets the results of each op from now on.
+  void watch_results(std::function<void(c10::ArrayRef<c10::IValue>)> watcher);
 
   const Recording& recording() const;
   Recording take();

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Generator.h>
 #include <c10/core/Storage.h>
+#include <c10/core/UndefinedTensorImpl.h>
 
 #include <vector>
 
@@ -29,12 +30,20 @@ struct Source {
   Site first_use;
 };
 
+// A cast of a weight that the call took from autocast's cache, or left there.
+struct CachedCast {
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weight;
+  c10::ScalarType type;
+  View result;
+};
+
 struct Recording {
   Tape tape;
   std::vector<Source> sources;  // by buffer
   std::vector<View> outputs;
   std::vector<at::Generator> generators;        // all that it draws from
   std::vector<at::Generator> given_generators;  // those of them that were passed to an op
+  std::vector<CachedCast> casts;
 };
 
 // Where the ops of two recordings of one call part, or nothing if they agree.

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "engine/dry_run.h"
 #include "engine/exactness.h"
 #include "engine/graph.h"
 #include "engine/paged_storage.h"
-#include "engine/rehearsal.h"
 #include "engine/tensors.h"
 #include "plan/graph_contest.h"
 
@@ -48,13 +48,13 @@ void Replayer::note_addresses(std::span<const Input> inputs) {
   for (const Input& input : inputs) last_addresses_.push_back(input.address());
 }
 
-// A rehearsal keeps its results, and the state from before and after, while the call runs again.
-bool Replayer::make_room_to_rehearse() const {
+// A dry run keeps its results and its copies of the state while the call runs again.
+bool Replayer::make_room_for_dry_run() const {
   if (!residency_) return true;
   const Plan& plan = program_.plan();
   int64_t kept = 0;
   for (const Buffer& buffer : plan.tape.buffers) kept += buffer.escapes ? buffer.bytes : 0;
-  for (BufferId b : program_.changed_buffers()) kept += 2 * plan.tape.buffers[b].bytes;
+  for (BufferId b : program_.changed_buffers()) kept += plan.tape.buffers[b].bytes;
   return residency_->budget().make_room(peak_scratch(plan), kept + kept / 8);
 }
 
@@ -83,6 +83,7 @@ bool Replayer::budget_allows_graph() {
 }
 
 Outcome Replayer::run(Frame& frame) {
+  if (Outcome outcome = program_.add_cached_casts(frame); !outcome.done()) return outcome;
   const std::vector<Device>& devices = program_.accelerators();
   if (devices.size() != 1 || !devices[0].is_cuda() || (device_time_ > 0 && !uses_graph_)) return program_.run(frame);
 
@@ -90,9 +91,9 @@ Outcome Replayer::run(Frame& frame) {
   cuda::use_device(devices[0].index);
   std::unique_lock lock(Lanes::of(devices[0]).mutex);
   if (device_time_ == 0) {
-    if (Outcome outcome = tune(frame.inputs()); !outcome.done()) return outcome;
+    if (Outcome outcome = tune(frame); !outcome.done()) return outcome;
   }
-  if (graph_ && !graph_->accepts(frame.inputs()) && ++misses_ >= patience_) recapture(frame.inputs());
+  if (graph_ && !graph_->accepts(frame.inputs()) && ++misses_ >= patience_) recapture(frame);
   if (graph_ && graph_->accepts(frame.inputs())) {
     misses_ = 0;
     ++graph_runs_;
@@ -115,17 +116,18 @@ bool Replayer::launch_whole(Frame& frame) {
   return graph_->run(frame).done();
 }
 
-Outcome Replayer::tune(std::span<const Input> inputs) {
+Outcome Replayer::tune(const Frame& real) {
   const auto by_steps = [&](Frame& frame) { return program_.run(frame); };
   const Plan& plan = program_.plan();
   double best = 0;
   try {
-    if (!make_room_to_rehearse()) {
+    if (!make_room_for_dry_run()) {
       device_time_ = 1;  // unknown, and not to be tuned again
       return {};
     }
-    Rehearsal reference(program_, inputs, by_steps);
+    DryRun reference(program_, real.inputs());
     if (!reference.outcome().done()) return reference.outcome();
+    reference.move_results_to_host();
     best = reference.time(by_steps);
     LaneChoices& choices = Lanes::of(program_.accelerators()[0]).choices;
     const std::optional<bool> earlier = residency_ ? std::nullopt : choices.find(plan);
@@ -133,18 +135,19 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
                                 .graph_is_sure = earlier.has_value() || is_launch_bound(plan),
                                 .has_budget = residency_ != nullptr});
     if (contest.is_worth_capturing() && budget_allows_graph()) {
-      reference.move_outputs_to_host();
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
       const bool branches = lanes_used(plan.parallel) > 1 && !residency_;  // each stream has a workspace
       const std::optional<bool> known = branches ? earlier : false;
+      std::unique_ptr<Graph> fastest;
       for (const bool parallel : {false, true}) {
         if (known && parallel != *known) continue;
-        std::unique_ptr<Graph> graph = checked_graph(parallel, inputs, reference);
+        std::unique_ptr<Graph> graph = checked_graph(parallel, real, reference);
         if (!contest.offer(reference.time([&](Frame& frame) { return graph->run(frame); }))) continue;
-        best = contest.best_time();
-        graph_ = std::move(graph);
+        fastest = std::move(graph);
         parallel_ = parallel;
       }
+      if (fastest) keep(std::move(fastest), real);
+      best = contest.best_time();
       if (graph_ && !residency_ && !earlier) choices.note(plan, parallel_);
     }
   } catch (const std::exception& error) {
@@ -157,21 +160,22 @@ Outcome Replayer::tune(std::span<const Input> inputs) {
   return {};
 }
 
-std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, std::span<const Input> inputs, Rehearsal& reference) {
+std::vector<bool> Replayer::inputs_to_read_in_place(std::span<const Input> inputs) const {
   const std::vector<BufferId>& changed = program_.changed_buffers();
   std::vector<bool> in_place;
   for (BufferId b = 0; b < std::ssize(inputs); ++b) {
     const bool is_kept = inputs[b].in_object || std::count(changed.begin(), changed.end(), b) > 0;
-    in_place.push_back(is_kept && inputs[b].address() == last_addresses_[b]);
+    // Before the first run, nothing is known of where autocast's casts lie.
+    in_place.push_back(is_kept && (b >= std::ssize(last_addresses_) || inputs[b].address() == last_addresses_[b]));
   }
+  return in_place;
+}
+
+std::unique_ptr<Graph> Replayer::capture(bool parallel, const Frame& memory, const std::vector<bool>& in_place) {
   for (int attempt = 0;; ++attempt) {
     const Plan plan = plan_to_capture();
     try {
-      auto graph =
-          std::make_unique<Graph>(program_, plan, parallel ? plan.parallel : plan.serial, inputs, in_place, *pools_);
-      TORCH_CHECK(reference.is_repeated_by([&](Frame& frame) { return graph->run(frame); }),
-                  "the graph gave other bits than its steps");
-      return graph;
+      return std::make_unique<Graph>(program_, plan, parallel ? plan.parallel : plan.serial, memory, in_place, *pools_);
     } catch (const Uncapturable& failure) {
       const std::string name = plan.tape.ops[plan.steps[failure.step].op].name;
       TORCH_CHECK(attempt < kMostUncapturable, name, " cannot be captured: ", failure.error);
@@ -180,20 +184,33 @@ std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, std::span<const In
   }
 }
 
-void Replayer::recapture(std::span<const Input> inputs) {
+std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, const Frame& real, DryRun& reference) {
+  std::unique_ptr<Graph> graph = capture(parallel, reference.new_frame(), inputs_to_read_in_place(real.inputs()));
+  TORCH_CHECK(reference.is_repeated_by([&](Frame& frame) { return graph->run(frame); }),
+              "the graph gave other bits than its steps");
+  return graph;
+}
+
+// A graph holds addresses, and the checked one writes to a dry run's copies.
+void Replayer::keep(std::unique_ptr<Graph> checked, const Frame& real) {
+  graph_ = program_.changed_buffers().empty() ? std::move(checked)
+                                              : capture(parallel_, real, inputs_to_read_in_place(real.inputs()));
+}
+
+void Replayer::recapture(const Frame& real) {
   patience_ = graph_runs_ >= kRunsThatRepayCapture ? 2 : patience_ * 4;
   misses_ = graph_runs_ = 0;
   try {
-    if (!make_room_to_rehearse() || !budget_allows_graph()) {
+    if (!make_room_for_dry_run() || !budget_allows_graph()) {
       graph_.reset();
       claim_.reset();
       uses_graph_ = false;
       return;
     }
-    Rehearsal reference(program_, inputs, [&](Frame& frame) { return program_.run(frame); });
+    DryRun reference(program_, real.inputs());
     if (!reference.outcome().done()) return;
-    reference.move_outputs_to_host();
-    graph_ = checked_graph(parallel_, inputs, reference);
+    reference.move_results_to_host();
+    keep(checked_graph(parallel_, real, reference), real);
   } catch (const std::exception&) {
     patience_ *= 4;  // the old graph stays, and the steps serve the inputs that it does not accept
   }

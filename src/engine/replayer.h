@@ -8,8 +8,8 @@
 
 namespace respool {
 
+class DryRun;
 class Graph;
-class Rehearsal;
 class Residency;
 
 // Runs a program in the fastest way that was found to give its bits: step by step, or as CUDA graphs on one stream
@@ -26,8 +26,8 @@ class Replayer {
   // Runs the program if one graph that is already captured takes all of it. False if nothing came of that.
   bool launch_whole(Frame& frame);
 
-  // Under a budget, frees what a rehearsal takes. False if the budget does not have that much.
-  bool make_room_to_rehearse() const;
+  // Under a budget, frees what a dry run takes. False if the budget does not have that much.
+  bool make_room_for_dry_run() const;
 
   const Program& program() const { return program_; }
   bool uses_graph() const { return uses_graph_; }
@@ -40,11 +40,14 @@ class Replayer {
   static bool caller_is_capturing(Device device);
 
  private:
-  Outcome tune(std::span<const Input> inputs);
-  std::unique_ptr<Graph> checked_graph(bool parallel, std::span<const Input> inputs, Rehearsal& reference);
+  Outcome tune(const Frame& real);
+  std::vector<bool> inputs_to_read_in_place(std::span<const Input> inputs) const;
+  std::unique_ptr<Graph> capture(bool parallel, const Frame& memory, const std::vector<bool>& in_place);
+  std::unique_ptr<Graph> checked_graph(bool parallel, const Frame& real, DryRun& reference);
+  void keep(std::unique_ptr<Graph> checked, const Frame& real);
   Plan plan_to_capture() const;
   bool budget_allows_graph();
-  void recapture(std::span<const Input> inputs);
+  void recapture(const Frame& real);
   void note_addresses(std::span<const Input> inputs);
 
   std::shared_ptr<Residency> residency_;  // null without a budget

@@ -99,7 +99,10 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
   Op& op = pending.op;
   const c10::OperatorHandle& handle = pending.call->handle;
   // An op gives its `out=` argument the shape of the result.
-  for (int arg : op.written) op.args[arg] = buffers_.view_of(pending.tensors[arg], Buffer::Kind::State, op.site);
+  for (int arg : op.written) {
+    op.args[arg] = buffers_.view_of(pending.tensors[arg], Buffer::Kind::State, op.site);
+    if (recording_.tape.buffers[op.args[arg].buffer].is_external()) written_state_.insert(op.args[arg].buffer);
+  }
 
   c10::SmallVector<at::Tensor, 4> tensors;
   split_results(results, tensors, pending.call->values);
@@ -174,6 +177,18 @@ void TapeWriter::add_read(const at::Tensor& tensor, Site site) {
   pending.call->contents = contents;
   finish(std::move(pending), {contents});
   recording_.tape.ops.back().traits.host_read = true;
+}
+
+void TapeWriter::add_cached_cast(const at::Tensor& weight, c10::ScalarType type, const at::Tensor& result, Site site) {
+  if (buffers_.knows(result)) return;
+  // A plan asks for its casts before its first step.
+  const BufferId source = buffers_.view_of(weight, Buffer::Kind::State, site).buffer;
+  if (recording_.tape.buffers[source].kind != Buffer::Kind::State || written_state_.contains(source)) {
+    throw Unrecordable{"autocast caches its cast of an argument, or of a weight that the call has written",
+                       "Use torch.inference_mode(), or pass cache_enabled=False to autocast."};
+  }
+  recording_.casts.push_back({decltype(CachedCast::weight)(weight.getIntrusivePtr()), type,
+                              buffers_.view_of(result, Buffer::Kind::Input, site)});
 }
 
 size_t TapeWriter::add_output(const at::Tensor& tensor) {

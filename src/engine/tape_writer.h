@@ -2,6 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include <set>
+
 #include "engine/aten_call.h"
 #include "engine/blank_buffers.h"
 #include "engine/buffer_table.h"
@@ -30,6 +32,7 @@ class TapeWriter {
   // A tensor that torch.tensor made from Python data, outside the dispatcher.
   void add_literal(const at::Tensor& tensor, Site site);
   void add_read(const at::Tensor& tensor, Site site);
+  void add_cached_cast(const at::Tensor& weight, c10::ScalarType type, const at::Tensor& result, Site site);
   size_t add_output(const at::Tensor& tensor);
 
   const Recording& recording() const { return recording_; }
@@ -42,6 +45,7 @@ class TapeWriter {
   Recording recording_;
   BufferTable buffers_;
   BlankBuffers blanks_;
+  std::set<BufferId> written_state_;
   bool caller_has_grad_ = c10::GradMode::is_enabled();
 };
 

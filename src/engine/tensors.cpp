@@ -115,6 +115,13 @@ c10::Storage allocate(Device device, int64_t bytes) {
   return storage;
 }
 
+std::pair<c10::Storage, int64_t> allocate_like(Device device, const char* address, int64_t bytes) {
+  constexpr uintptr_t kAlignmentThatMatters = 256;
+  const c10::Storage memory = allocate(device, bytes + int64_t{kAlignmentThatMatters});
+  const auto distance = static_cast<uintptr_t>(address - address_of(*memory.unsafeGetStorageImpl()));
+  return {memory, static_cast<int64_t>(distance % kAlignmentThatMatters)};
+}
+
 c10::Storage borrow(Device device, char* address, int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), c10::DataPtr(address, torch_device(device))};
 }

@@ -29,6 +29,9 @@ at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count);
 
 c10::Storage allocate(Device device, int64_t bytes);
 
+// New memory, and the offset in it of bytes that are aligned as those at an address: libraries choose kernels by that.
+std::pair<c10::Storage, int64_t> allocate_like(Device device, const char* address, int64_t bytes);
+
 // A storage over memory that someone else owns.
 c10::Storage borrow(Device device, char* address, int64_t bytes);
 

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "kernels/policy.h"
+#include "stream/forks.h"
 
 namespace respool {
 
@@ -47,7 +48,7 @@ class Registry {
 
   void changed(Precision claim);
 
-  mutable std::mutex mutex_;
+  mutable stream::ForkSafeMutex mutex_;
   std::vector<Implementation> implementations_;
   std::set<std::tuple<int, Family, Precision>> chosen_;
   std::array<std::atomic<int64_t>, 3> versions_{};  // by precision, so that a fast kernel leaves exact plans alone

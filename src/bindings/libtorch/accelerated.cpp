@@ -8,12 +8,14 @@
 #include <set>
 
 #include "bindings/libtorch/allocator_pools.h"
+#include "bindings/libtorch/raw_access_watch.h"
 #include "bindings/libtorch/tensor_call.h"
+#include "engine/dry_run.h"
 #include "engine/recorder.h"
-#include "engine/rehearsal.h"
 #include "engine/replayer.h"
 #include "engine/tensors.h"
 #include "plan/backoff.h"
+#include "stream/forks.h"
 
 namespace respool {
 namespace {
@@ -106,8 +108,8 @@ class Accelerated::Impl {
       if (!plan->is_trusted || !fits(*plan)) continue;
       if (std::optional<Tensors> results = replay(plan, call)) return std::move(*results);
     }
-    if (is_resting || is_preparing_.exchange(true)) return function_(arguments);
-    const auto done = c10::make_scope_exit([&] { is_preparing_ = false; });
+    if (is_resting || !start_preparing()) return function_(arguments);
+    const auto done = c10::make_scope_exit([&] { preparer_ = 0; });
     for (const auto& plan : plans) {
       if (plan->is_trusted || !fits(*plan)) continue;
       if (std::optional<Tensors> results = verify(plan, call)) return std::move(*results);
@@ -139,6 +141,15 @@ class Accelerated::Impl {
     Tensors state;
     TensorCall tensors;
   };
+
+  bool start_preparing() {
+    stream::ThreadId other = preparer_;
+    if (other != 0 && !stream::is_left_behind(other)) return false;
+    if (!preparer_.compare_exchange_strong(other, stream::this_thread())) return false;
+    // A fork may have come in the middle of a change to the list, so that is left as it is.
+    if (other != 0) std::construct_at(&recordings_);
+    return true;
+  }
 
   Call describe(const Tensors& arguments) const {
     Tensors state = guards_.state ? guards_.state() : Tensors();
@@ -178,10 +189,10 @@ class Accelerated::Impl {
 
   std::optional<Tensors> verify(const std::shared_ptr<KeyedPlan>& plan, const Call& call) {
     const Program& program = plan->replayer->program();
-    std::optional<Rehearsal> rehearsal;
+    std::optional<DryRun> dry_run;
     Outcome outcome;
     try {
-      outcome = rehearsal.emplace(program, call.tensors.inputs, [&](Frame& f) { return program.run(f); }).outcome();
+      outcome = dry_run.emplace(program, call.tensors.inputs).outcome();
     } catch (const std::exception& error) {
       outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
     }
@@ -190,7 +201,7 @@ class Accelerated::Impl {
     Tensors results = function_(call.arguments);
     try {
       check_unchanged(call);
-      plan->is_trusted = same_results(plan->results_in(rehearsal->frame()), results) && rehearsal->left_current_state();
+      plan->is_trusted = same_results(plan->results_in(dry_run->results()), results) && dry_run->matches_real_state();
       if (!plan->is_trusted) drop(plan, "a replay gave other bits than the function");
     } catch (const Refusal& refusal) {
       drop(plan, refusal.reason);
@@ -202,7 +213,12 @@ class Accelerated::Impl {
 
   Tensors record(const Call& call) {
     Recorder recorder(call.tensors.inputs, [] { return Site{}; });
-    Tensors results = function_(call.arguments);
+    Tensors results = [&] {
+      RawAccessWatch watch(recorder);
+      for (const at::Tensor& tensor : call.arguments) watch.add(tensor);
+      for (const at::Tensor& tensor : call.state) watch.add(tensor);
+      return function_(call.arguments);
+    }();
     recorder.stop();
     try {
       consider(call, recorder, results);
@@ -257,10 +273,10 @@ class Accelerated::Impl {
   const Guards guards_;
   const std::shared_ptr<MemoryPools> pools_ = make_allocator_pools();
 
-  std::atomic<bool> is_preparing_ = false;  // some thread is recording or verifying
+  std::atomic<stream::ThreadId> preparer_ = 0;  // the thread that is recording or verifying
   std::vector<FirstRecording> recordings_;  // that thread's; the oldest first
 
-  mutable std::mutex mutex_;                       // for the rest
+  mutable stream::ForkSafeMutex mutex_;                       // for the rest
   std::vector<std::shared_ptr<KeyedPlan>> plans_;  // the most recently used first
   Backoff backoff_;
   std::string reason_;

@@ -10,6 +10,7 @@
 #include "bindings/libtorch/tensor_call.h"
 #include "engine/native_kernel.h"
 #include "engine/recorder.h"
+#include "stream/forks.h"
 
 namespace respool::kernels {
 namespace {
@@ -34,7 +35,7 @@ std::shared_ptr<NativeKernel> kernel_for(const std::vector<int64_t>& key) {
     std::shared_ptr<NativeKernel> kernel = std::make_shared<NativeKernel>();
     int64_t last_use = 0;
   };
-  static std::mutex mutex;
+  static stream::ForkSafeMutex mutex;
   static auto* const entries = new std::map<std::vector<int64_t>, Entry>;  // outlives torch's own statics
   static int64_t clock = 0;
   const std::lock_guard lock(mutex);

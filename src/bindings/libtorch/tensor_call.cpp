@@ -49,7 +49,7 @@ TensorCall::TensorCall(std::span<const at::Tensor> arguments, std::span<const at
   }
   if (accelerator.is_cpu()) return;
   const Device device = device_of(accelerator);
-  key.push_back(current_device_index(device.native_type));
+  append_device_settings(device, key);
   if (Replayer::caller_is_capturing(device)) objection = "the caller is capturing a CUDA graph";
 }
 
