@@ -1,12 +1,17 @@
-"""Generated modules, called and edited in generated orders, give the bits of an untouched twin.
+"""Generated modules, called and edited in generated orders, give the bits of an untouched twin. An op can fail at any
+place, and the calls come from other threads, from a forked child or with the garbage collector running all the time.
 
 The default run is quick and always the same. For a longer one, with other examples for each seed:
 
     RESPOOL_EXAMPLES=5000 pytest tests/test_generated.py --hypothesis-seed=1
 """
 
+import contextlib
+import gc
 import os
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
@@ -14,6 +19,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from processes import in_child
 from twins import Twins, assert_same, summary
 
 WIDTH = 8
@@ -24,6 +30,21 @@ SPECIAL = [float("nan"), float("inf"), -0.0, 1e-40]
 def other_half(a, b):
     a[:, : WIDTH // 2] = b[:, WIDTH // 2 :] * 2
     return a
+
+
+def catching(m, a, b):
+    try:
+        return a * m.factor()
+    except torch.linalg.LinAlgError:
+        return -b
+
+
+def cleaning_up(m, a):
+    m.memory[0] += 1
+    try:
+        return a * m.factor()
+    finally:
+        m.memory[0] -= 1
 
 
 # Each takes the module and two earlier values, and gives a value of the same shape and type.
@@ -72,6 +93,9 @@ OPS = {
     "attribute": lambda m, a, b: a * m.scale,
     "nested attribute": lambda m, a, b: a + m.options["shifts"][-1],
     "lazy attribute": lambda m, a, b: a + m.table(len(a)),
+    "may fail": lambda m, a, b: a * m.factor(),
+    "may fail and catch": lambda m, a, b: catching(m, a, b),
+    "may fail and clean up": lambda m, a, b: cleaning_up(m, a),
 }
 
 
@@ -85,7 +109,12 @@ class Generated(nn.Module):
         self.register_buffer("memory", torch.randn(5, WIDTH))
         self.register_buffer("switch", torch.tensor(True))
         self.register_buffer("mask", torch.arange(WIDTH) < 3)
+        self.register_buffer("square", torch.tensor([[4.0]]))
         self.scale, self.options, self.tables, self.calls = 2.0, {"shifts": [1]}, {}, 0
+
+    def factor(self):
+        """Raises while `square` is negative."""
+        return torch.linalg.cholesky(self.square.float()).to(self.square.dtype)
 
     def table(self, rows):
         if rows not in self.tables:
@@ -124,19 +153,62 @@ LAYOUTS = {
     "overlapping": lambda base, rows: (base[:rows, :WIDTH], base[:rows, 1 : WIDTH + 1]),
 }
 
+def on_another_thread(call):
+    mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(mode()(call)).result()
+
+
+def beside_another_model(call):
+    """Another thread records, verifies and replays all the while."""
+
+    @torch.no_grad()
+    def work():
+        while not done.is_set():
+            Twins(lambda x: x.sin() * 2 + 1).settle(lambda: (torch.ones(4),))
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(work)
+        try:
+            return call()
+        finally:
+            done.set()
+            other.result()
+
+
+def while_collecting(call):
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1, 10, 1 << 30)
+    try:
+        return call()
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+SURROUNDINGS = {
+    "plain": lambda call: call(),
+    "thread": on_another_thread,
+    "busy": beside_another_model,
+    "collecting": while_collecting,
+}
+
 earlier = st.integers(0, 5)
 programs = st.tuples(
     st.lists(st.tuples(st.sampled_from(list(OPS)), earlier, earlier), min_size=4, max_size=20),
     st.lists(earlier, max_size=3),
     st.sampled_from([0] * 9 + [1]),
 )
-# An edit, and then calls: their rows, their layout, how many, and whether the last holds special values.
+# An edit, and then calls: their rows, their layout, how many, whether the last holds special values, which one has
+# its ops fail, and in which surroundings they run.
 stretches = st.tuples(
     st.sampled_from(list(EDITS)),
     st.sampled_from([3, 3, 1, 5]),
     st.sampled_from(["apart", "apart", *LAYOUTS]),
     st.sampled_from([6, 8, 7, 1, 2, 3]),
     st.booleans(),
+    st.integers(0, 11),
+    st.sampled_from(["plain"] * 3 + list(SURROUNDINGS)),
 )
 
 
@@ -144,14 +216,16 @@ def run(model, script, dtype, device):
     """Each call's outputs and arguments as they are at the end, and the state after each call."""
     torch.manual_seed(1)
     history = []
-    for edit, rows, layout, calls, special in script:
+    for edit, rows, layout, calls, special, failing, surroundings in script:
         EDITS[edit](model)
         for call in range(calls):
             base = torch.randn(10, 2 * WIDTH, device=device).to(dtype)
             if special and call == calls - 1:
                 base[0, : len(SPECIAL)] = torch.tensor(SPECIAL)
-            arguments = LAYOUTS[layout](base, rows)
-            outputs = model(*arguments)
+            arguments, outputs = LAYOUTS[layout](base, rows), []
+            model.square.fill_(-4 if call == failing else 4)
+            with contextlib.suppress(torch.linalg.LinAlgError):
+                outputs = SURROUNDINGS[surroundings](lambda arguments=arguments: model(*arguments))
             tensors = [*outputs, *arguments, model.memory]
             storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
             sharing = [storages.index(storage) for storage in storages]
@@ -171,11 +245,17 @@ def with_one_nan(record):
     return tree_map_only(torch.Tensor, settle, record)
 
 
-def compare(program, script, dtype, device, mode):
+def compare(program, script, dtype, device, mode, forks=False):
+    def compare_on(stretches):
+        with mode():
+            assert_same(run(twins.fast, stretches, dtype, device), run(twins.plain, stretches, dtype, device))
+
     torch.manual_seed(0)
     twins = Twins(Generated(*program).to(device, dtype))
-    with mode():
-        assert_same(run(twins.fast, script, dtype, device), run(twins.plain, script, dtype, device))
+    compare_on(script[:-1])
+    if forks:
+        beside_another_model(lambda: in_child(lambda: (torch.set_num_threads(1), compare_on(script[-1:]))))
+    compare_on(script[-1:])
     return twins
 
 
@@ -202,14 +282,15 @@ def test_generated_modules_equal_their_twins(device):
         st.lists(stretches, min_size=2, max_size=4),
         st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64]),
         st.sampled_from([torch.no_grad, torch.inference_mode]),
+        st.sampled_from([False, False, False, device == "cpu"]),
     )
-    def check(program, script, dtype, mode):
-        twins = compare(program, script, dtype, device, mode)
+    def check(program, script, dtype, mode, forks):
+        twins = compare(program, script, dtype, device, mode, forks)
         if refusals(twins):
             # Verification tells one NaN from another, so special values alone may fail it.
-            ordinary = [(*stretch[:-1], False) for stretch in script]
+            ordinary = [(*stretch[:4], False, *stretch[5:]) for stretch in script]
             assert not refusals(compare(program, ordinary, dtype, device, mode))
-        totals.update(calls=sum(calls for _, _, _, calls, _ in script), replayed=twins.replayed)
+        totals.update(calls=sum(stretch[3] for stretch in script), replayed=twins.replayed)
 
     check()
     assert totals["replayed"] >= totals["calls"] / 4, totals

@@ -57,6 +57,23 @@ def fused_ops(target):
     return {op for kernel in summary(target)["kernels"] for op in kernel["ops"]}
 
 
+def follow(read, change):
+    """Compares with eager before and after a change of what a forward reads. Returns how it ran at the end of each."""
+
+    def forward(x):
+        return (x * read()).relu() + 1
+
+    fast, modes, values = respool.accelerate(forward), [], []
+    for prepare in (lambda: None, change):
+        prepare()
+        values.append(read())
+        for x in torch.rand(WARM_UP + 3, 4).unbind():
+            assert_same(fast(x.clone()), forward(x))
+        modes.append(summary(fast)["regions"][0]["mode"])
+    assert values[0] != values[1]
+    return modes
+
+
 class Twins:
     """`fast` is accelerated; `plain` is a copy made before that, or the same function."""
 

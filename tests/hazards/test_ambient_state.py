@@ -297,15 +297,37 @@ def test_r15_a_weight_that_changes_between_autocast_blocks(device):
         twins.edit(lambda model: model[-2].weight.mul_(2))
 
 
-def test_r15_a_weight_that_changes_inside_an_autocast_block(device):
-    """respool casts the weight as it is now, where eager's cache would keep a stale cast."""
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_r15_a_weight_that_changes_inside_an_autocast_block(device, mode, cache):
+    """Eager goes on using the cast that it has cached, also outside the model."""
     twins, x = Twins(layers().to(device)), torch.randn(4, 16, device=device)
-    results = []
-    for model, cache in ((twins.fast, True), (twins.plain, False)):
-        with torch.autocast(device, torch.bfloat16, cache_enabled=cache):
-            results.append([(model(x), model[-2].weight.mul_(2))[0] for _ in range(8)])
-    assert_same(*results)
+    results = {twins.fast: [], twins.plain: []}
+    for model, given in results.items():
+        for calls in (6, 2):
+            with mode(), torch.autocast(device, torch.bfloat16, cache_enabled=cache):
+                given += [(model(x), model[-2].weight.mul_(2))[0] for _ in range(calls)]
+                given.append(F.linear(x, model[-2].weight))
+    assert_same(*results.values())
     assert twins.replayed == 8 - WARM_UP
+
+
+def test_r15_a_forward_that_clears_its_callers_autocast_cache_is_eager():
+    twins = Twins(Sandwich(lambda x: (torch.clear_autocast_cache(), x)[1]))
+    with torch.autocast("cpu", torch.bfloat16):
+        for _ in range(10):
+            twins(torch.randn(4, 16))
+    assert_only_children_replay(twins.fast, "clears the cache")
+
+
+@pytest.mark.gpu
+def test_r15_tunable_op_is_one_of_the_modes():
+    twins, make_args = Twins(layers().cuda()), lambda: (torch.randn(4, 16, device="cuda"),)
+    twins.settle(make_args)
+    tunable = torch.cuda.tunable
+    with setting(tunable.tuning_is_enabled, tunable.tuning_enable, False), setting(tunable.is_enabled, tunable.enable, True):
+        twins.settle(make_args)
+    assert summary(twins.fast)["plans"] == 2
 
 
 @pytest.mark.parametrize("budget", [None, "200MB"])

@@ -1,13 +1,14 @@
-"""R18: a forward's own `except` gets an op's error, also after a write that a replay could not undo."""
+"""R18: a forward's own `except` gets an op's error, and its `finally` and `__exit__` run, also after a write."""
 
 import contextlib
+import resource
 
 import pytest
 import torch
 from torch import nn
 
 import respool
-from twins import Twins, assert_same
+from twins import Twins, assert_same, summary
 
 factor = torch.linalg.cholesky
 
@@ -112,22 +113,13 @@ class Counting(nn.Module):
 CATCHING = [named, dotted, in_a_tuple, bare_after_another, in_a_caller, around_other_blocks, suppressed]
 
 
+@pytest.mark.parametrize("counts_first", [False, True])
 @pytest.mark.parametrize("solve", CATCHING)
-def test_r18_a_handler_after_a_write_keeps_the_module_eager(device, solve):
-    twins = Twins(Counting(solve).to(device))
-    for _ in range(12):
-        twins(torch.eye(3, device=device))
-    text = respool.explain(twins.fast)
-    assert "catches the errors of linalg_cholesky" in str(text) and "test_caught_errors.py" in str(text)
-    assert twins.replayed == 0 and text.to_dict()["replayed_op_share"] > 0
-    twins(-torch.eye(3, device=device))
-
-
-@pytest.mark.parametrize("solve", CATCHING)
-def test_r18_a_handler_before_any_write_gets_the_error_of_a_replay(device, solve):
-    twins = Twins(Counting(solve, counts_first=False).to(device))
+def test_r18_a_handler_gets_the_error_of_a_replay(device, solve, counts_first):
+    twins = Twins(Counting(solve, counts_first).to(device))
     twins.settle(lambda: (torch.eye(3, device=device),))
     twins(-torch.eye(3, device=device))
+    assert_same(twins.fast.calls, twins.plain.calls)
 
 
 @pytest.mark.parametrize("solve", [only_others, cleaned_up, elsewhere])
@@ -150,7 +142,79 @@ def test_r18_a_handler_around_the_write_itself():
     fast = respool.accelerate(store)
     for index in [1] * 6 + [9]:
         assert_same(*(call(torch.zeros(4), torch.tensor([index])) for call in (fast, store)))
-    assert "catches the errors of index_fill_" in str(respool.explain(fast))
+    assert summary(fast)["replayed_calls"] == 3
+
+
+@contextlib.contextmanager
+def merged(weight, delta):
+    weight.add_(delta)
+    try:
+        yield
+    finally:
+        weight.sub_(delta)
+
+
+WRITES = {
+    "whole": lambda m, at: m.cache.mul_(0.5),
+    "slice": lambda m, at: m.cache[3:5, ::2].add_(1),
+    "index_copy": lambda m, at: m.cache.index_copy_(0, at, m.cache[:2] + 1),
+    "index_put": lambda m, at: m.cache.index_put_((at, at), m.cache[0, :2] + 1, accumulate=True),
+    "scatter": lambda m, at: m.cache.scatter_add_(1, at[None], m.cache[:1, :2] + 1),
+    "mask": lambda m, at: m.cache.masked_fill_(m.cache > 1, 0),
+    "twice": lambda m, at: (m.cache[:2].add_(1), m.cache.mul_(2), m.cache[1].neg_()),
+    "index that moves": lambda m, at: (m.cache.index_fill_(0, m.place, 7), m.place.add_(1)),
+    "random": lambda m, at: m.cache[0].normal_(),
+}
+
+
+class Merging(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write, self.layer = write, nn.Linear(3, 3)
+        self.register_buffer("cache", torch.randn(128, 64))
+        self.register_buffer("place", torch.tensor([0]))
+
+    def forward(self, x, at):
+        WRITES[self.write](self, at)
+        with merged(self.layer.weight, self.cache[:3, :3]):
+            return self.layer(factor(x)).tanh() * 2
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_r18_an_error_leaves_the_state_that_eager_leaves(device, write):
+    def states(model):
+        torch.manual_seed(1)
+        for call, sign in enumerate([1, 1, 1, 1, 1, -1, 1, -1, 1]):
+            with pytest.raises(torch.linalg.LinAlgError) if sign < 0 else contextlib.nullcontext():
+                model(sign * torch.eye(3, device=device), torch.tensor([call, 20], device=device))
+            yield [tensor.clone() for tensor in model.state_dict().values()], torch.rand(2, device=device)
+
+    twins = Twins(Merging(write).to(device))
+    assert_same(list(states(twins.fast)), list(states(twins.plain)))
+    assert twins.replayed == 4
+
+
+def test_r18_a_handler_for_running_out_of_memory_runs_after_a_write():
+    def forward(x, count):
+        count += 1
+        try:
+            return x.repeat(1 << 22).flip(0)[:4] + count
+        except RuntimeError:
+            return -count
+
+    fast, x, count = respool.accelerate(forward), torch.ones(16), torch.zeros(4)
+    for _ in range(5):
+        fast(x, count)
+    assert summary(fast)["replayed_calls"] == 2
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    with open("/proc/self/statm") as statm:
+        used = int(statm.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (32 << 20), limits[1]))
+    try:
+        result = fast(x, count)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert_same(result, torch.full((4,), -6.0))
 
 
 @pytest.mark.gpu

@@ -226,9 +226,56 @@ def test_r18_an_error_of_such_a_kernel_after_a_write_keeps_its_type(errors, devi
     total = torch.zeros(4, device=device)
     twins = Twins(lambda x: total.copy_(x).erfinv())
     twins.settle(lambda: (torch.randn(4, device=device),))
-    errors.append(LookupError("no such row"))
+    errors += [LookupError("no such row")] * 2
     with pytest.raises(LookupError, match="no such row"):
         twins.fast(torch.randn(4, device=device))
+
+
+@contextlib.contextmanager
+def timeouts(number):
+    def expire(*_):
+        raise TimeoutError
+
+    old = signal.signal(number, expire)
+    try:
+        yield
+    finally:
+        signal.signal(number, old)
+
+
+def test_r18_a_timeout_that_falls_into_such_a_kernel_is_not_taken_for_its_failure():
+    signals = []
+
+    def kernel(x):
+        if signals:
+            signal.raise_signal(signals.pop())
+        return x + 1
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        library.impl("erfinv", kernel, "CPU")
+        twins = Twins(lambda x: x.sin().erfinv() * 2)
+        twins.settle(lambda: (torch.randn(4),))
+        signals.append(signal.SIGUSR1)
+        with timeouts(signal.SIGUSR1), pytest.raises(TimeoutError):
+            twins.fast(torch.randn(4))
+
+
+def test_r18_a_timeout_stops_a_replay_between_steps_and_leaves_its_state_whole():
+    def forward(x, counts):
+        counts[0] += 1
+        for _ in range(100):
+            x = (x @ x).tanh()
+        counts[1] += 1
+        return x
+
+    fast, x, counts = respool.accelerate(forward), torch.randn(512, 512), torch.zeros(2)
+    for _ in range(WARM_UP + 1):
+        fast(x, counts)
+    assert summary(fast)["replayed_calls"] == 1
+    with timeouts(signal.SIGVTALRM), pytest.raises(TimeoutError):
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
+        fast(x, counts)
+    assert counts.tolist() == [WARM_UP + 1] * 2
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="needs __buffer__")

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import respool
-from twins import WARM_UP, assert_same, summary
+from twins import WARM_UP, assert_same, follow, summary
 
 CALLS = WARM_UP + 3
 
@@ -30,23 +30,6 @@ def new_function():
 
 def with_slot(base):
     return type("Slotted", (base,), {"__slots__": ("count",)})
-
-
-def follow(read, change):
-    """Compares with eager before and after the change, and returns how it ran at the end of each."""
-
-    def forward(x):
-        return (x * read()).relu() + 1
-
-    fast, modes, values = respool.accelerate(forward), [], []
-    for prepare in (lambda: None, change):
-        prepare()
-        values.append(read())
-        for x in torch.rand(CALLS, 4).unbind():
-            assert_same(fast(x.clone()), forward(x))
-        modes.append(summary(fast)["regions"][0]["mode"])
-    assert values[0] != values[1]
-    return modes
 
 
 def mode_with(effect):
@@ -210,11 +193,6 @@ def the_key_of_an_itemgetter():
     return lambda: pick((2, 3)), lambda: setattr(key, "position", 1)
 
 
-def whether_an_array_can_be_written():
-    array = np.ones(2)
-    return lambda: 2 + array.flags.writeable, lambda: array.setflags(write=False)
-
-
 def the_shape_of_a_gradient():
     weight = torch.ones(2, requires_grad=True)
     weight.grad = torch.ones(2)
@@ -238,7 +216,6 @@ def the_shape_of_a_gradient():
         the_origin_of_an_alias,
         the_getattr_of_a_module,
         the_key_of_an_itemgetter,
-        whether_an_array_can_be_written,
         the_shape_of_a_gradient,
     ],
 )

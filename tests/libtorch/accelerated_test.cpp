@@ -94,6 +94,26 @@ TEST_P(Replay, RunsEagerIfATensorIsFilledByNoOp) {
   EXPECT_THAT(fast.explain().reason, HasSubstr("no op has filled"));
 }
 
+TEST_P(Replay, RunsEagerIfItReachesMemoryOutsideAnOp) {
+  if (!device().is_cpu()) GTEST_SKIP() << "only the host's memory can be read";
+  const std::vector<std::function<float(const at::Tensor&)>> reads = {
+      [](const at::Tensor& x) { return *x.const_data_ptr<float>(); },
+      [](const at::Tensor& x) { return x.accessor<float, 1>()[0]; },
+      [](const at::Tensor& x) { return *static_cast<const float*>(x.storage().data()); },
+      [](const at::Tensor& x) { return *x.sum().data_ptr<float>(); },
+      [](const at::Tensor& x) { return *x.chunk(2)[1].data_ptr<float>(); },
+      [&](const at::Tensor&) { return ++*weight.mutable_data_ptr<float>(); },
+  };
+  for (const auto& read : reads) {
+    const auto branch = [&](const Tensors& in) { return Tensors{in[0] * (read(in[0]) > 1e6 ? 2 : 3) + 1}; };
+    const Accelerated fast(branch, guards());
+    EXPECT_EQ(compare(fast, branch, noise({4})), 0);
+    EXPECT_THAT(fast.explain().reason, HasSubstr("reaches a tensor's memory"));
+  }
+  const c10::TensorImpl& impl = *weight.unsafeGetTensorImpl();
+  EXPECT_EQ(typeid(impl), typeid(c10::TensorImpl));
+}
+
 TEST_P(Replay, TakesEachBranchOfAHostRead) {
   const auto branch = [](const Tensors& in) {
     return Tensors{(in[0].sum() > 0).item<bool>() ? in[0] * 2 + 1 : in[0] * 3 - 1};
