@@ -153,6 +153,7 @@ LAYOUTS = {
     "overlapping": lambda base, rows: (base[:rows, :WIDTH], base[:rows, 1 : WIDTH + 1]),
 }
 
+
 def on_another_thread(call):
     mode = torch.inference_mode if torch.is_inference_mode_enabled() else torch.no_grad
     with ThreadPoolExecutor(1) as pool:

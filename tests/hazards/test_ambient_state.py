@@ -325,7 +325,10 @@ def test_r15_tunable_op_is_one_of_the_modes():
     twins, make_args = Twins(layers().cuda()), lambda: (torch.randn(4, 16, device="cuda"),)
     twins.settle(make_args)
     tunable = torch.cuda.tunable
-    with setting(tunable.tuning_is_enabled, tunable.tuning_enable, False), setting(tunable.is_enabled, tunable.enable, True):
+    with (
+        setting(tunable.tuning_is_enabled, tunable.tuning_enable, False),
+        setting(tunable.is_enabled, tunable.enable, True),
+    ):
         twins.settle(make_args)
     assert summary(twins.fast)["plans"] == 2
 

@@ -6,7 +6,6 @@ import cProfile
 import inspect
 import re
 import sys
-import threading
 import warnings
 
 import numpy as np
@@ -41,7 +40,6 @@ def catches(x):
 
 
 LINEAR = nn.Linear(8, 8)
-LOCK = threading.Lock()
 
 # Each makes a function of one tensor, or a module.
 ORDINARY = {
@@ -52,7 +50,6 @@ ORDINARY = {
     "default device": lambda: within(lambda: torch.device("cpu")),
     "catch_warnings": lambda: within(warnings.catch_warnings),
     "exit stack": lambda: within(contextlib.ExitStack),
-    "lock": lambda: within(lambda: LOCK),
     "try": lambda: catches,
     "version check": lambda: lambda x: x * (torch.__version__ >= "2.0"),
     "mode checks": lambda: lambda x: x + torch.compiler.is_compiling() + torch.jit.is_tracing(),

@@ -333,6 +333,10 @@ def test_r10_outputs_that_are_views_stay_views(device):
         assert_same(actual, forward(x))
         owners = x, state, actual[2], actual[2], actual[2]
         assert [t.data_ptr() - owner.data_ptr() for t, owner in zip(actual, owners, strict=True)] == [32, 0, 0, 8, 0]
+        assert actual[0]._base is x and actual[1]._base is state
+        version = actual[3]._version
+        actual[2].neg_()
+        assert actual[3]._version == version + 1
     assert summary(fast)["replayed_calls"] == 6 - WARM_UP
 
 
