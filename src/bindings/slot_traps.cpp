@@ -65,7 +65,7 @@ PyObject* trapped_wrapper(PyObject* wrapper, PyObject* arguments, PyObject* keyw
 // A cache of size 0 keeps nothing.
 int64_t misses_of(PyObject* cached) {
   const py::object info = py::type::handle_of(cached).attr("cache_info")(py::handle(cached));
-  return info.attr("maxsize").equal(py::int_(0)) ? 0 : info.attr("misses").cast<int64_t>();
+  return py::object(info.attr("maxsize")).equal(py::int_(0)) ? 0 : info.attr("misses").cast<int64_t>();
 }
 
 PyObject* trapped_cache(PyObject* cached, PyObject* arguments, PyObject* keywords) {

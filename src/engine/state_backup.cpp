@@ -123,7 +123,8 @@ void StateBackup::Saved::write(Frame& frame) const {
 
 void StateBackup::save(std::span<const WrittenPart> parts, Frame& frame) {
   for (const WrittenPart& part : parts) {
-    Saved saved{&part};
+    Saved saved;
+    saved.part = &part;
     for (const std::optional<View>& index : part.indices) {
       saved.indices.push_back(index ? std::optional(frame.tensor(*index).clone()) : std::nullopt);
     }
