@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/lru_cache.h"
 #include "bindings/bytecode.h"
 
 namespace respool {
@@ -16,7 +17,7 @@ struct Tables {
   std::vector<std::pair<std::string, bool>> library_folders;
   std::vector<std::string> files;
   std::unordered_map<std::string, int32_t> file_index;
-  std::unordered_map<PyCodeObject*, std::shared_ptr<const CodeInfo>> infos;
+  LruCache<PyCodeObject*, std::shared_ptr<const CodeInfo>> infos{kMostCached};
 };
 
 Tables& tables() {
@@ -133,7 +134,7 @@ PyCodeObject* code_of(const CodeInfo& info) { return reinterpret_cast<PyCodeObje
 
 std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   Tables& known = tables();
-  if (const auto found = known.infos.find(code); found != known.infos.end()) return found->second;
+  if (const auto* found = known.infos.find(code)) return *found;
   auto info = std::make_shared<CodeInfo>();
   info->code = borrowed(reinterpret_cast<PyObject*>(code));
   for_each_instruction(code, [&](int opcode, int argument, int offset) {
@@ -152,8 +153,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   info->file = entry->second;
   info->is_model = !is_library(file);
   info->keyed_dict_reads = find_keyed_dict_reads(code);
-  if (known.infos.size() == kMostCached) known.infos.clear();
-  known.infos.emplace(code, info);
+  known.infos.put(code, info);
   return info;
 }
 

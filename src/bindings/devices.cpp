@@ -3,6 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
+#include "base/scoped.h"
+#include "bindings/call_context.h"
 #include "bindings/default_device.h"
 #include "bindings/device_audit.h"
 #include "bindings/translated.h"
@@ -10,15 +12,12 @@
 namespace respool {
 namespace {
 
-// Whose call has suspended the default. A default that the model then sets for its own parts holds.
-thread_local const Session* explicit_session = nullptr;
-
+// A default that the model then sets for its own parts holds.
 py::object call_without_default(const Session& session, c10::function_ref<py::object()> call) {
   const SavedDefault saved;
   saved.replace(py::none());
-  const Session* outer = std::exchange(explicit_session, &session);
+  const Scoped suspended(CallContext::current().explicit_device_session, &session);
   const auto leave = c10::make_scope_exit([&] {
-    explicit_session = outer;
     const py::error_scope pending;
     saved.restore();
   });
@@ -45,7 +44,8 @@ py::object call_with_device_rules(const Session& session, bool is_root, c10::fun
   if (session.audit && (is_root || !is_auditing())) {
     return session.audit(py::cpp_function([&] { return translated(call); }));
   }
-  return session.is_device_explicit && explicit_session != &session ? call_without_default(session, call) : call();
+  const bool suspends = session.is_device_explicit && CallContext::current().explicit_device_session != &session;
+  return suspends ? call_without_default(session, call) : call();
 }
 
 }  // namespace respool

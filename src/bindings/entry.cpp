@@ -8,7 +8,7 @@
 #include "bindings/precision_scope.h"
 #include "bindings/profiling.h"
 #include "bindings/python_errors.h"
-#include "bindings/region.h"
+#include "bindings/region_description.h"
 
 namespace respool {
 namespace {
@@ -119,11 +119,11 @@ void destroy(PyObject* self) {
 }
 
 PyObject* describe(PyObject* self, PyObject*) {
-  return from_python([&] { return entry_of(self).region->describe(); });
+  return from_python([&] { return describe_region(*entry_of(self).region); });
 }
 
 PyObject* list_plans(PyObject* self, PyObject*) {
-  return from_python([&] { return entry_of(self).region->list_plans(); });
+  return from_python([&] { return list_plans_of(*entry_of(self).region); });
 }
 
 PyObject* would_replay(PyObject* self, PyObject* args, PyObject* kwargs) {

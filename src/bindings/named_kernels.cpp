@@ -6,8 +6,8 @@
 #include <torch/csrc/Dtype.h>
 
 #include <algorithm>
-#include <unordered_map>
 
+#include "base/lru_cache.h"
 #include "bindings/arguments.h"
 #include "bindings/python_errors.h"
 #include "bindings/torch_objects.h"
@@ -22,24 +22,21 @@
 namespace respool {
 namespace {
 
-constexpr size_t kMostSignatures = 512;
 constexpr size_t kUsualWords = 128;
 
 // What has been decided for one signature.
 struct Route {
   std::optional<Offer> offer;
   NativeKernel native;
-  int64_t last_use = 0;
 };
 
 struct SignatureHash {
   size_t operator()(const Signature& signature) const { return c10::get_hash(signature.words); }
 };
 
-// The GIL guards this. Python code runs only while no iterator is held.
+// The GIL guards this.
 struct State {
-  std::unordered_map<Signature, std::shared_ptr<Route>, SignatureHash> routes;
-  int64_t clock = 0;
+  LruCache<Signature, std::shared_ptr<Route>, SignatureHash> routes{kMaxNativeKernels};
   py::object on_choice;   // (kernel, family, precision)
   py::object on_problem;  // (kernel, why it has no native plan)
   py::object on_trial;    // (implementation, precision, arguments): None if it declines, or whether it met the class
@@ -86,16 +83,8 @@ Demand demand_of_call(const Flattened& call) {
 }
 
 std::shared_ptr<Route> route_of(const Signature& signature) {
-  auto& routes = state().routes;
-  auto found = routes.find(signature);
-  if (found == routes.end()) {
-    if (routes.size() == kMostSignatures) {
-      routes.erase(std::ranges::min_element(routes, {}, [](const auto& entry) { return entry.second->last_use; }));
-    }
-    found = routes.emplace(signature, std::make_shared<Route>()).first;
-  }
-  found->second->last_use = ++state().clock;
-  return found->second;
+  const std::shared_ptr<Route>* known = state().routes.find(signature);
+  return known ? *known : state().routes.put(signature, std::make_shared<Route>());
 }
 
 // These calls happen once, so a model that is being recorded must not take them for its own.
@@ -204,9 +193,8 @@ void add_implementation(int kernel, Family family, int implementation, int preci
 
 // The newest route's native plan, for tests and benchmarks.
 py::object describe_last() {
-  const auto& routes = state().routes;
-  const auto last = std::ranges::max_element(routes, {}, [](const auto& entry) { return entry.second->last_use; });
-  const std::shared_ptr<Route> route = last == routes.end() ? nullptr : last->second;
+  const std::shared_ptr<Route>* last = state().routes.newest();
+  const std::shared_ptr<Route> route = last ? *last : nullptr;
   const Program* program = route ? route->native.program() : nullptr;
   if (!program) return py::none();
   const std::vector<Step>& steps = program->plan().steps;

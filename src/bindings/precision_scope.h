@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "bindings/call_context.h"
 #include "bindings/session.h"
 #include "kernels/policy.h"
 
@@ -25,7 +26,7 @@ class PrecisionScope {
   }
 
  private:
-  static inline thread_local const Session* active_ = nullptr;
+  const Session*& active_ = CallContext::current().precision_session;
   const Session* outer_session_ = nullptr;
   std::optional<Precision> outer_precision_;
 };

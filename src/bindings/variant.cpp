@@ -3,12 +3,9 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <map>
 
 #include "bindings/model_budget.h"
-#include "engine/dry_run.h"
 #include "engine/modes.h"
-#include "engine/notes.h"
 #include "engine/paged_storage.h"
 #include "engine/stopwatch.h"
 #include "engine/tensors.h"
@@ -40,30 +37,35 @@ void check_paged_weights(const Recording& recording, const Residency* residency)
   }
 }
 
+bool same_result(PyObject* ours, PyObject* theirs) {
+  Flattened a;
+  Flattened b;
+  a.add(ours);
+  b.add(theirs);
+  a.finish();
+  b.finish();
+  const c10::NoGradGuard no_grad;
+  return !a.objection && a.signature == b.signature &&
+         std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(),
+                    [](PyObject* x, PyObject* y) { return same_bits(tensor_of(x), tensor_of(y)); });
+}
+
 }  // namespace
 
-Variant::Variant(const CallKey& key, Snapshot state, PyObject* result, Tracer& tracer, const Session& session)
-    : signature_(key.signature()),
+Variant::Variant(PythonCall& call, Snapshot state, Tracer& tracer)
+    : signature_(call.key()),
       state_(std::move(state)),
-      template_(result, key.arguments(), state_, tracer.recorder()),
-      op_count_(tracer.recorder().op_count()) {
+      template_(call.result.ptr(), call.arguments(), state_, tracer.recorder()) {
+  const CallKey& key = call.call_key;
+  const Session& session = call.session;
   Recorder& recorder = tracer.recorder();
   if (const auto& objection = state_.objection()) throw Refusal(*objection);
   if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
   check_sources(recorder.recording());
   const std::shared_ptr<Residency> residency = session.budget ? session.budget->residency() : nullptr;
   check_paged_weights(recorder.recording(), residency.get());
-  try {
-    const py::gil_scoped_release unlocked;
-    replayer_ =
-        std::make_unique<Replayer>(recorder.take(), key.inputs(), session.plan_options, session.pools, residency);
-  } catch (const std::exception& error) {
-    throw Refusal{"planning failed: " + summary_of(error), "", {}};
-  }
-  const Program& program = replayer_->program();
-  if (program.has_hidden_aliases(key.inputs())) {
-    throw Refusal{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
-  }
+  compile(call, recorder.take(), recorder.op_count(), session.plan_options, session.pools, residency);
+  const Program& program = this->program();
   for (const py::object& value : signature_.values) state_.note_ids(value.ptr());
   for (PyObject* object : key.arguments().objects) is_identified_.push_back(tracer.has_identified(object));
   relation_ = relation_to_state(key);
@@ -109,7 +111,7 @@ std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
         state_.has_storage(input.storage.unsafeGetStorageImpl()) ? reinterpret_cast<int64_t>(input.address()) : 0);
   }
   for (PyObject* tensor : key.arguments().tensors) append_extras(tensor, state_.extras(), relation);
-  for (const Device& device : replayer_->program().accelerators()) {
+  for (const Device& device : program().accelerators()) {
     append_device_settings(device, relation);
     relation.push_back(Replayer::caller_is_capturing(device));
   }
@@ -118,22 +120,17 @@ std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
 
 bool Variant::accepts(const CallKey& key) {
   return state_.holds() && relation_to_state(key) == relation_ &&
-         !replayer_->program().has_hidden_aliases(key.inputs());
+         !program().has_hidden_aliases(key.inputs());
 }
 
 std::optional<std::string> Variant::changed_state() {
   return state_.holds() ? std::nullopt : std::optional(state_.change().path);
 }
 
-bool Variant::is_obsolete() const {
-  const std::vector<Source>& sources = replayer_->program().sources();
-  return std::any_of(sources.begin(), sources.end(), [](const Source& s) { return s.address && s.state.expired(); });
-}
-
 // Autograd finds out from these counters that a tensor which it saved has been overwritten.
 void Variant::bump_versions(const CallKey& key) const {
   std::for_each(written_state_.begin(), written_state_.end(), bump_version);
-  for (BufferId buffer : replayer_->program().changed_buffers()) {
+  for (BufferId buffer : program().changed_buffers()) {
     if (buffer >= std::ssize(key.inputs())) continue;
     for (PyObject* tensor : key.arguments().tensors) {
       if (storage_identity(tensor) == key.inputs()[buffer].storage.unsafeGetStorageImpl()) bump_version(tensor);
@@ -141,169 +138,54 @@ void Variant::bump_versions(const CallKey& key) const {
   }
 }
 
-py::object Variant::replay(const Invocation& call, const CallKey& key, Outcome& outcome) {
+py::object Variant::build_result(const PythonCall& call, Frame& frame) const {
+  return template_.build(call.arguments(), frame, program().outputs());
+}
+
+Outcome Variant::replay(PythonCall& call) {
   // Other threads run while the GIL is released, and may drop these from the state.
   const std::vector<py::object> returned = template_.hold_state();
-  bump_versions(key);
-  Frame frame = replayer_->program().frame(key.inputs());
-  guard_time_.add(call.clock.microseconds());
-  const bool timed = payoff_.wants_replay_time();
-  {
-    const py::gil_scoped_release unlocked;
-    outcome = replayer_->run(frame);
-    if (timed && outcome.done()) replayer_->program().wait();
-  }
-  return outcome.done() ? finish_replay(call, key, frame, timed) : py::object();
+  bump_versions(call.call_key);
+  guard_stats_.time.add(call.clock.microseconds());
+  return run(call, [&](Frame& frame) { call.result = build_result(call, frame); });
 }
 
-py::object Variant::finish_replay(const Invocation& call, const CallKey& key, Frame& frame, bool has_waited) {
-  py::object result = template_.build(key.arguments(), frame, replayer_->program().outputs());
-  payoff_.replayed(std::max(call.clock.microseconds(), has_waited ? 0 : replayer_->device_time()));
-  return result;
-}
-
-py::object Variant::replay_with_head_start(const Invocation& call, const CallKey& key) {
-  if (!head_start_ || !replayer_->uses_graph() || payoff_.wants_replay_time() || payoff_.wants_eager_time() ||
-      !state_.may_hold() || relation_to_state(key) != relation_) {
-    return {};
+bool Variant::replay_speculatively(PythonCall& call) {
+  if (!head_start_ || !replayer().uses_graph() || payoff().wants_replay_time() || payoff().wants_eager_time() ||
+      !state_.may_hold() || relation_to_state(call.call_key) != relation_) {
+    return false;
   }
   // Asking torch's getters may have let another thread waste it.
-  if (!head_start_ || !head_start_->weights_are_in_place()) return {};
-  Frame frame = replayer_->program().frame(key.inputs());
+  if (!head_start_ || !head_start_->weights_are_in_place()) return false;
+  Frame frame = program().frame(call.inputs);
   const double launch_time = call.clock.microseconds();
-  if (const py::gil_scoped_release unlocked; !replayer_->launch_whole(frame)) return {};
+  if (const py::gil_scoped_release unlocked; !replayer().launch_whole(frame)) return false;
   const Stopwatch late;
-  if (!accepts(key)) {
+  if (!accepts(call)) {
     head_start_.reset();
-    return {};
+    return false;
   }
-  late_guard_time_.add(late.microseconds());
-  guard_time_.add(launch_time);
-  ++head_starts_;
+  guard_stats_.late_time.add(late.microseconds());
+  guard_stats_.time.add(launch_time);
+  ++guard_stats_.speculative_launches;
   const std::vector<py::object> returned = template_.hold_state();
-  return finish_replay(call, key, frame, false);
+  call.result = build_result(call, frame);
+  count_replay(call, false);
+  return true;
 }
 
-py::object Variant::run_timed(const Invocation& call, double& microseconds) const {
-  const auto wait = [&] {
-    const py::gil_scoped_release unlocked;
-    replayer_->program().wait();
-  };
-  wait();
-  const Stopwatch watch;
-  py::object result = call.run_python();
-  wait();
-  microseconds = watch.microseconds();
-  return result;
-}
-
-py::object Variant::time_eager(const Invocation& call) {
-  double time = 0;
-  py::object result = run_timed(call, time);
-  payoff_.ran_eager(time);
-  return result;
-}
-
-bool Variant::same_result(PyObject* ours, PyObject* theirs) const {
-  Flattened a;
-  Flattened b;
-  a.add(ours);
-  b.add(theirs);
-  a.finish();
-  b.finish();
-  const c10::NoGradGuard no_grad;
-  return !a.objection && a.signature == b.signature &&
-         std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(),
-                    [](PyObject* x, PyObject* y) { return same_bits(tensor_of(x), tensor_of(y)); });
-}
-
-Variant::Verdict Variant::verify(const Invocation& call, const CallKey& key, const Session& session) {
-  const Program& program = replayer_->program();
+Verdict Variant::verify(PythonCall& call) {
   const std::vector<py::object> returned = template_.hold_state();
-  std::optional<DryRun> dry_run;
-  Outcome outcome;
-  try {
-    const py::gil_scoped_release unlocked;
-    TORCH_CHECK(replayer_->make_room_for_dry_run(), "the budget has no room to verify it");
-    outcome = dry_run.emplace(program, key.inputs()).outcome();
-  } catch (const std::exception& error) {
-    outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
-  }
-  if (outcome.kind == Outcome::Kind::Diverged) return {};
-  if (!outcome.done()) {
-    dry_run.reset();
-    return {call.run_python(), Refusal{"its plan failed: " + outcome.error, "", outcome.site}};
-  }
-
-  double time = 0;
-  Verdict verdict{run_timed(call, time), std::nullopt};
-  payoff_.verified(time);
-  verdict.failure = key.change(session);
-  if (!verdict.failure && !state_.holds()) verdict.failure = {"it changes " + state_.change().path, "", {}};
-  if (verdict.failure) return verdict;
-  try {
-    const py::object ours = template_.build(key.arguments(), dry_run->results(), program.outputs());
-    trusted_ = same_result(ours.ptr(), verdict.result.ptr()) && dry_run->matches_real_state();
-    if (!trusted_) {
-      verdict.failure = {
-          "a replay gave other bits than eager: an op is not deterministic, reads memory that no op wrote, or gave "
-          "another NaN",
-          "Try torch.use_deterministic_algorithms(True).",
-          {}};
-    }
-  } catch (const c10::Error& error) {
-    verdict.failure = {"checking its plan failed: " + summary_of(error), "", {}};
-  }
-  return verdict;
+  return CachedPlan::verify(call, [&](Frame& frame) {
+    if (const auto change = call.call_key.change(call.session)) throw Refusal(*change);
+    if (!state_.holds()) throw Refusal{"it changes " + state_.change().path, "", {}};
+    return same_result(build_result(call, frame).ptr(), call.result.ptr());
+  });
 }
 
 int Variant::traverse(visitproc visit, void* arg) const {
   for (const py::object& object : state_.held()) Py_VISIT(object.ptr());
   return template_.traverse(visit, arg);
-}
-
-py::list Variant::list_plan() const {
-  py::list files;
-  for (const ListedFile& file : replayer_->program().list([](Site site) { return respool::describe(site); })) {
-    files.append(
-        py::make_tuple(file.name, owned(PyUnicode_DecodeUTF8(file.text.data(), std::ssize(file.text), "replace"))));
-  }
-  return files;
-}
-
-py::dict Variant::describe() const {
-  const Program& program = replayer_->program();
-  const Plan& plan = program.plan();
-  std::map<std::pair<std::vector<std::string>, std::string>, int> launches;  // by ops and name
-  for (const Step& step : plan.steps) {
-    if (!step.kernel) continue;
-    std::vector<std::string> names;
-    for (int op : step.kernel->ops) names.push_back(plan.tape.ops[op].name.substr(0, plan.tape.ops[op].name.find('.')));
-    ++launches[{names, fused_name(*step.kernel, plan.tape)}];
-  }
-  py::list kernels;
-  for (const auto& [kernel, count] : launches) {
-    py::list ops;
-    for (const std::string& name : kernel.first) ops.append(name);
-    kernels.append(py::make_tuple(kernel.second, ops, count));
-  }
-  py::dict description;
-  description["guard_us"] = guard_time_.median();
-  description["late_guard_us"] = late_guard_time_.median();
-  description["head_starts"] = head_starts_;
-  description["trusted"] = trusted_;
-  description["graph"] = replayer_->uses_graph();
-  description["graph_problem"] = replayer_->device_time() > 0 ? replayer_->graph_problem() : "";
-  description["fusion_problem"] = program.fusion_problem();
-  description["ops"] = op_count_;
-  description["steps"] = plan.steps.size();
-  description["kernels"] = kernels;
-  description["replays"] = payoff_.replays();
-  description["eager_us"] = payoff_.eager_time();
-  description["replay_us"] = payoff_.replay_time();
-  description["scratch_bytes"] = peak_scratch(plan);
-  description["state_bytes"] = state_bytes(plan.tape);
-  return description;
 }
 
 }  // namespace respool

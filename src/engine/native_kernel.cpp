@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "engine/dry_run.h"
 #include "engine/recorder.h"
 #include "engine/replayer.h"
 #include "engine/tensors.h"
+#include "engine/verify.h"
 
 namespace respool {
 namespace {
@@ -78,24 +78,23 @@ at::Tensor NativeKernel::record(std::span<const Input> inputs, Definition defini
 at::Tensor NativeKernel::plan(std::span<const Input> inputs, Definition definition) {
   ++unrepaid_plans;
   stage_ = Stage::New;  // should the definition be interrupted
-  at::Tensor expected;
-  bool defining = false;
   try {
-    const Program& program = program_.emplace(std::move(recording_), PlanOptions{});
-    TORCH_CHECK(program.fusion_problem().empty(), program.fusion_problem());
-    DryRun dry_run(program, inputs);
-    TORCH_CHECK(dry_run.outcome().done(), "its plan failed: ", dry_run.outcome().error);
-    defining = true;
-    expected = definition();
-    defining = false;
-    TORCH_CHECK(same_bits(dry_run.results().tensor(program.outputs()[0]), expected) && dry_run.matches_real_state(),
-                "its plan gave other bits than its definition");
-    stage_ = Stage::Ready;
+    program_.emplace(std::move(recording_), PlanOptions{});
+    TORCH_CHECK(program_->fusion_problem().empty(), program_->fusion_problem());
   } catch (const std::exception& error) {
-    if (defining) throw;
     fail(summary_of(error));
+    return definition();
   }
-  return expected.defined() ? expected : definition();
+  at::Tensor expected;
+  const auto compare = [&](Frame& frame) { return same_bits(frame.tensor(program_->outputs()[0]), expected); };
+  const Verdict verdict = verify(*program_, inputs, [&] { expected = definition(); }, compare,
+                                 [](c10::function_ref<void()> dry_run) { dry_run(); });
+  if (verdict.has_passed()) {
+    stage_ = Stage::Ready;
+  } else {
+    fail(verdict.failure ? verdict.failure->reason : "its ops depend on a value");
+  }
+  return verdict.has_diverged ? definition() : expected;
 }
 
 void NativeKernel::fail(std::string problem) {

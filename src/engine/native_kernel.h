@@ -8,6 +8,9 @@
 
 namespace respool {
 
+// How many signatures a front end keeps a NativeKernel for.
+inline constexpr size_t kMaxNativeKernels = 512;
+
 // What a named kernel's call asks of an implementation. The first tensor is defined, and the others are on its device.
 Demand demand_of(std::span<const at::Tensor> tensors);
 

@@ -6,8 +6,6 @@
 namespace respool {
 namespace {
 
-constexpr size_t kMostLaneChoices = 4096;
-
 size_t hash_of_work(const Plan& plan) {
   std::string text;
   for (const Step& step : plan.steps) {
@@ -20,14 +18,11 @@ size_t hash_of_work(const Plan& plan) {
 
 }  // namespace
 
-std::optional<bool> LaneChoices::find(const Plan& plan) const {
-  const auto found = by_hash_.find(hash_of_work(plan));
-  return found == by_hash_.end() ? std::nullopt : std::optional(found->second);
+std::optional<bool> LaneChoices::find(const Plan& plan) {
+  const bool* parallel = by_hash_.find(hash_of_work(plan));
+  return parallel ? std::optional(*parallel) : std::nullopt;
 }
 
-void LaneChoices::note(const Plan& plan, bool parallel) {
-  if (by_hash_.size() == kMostLaneChoices) by_hash_.clear();
-  by_hash_[hash_of_work(plan)] = parallel;
-}
+void LaneChoices::note(const Plan& plan, bool parallel) { by_hash_.put(hash_of_work(plan), parallel); }
 
 }  // namespace respool

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <optional>
-#include <unordered_map>
 
+#include "base/lru_cache.h"
 #include "plan/plan.h"
 
 namespace respool {
@@ -12,11 +12,13 @@ namespace respool {
 class LaneChoices {
  public:
   // Of a plan with the same ops and shapes.
-  std::optional<bool> find(const Plan& plan) const;
+  std::optional<bool> find(const Plan& plan);
   void note(const Plan& plan, bool parallel);
 
  private:
-  std::unordered_map<size_t, bool> by_hash_;  // a collision costs only speed
+  static constexpr size_t kMaxChoices = 4096;
+
+  LruCache<size_t, bool> by_hash_{kMaxChoices};  // a collision costs only speed
 };
 
 }  // namespace respool

@@ -1,10 +1,11 @@
 #include <c10/core/GradMode.h>
+#include <c10/util/hash.h>
 #include <respool/kernels.h>
 
 #include <algorithm>
 #include <bit>
-#include <map>
 
+#include "base/lru_cache.h"
 #include "bindings/libtorch/kernel_checks.h"
 #include "bindings/libtorch/kernel_definitions.h"
 #include "bindings/libtorch/tensor_call.h"
@@ -15,7 +16,6 @@
 namespace respool::kernels {
 namespace {
 
-constexpr size_t kMostKernels = 512;
 
 std::atomic<int64_t> replays = 0;
 
@@ -31,20 +31,12 @@ struct Flat {
 };
 
 std::shared_ptr<NativeKernel> kernel_for(const std::vector<int64_t>& key) {
-  struct Entry {
-    std::shared_ptr<NativeKernel> kernel = std::make_shared<NativeKernel>();
-    int64_t last_use = 0;
-  };
+  using Kernels = LruCache<std::vector<int64_t>, std::shared_ptr<NativeKernel>, c10::hash<std::vector<int64_t>>>;
   static stream::ForkSafeMutex mutex;
-  static auto* const entries = new std::map<std::vector<int64_t>, Entry>;  // outlives torch's own statics
-  static int64_t clock = 0;
+  static auto* const kernels = new Kernels(kMaxNativeKernels);  // outlives torch's own statics
   const std::lock_guard lock(mutex);
-  Entry& entry = (*entries)[key];
-  entry.last_use = ++clock;
-  if (entries->size() > kMostKernels) {
-    entries->erase(std::ranges::min_element(*entries, {}, [](const auto& other) { return other.second.last_use; }));
-  }
-  return entry.kernel;
+  const std::shared_ptr<NativeKernel>* known = kernels->find(key);
+  return known ? *known : kernels->put(key, std::make_shared<NativeKernel>());
 }
 
 // An accelerated function's own plan fuses the definition's ops with their neighbours.
