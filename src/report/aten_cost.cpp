@@ -14,6 +14,8 @@ namespace {
 
 using Sizes = std::vector<double>;
 
+constexpr double kMostFlops = 1e24;  // more come only from a damaged file
+
 double count_of(const Sizes& sizes, size_t without_last = 0) {
   return std::accumulate(sizes.begin(), sizes.end() - static_cast<ptrdiff_t>(std::min(without_last, sizes.size())), 1.0,
                          std::multiplies<>());
@@ -22,28 +24,45 @@ double count_of(const Sizes& sizes, size_t without_last = 0) {
 double matmul_flops(const Sizes& a, const Sizes& b) {
   if (a.empty() || b.empty()) return 0;
   const double rows = a.size() > 1 ? a[a.size() - 2] : 1;
-  return 2 * std::max(count_of(a, 2), count_of(b, 2)) * rows * a.back() * (b.size() > 1 ? b.back() : 1);
+  double batches = 1;
+  for (size_t axis = 3; axis <= std::max(a.size(), b.size()); ++axis) {
+    const double size = axis <= a.size() ? a[a.size() - axis] : 1;
+    batches *= size == 1 && axis <= b.size() ? b[b.size() - axis] : size;
+  }
+  return 2 * batches * rows * a.back() * (b.size() > 1 ? b.back() : 1);
+}
+
+// The backward pass takes a gradient first. It computes the scores again, and then four gradients.
+double attention_flops(const std::vector<Operand>& inputs, bool is_backward) {
+  const size_t first = is_backward ? 1 : 0;
+  if (inputs.size() < first + 3) return 0;
+  const Sizes& query = inputs[first].sizes;
+  const Sizes& key = inputs[first + 1].sizes;
+  const Sizes& value = inputs[first + 2].sizes;
+  if (query.empty() || key.size() < 2 || value.empty()) return 0;
+  const double depth = is_backward ? 3 * query.back() + 2 * value.back() : query.back() + value.back();
+  return 2 * count_of(query, 1) * key[key.size() - 2] * depth;
 }
 
 double unchecked_flops(std::string_view name, const std::vector<Operand>& inputs, const Sizes& result) {
   if (inputs.size() < 2) return 0;
   const Sizes& a = inputs[0].sizes;
   const Sizes& b = inputs[1].sizes;
-  if (is_one_of(name, {"mm", "bmm", "matmul", "mv", "dot"})) return matmul_flops(a, b);
+  if (is_one_of(name, {"mm", "bmm", "matmul", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"})) return matmul_flops(a, b);
   if (name == "linear") return 2 * count_of(a, 1) * count_of(b);
   if (is_one_of(name, {"conv1d", "conv2d", "conv3d", "convolution", "_convolution", "cudnn_convolution"}) ||
       name.starts_with("conv_transpose")) {
     if (b.size() < 3 || b[0] == 0 || result.size() + 1 < b.size()) return 0;
     // A transposed convolution's weight starts with the channels of its input.
     const bool transposed = name.starts_with("conv_transpose") || result[result.size() + 1 - b.size()] != b[0];
-    return 2 * count_of(transposed ? a : result) * count_of(b) / b[0];
+    return convolution_flops(transposed ? a : result, b);
   }
   if (inputs.size() < 3) return 0;
   const Sizes& c = inputs[2].sizes;
-  if (is_one_of(name, {"addmm", "baddbmm", "addmv", "_addmm_activation"})) return matmul_flops(b, c);
-  if (has_any(name, {"scaled_dot_product"}) && !a.empty() && b.size() > 1 && !c.empty()) {
-    return 2 * count_of(a, 1) * b[b.size() - 2] * (a.back() + c.back());
-  }
+  if (is_one_of(name, {"addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addbmm_", "addmv", "addmv_",
+                       "_addmm_activation"}))
+    return matmul_flops(b, c);
+  if (has_any(name, {"scaled_dot_product"})) return attention_flops(inputs, name.ends_with("_backward"));
   return 0;
 }
 
@@ -66,9 +85,14 @@ std::string shapes_text(const std::vector<Operand>& operands) {
   return text;
 }
 
+double convolution_flops(const Sizes& result, const Sizes& weight) {
+  const double flops = weight.empty() || weight[0] == 0 ? 0 : 2 * count_of(result) * count_of(weight) / weight[0];
+  return flops > 0 && flops < kMostFlops ? flops : 0;
+}
+
 double aten_flops(std::string_view name, const std::vector<Operand>& inputs, const std::vector<double>& result) {
   const double flops = unchecked_flops(without_aten(name), inputs, result);
-  return flops > 0 && flops < 1e24 ? flops : 0;
+  return flops > 0 && flops < kMostFlops ? flops : 0;
 }
 
 double aten_bytes(std::string_view name, const std::vector<Operand>& inputs, const std::vector<Operand>& results) {

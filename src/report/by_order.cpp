@@ -49,8 +49,8 @@ void attribute_by_order(const Section& eager, Section& replay, Report& report) {
       event.scope = kNoScope;
       continue;
     }
-    std::tie(event.scope, event.name, event.shapes, event.where, event.flops) =
-        std::tie(original->scope, original->name, original->shapes, original->where, original->flops);
+    std::tie(event.scope, event.name, event.shapes, event.where, event.flops, event.unknown_flops) = std::tie(
+        original->scope, original->name, original->shapes, original->where, original->flops, original->unknown_flops);
     ++cursor.next;
   }
   if (!agree || cursors.empty()) return;

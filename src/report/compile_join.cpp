@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "report/compile_cpp_wrapper.h"
 #include "report/compile_text.h"
 #include "tape/add_once.h"
 
@@ -97,9 +98,13 @@ void take_mappings(CompiledGraph& graph, const NodesByName& dynamo, const std::s
     return;
   const std::vector<GraphNode> printed = read_printed_graph(graph.post_grad);
   const NodesByName post_grad = by_name(printed);
+  std::map<std::string_view, int> counts;
+  for (const KernelLaunch& launch : graph.launches) ++counts[launch.name];
   for (KernelLaunch& launch : graph.launches) {
-    if (!launch.ops.empty()) continue;
-    for (const std::string& name : texts_at(kernels, launch.debug_handle)) {
+    // Earlier versions go by the kernel's name, under which they mix the nodes of all its launches.
+    const bool has_no_handle = launch.debug_handle.empty();
+    if (!launch.ops.empty() || (has_no_handle && counts[launch.name] > 1)) continue;
+    for (const std::string& name : texts_at(kernels, has_no_handle ? launch.name : launch.debug_handle)) {
       const auto node = post_grad.find(name);
       if (node == post_grad.end()) continue;
       GraphNode& op = launch.ops.emplace_back(*node->second);
@@ -154,6 +159,9 @@ void join_kernels(CompiledGraph& graph, const std::vector<GraphNode>& nodes, con
   const auto take_code = [&] {
     GeneratedCode code = read_generated_code(graph.source);
     graph.kind = code.kind;
+    // A lowering lists the launches of a C++ wrapper by itself.
+    if (!code.has_entry && provenance.lowering.empty()) code = read_cpp_wrapper(graph.source);
+    graph.has_unread_kernels = !code.has_entry && provenance.lowering.empty();
     graph.launches = std::move(code.launches);
     graph.buffers = std::move(code.buffers);
     graph.fusions.clear();
@@ -180,11 +188,13 @@ void join_kernels(CompiledGraph& graph, const std::vector<GraphNode>& nodes, con
   }
   if (graph.provenance != "none" || graph.launches.empty()) return;
   if (unknown < graph.launches.size()) graph.provenance = "comments";
+  const std::string advice = fmt::format(" For all of it, compile under respool.inspect_compile{}.",
+                                         graph.cache == "hit" ? " with an empty TORCHINDUCTOR_CACHE_DIR" : "");
   graph.notes.push_back(fmt::format(
       "{} no provenance. {} of its {} kernels have ops and lines from comments in the code, and it has no fusion "
-      "decisions. For all of it, compile under respool.inspect_compile{}.",
+      "decisions.{}",
       graph.cache == "hit" ? "This cache hit carries" : "This graph has", graph.launches.size() - unknown,
-      graph.launches.size(), graph.cache == "hit" ? " with an empty TORCHINDUCTOR_CACHE_DIR" : ""));
+      graph.launches.size(), graph.is_ahead_of_time ? "" : advice));
 }
 
 KernelSites sites_of(const KernelLaunch& launch) {

@@ -10,6 +10,7 @@
 #include "report/compile_records.h"
 #include "report/compile_text.h"
 #include "report/words.h"
+#include "tape/names.h"
 
 namespace respool::report {
 namespace {
@@ -79,6 +80,7 @@ class CompileLogReader {
   };
   struct PendingFrame : Pending {
     std::vector<size_t> graphs;
+    std::string input_graph;  // that Inductor was given without Dynamo
   };
   struct PendingGraph : Pending {
     std::string code_path;
@@ -105,6 +107,7 @@ class CompileLogReader {
                                                       "aot_inference_graph",
                                                       "inductor_post_grad_graph",
                                                       "inductor_output_code",
+                                                      "graph_dump",
                                                       "compilation_metrics",
                                                       "bwd_compilation_metrics"};
     if (count_++ == 0) origin_ = record.time;
@@ -121,7 +124,12 @@ class CompileLogReader {
     id_ = compile_id_in(metadata);
     if (record.kind == "str") return add_string(body);
     if (record.kind == "chromium_event") return add_stage(record.payload);
-    const std::string name(record.kind == "artifact" ? text_at(body, "name") : record.kind);
+    const std::string name(is_one_of(record.kind, {"artifact", "graph_dump"}) ? text_at(body, "name") : record.kind);
+    if (name == "before_pre_grad_graph" && id_.empty()) return begin_direct_compile(record.payload);
+    if (is_one_of(name, {"inductor_aot_wrapper_code", "inductor_aot_kernel_code", "inductor_aot_code"})) {
+      return add_aot_code(metadata, record.payload, name == "inductor_aot_kernel_code");
+    }
+    if (record.kind == "graph_dump") return;
     if (!add_to_frame(name, body, record.payload)) add_to_graph(name, body, record.payload);
   }
 
@@ -142,6 +150,34 @@ class CompileLogReader {
       pending_frames_.emplace_back();
     }
     return place->second;
+  }
+
+  // Compiles that Dynamo did not start, such as AOTInductor's, have no id, so only their order parts them.
+  void begin_direct_compile(const std::string& graph) {
+    const size_t last = frame_index();
+    if (all_.frames[last].finished || !pending_frames_[last].graphs.empty()) frames_.erase(process_ + " " + thread_);
+    pending_frames_[frame_index()].input_graph = graph;
+  }
+
+  // AOTInductor writes a wrapper and then its C++ kernels, which are kept as one source.
+  void add_aot_code(Json metadata, const std::string& code, bool is_kernels) {
+    const size_t index = open_graph();
+    CompiledGraph& graph = all_.graphs[index];
+    graph.source = is_kernels ? graph.source + "\n" + code : code;
+    graph.is_ahead_of_time = true;
+    add_event("artifact", "inductor_aot_code", pending_[index], "inductor_output.cpp", graph.source);
+    CompiledFrame& frame = all_.frames[graph.frame];
+    if (!frame.function.empty()) return;
+    frame.function = "AOTInductor";
+    frame.dynamo_graph = pending_frames_[graph.frame].input_graph;
+    if (!frame.dynamo_graph.empty()) {
+      add_event("artifact", "exported_graph", pending_frames_[graph.frame], "dynamo_graph.py", frame.dynamo_graph);
+    }
+    for_each_at(metadata, "stack", [&](Json call) {
+      const std::string& file = strings_[number_at(call, "filename")];
+      if (!has_any(file, {"/torch/", "/contextlib.py"}))
+        frame.where = fmt::format("{}:{}", file, number_at(call, "line"));
+    });
   }
 
   bool add_to_frame(const std::string& name, Json body, std::string& payload) {
@@ -202,7 +238,11 @@ class CompileLogReader {
 
   void add_metrics(Json metrics, bool of_backward) {
     const size_t frame = frame_index();
-    const double duration = std::max(number_at(metrics, "end_time_us") - number_at(metrics, "start_time_us"), 0.0);
+    double duration = std::max(number_at(metrics, "end_time_us") - number_at(metrics, "start_time_us"), 0.0);
+    if (duration == 0) {  // older logs have seconds
+      const std::string_view key = of_backward ? "inductor_compile_time_s" : "entire_frame_compile_time_s";
+      duration = std::max(number_at(metrics, key) * 1e6, 0.0);
+    }
     const std::string_view failure = text_at(metrics, "fail_type");
     const std::string error =
         failure.empty() ? "" : fmt::format("{}: {}", failure, trimmed(text_at(metrics, "fail_reason")));
@@ -229,8 +269,16 @@ class CompileLogReader {
     return all_.graphs.size() - 1;
   }
 
+  // Code can come without a post-grad graph before it, as from a cache hit of an older torch.
+  size_t open_graph() {
+    const size_t frame = frame_index();
+    const std::vector<size_t>& graphs = pending_frames_[frame].graphs;
+    return graphs.empty() || pending_[graphs.back()].is_closed ? begin_graph(frame, count_) : graphs.back();
+  }
+
   void add_to_graph(const std::string& name, Json body, std::string& payload) {
-    if (name == "inductor_post_grad_graph") {
+    if (name == "inductor_output_code") open_graph();
+    if (name == "inductor_post_grad_graph" || name == "after_post_grad_graph") {
       const size_t graph = begin_graph(frame_index(), count_);
       all_.graphs[graph].post_grad = payload;
       return add_event("artifact", name, pending_[graph], "post_grad_graph.py", payload);
@@ -336,6 +384,12 @@ class CompileLogReader {
       if (pending_[number].is_lazy) graph.kind = "backward";
       if (!graph.source.empty()) finish_kernels(graph, frame, pending_[number]);
       if (!pending_[number].is_lazy) graph.error = frame.error;
+      if (graph.source.empty() && !graph.post_grad.empty() && graph.error.empty()) {
+        graph.has_unread_kernels = true;
+        graph.notes.emplace_back("Its kernels are not known: the log has no generated code for it.");
+      } else if (graph.has_unread_kernels) {
+        graph.notes.emplace_back("Its kernels are not known: respool cannot read this form of generated code.");
+      }
       if (is_first && !pending_[number].is_lazy) graph.duration = frame.duration;
       const int count = ++kinds[graph.kind];
       graph.folder = is_first

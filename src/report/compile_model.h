@@ -87,6 +87,8 @@ struct CompiledGraph {
   std::string provenance = "none";
   std::string error;
   std::string folder;
+  bool is_ahead_of_time = false;    // by AOTInductor
+  bool has_unread_kernels = false;  // Inductor compiled it, but the log does not tell its launches
   double duration = 0;
   int lowering = -1;  // which of the log's records of a lowering is its own
   std::string post_grad;

@@ -12,30 +12,6 @@ namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-// What lies between the first `opening` and the next `closing`, or the end, without spaces around it.
-std::string_view text_between(std::string_view text, std::string_view opening, std::string_view closing) {
-  const size_t at = text.find(opening);
-  if (at == kNowhere) return {};
-  text.remove_prefix(at + opening.size());
-  return trimmed(text.substr(0, text.find(closing)));
-}
-
-std::vector<std::string> comma_list(std::string_view text) {
-  std::vector<std::string> items;
-  for (size_t at = 0; at < text.size();) {
-    const size_t end = std::min(text.find(',', at), text.size());
-    if (const std::string_view item = trimmed(text.substr(at, end - at)); !item.empty()) items.emplace_back(item);
-    at = end + 1;
-  }
-  return items;
-}
-
-// The dotted name that a text starts with.
-std::string_view leading_name(std::string_view text) {
-  const auto is_part = [](unsigned char symbol) { return std::isalnum(symbol) || symbol == '_' || symbol == '.'; };
-  return text.substr(0, std::find_if_not(text.begin(), text.end(), is_part) - text.begin());
-}
-
 double element_bytes(std::string_view dtype) {
   const size_t digit = dtype.find_first_of("123456789");
   int bits = 8;
@@ -45,16 +21,7 @@ double element_bytes(std::string_view dtype) {
 
 // buf0 = empty_strided_cpu((4, s0), (s0, 1), torch.float32)
 GraphBuffer allocation(std::string_view name, std::string_view call) {
-  GraphBuffer buffer{std::string(name), "temporary", std::string(text_between(call, "), torch.", ")")),
-                     comma_list(text_between(call, "((", "), ("))};
-  buffer.bytes = element_bytes(buffer.dtype);
-  for (const std::string& size : buffer.shape) {
-    int64_t count = 0;
-    const bool is_number =
-        std::from_chars(size.data(), size.data() + size.size(), count).ptr == size.data() + size.size();
-    buffer.bytes *= is_number ? static_cast<double>(count) : 0;
-  }
-  return buffer;
+  return temporary_buffer(name, text_between(call, "), torch.", ")"), comma_list(text_between(call, "((", "), (")));
 }
 
 class CodeReader {
@@ -89,12 +56,8 @@ class CodeReader {
   void read_comment(std::string_view text) {
     if (text.starts_with("# AOT ID:")) {
       code_.kind = has_any(text, {"_backward'"}) ? "backward" : has_any(text, {"_forward'"}) ? "forward" : "inference";
-    } else if (has_any(text, {"Source Nodes: ["})) {
-      next_.source_nodes = comma_list(text_between(text, "Source Nodes: [", "]"));
-      next_.aten_ops = comma_list(text_between(text, "Original ATen: [", "]"));
-    } else if (const std::string_view handle = text_between(text, "[Provenance debug handles] ", " ");
-               !handle.empty()) {
-      next_.debug_handle = handle;
+    } else {
+      read_launch_comment(text, next_);
     }
   }
 
@@ -102,6 +65,7 @@ class CodeReader {
     if (text.starts_with('#')) return read_comment(text);
     if (text.starts_with("def ")) {
       function_ = leading_name(text.substr(4));
+      code_.has_entry = code_.has_entry || function_ == "call" || function_.starts_with("partition_");
       next_ = {};
       return;
     }
@@ -160,6 +124,48 @@ std::vector<std::string_view> lines_of(std::string_view text) {
     at = end + 1;
   }
   return lines;
+}
+
+std::string_view text_between(std::string_view text, std::string_view opening, std::string_view closing) {
+  const size_t at = text.find(opening);
+  if (at == kNowhere) return {};
+  text.remove_prefix(at + opening.size());
+  return trimmed(text.substr(0, text.find(closing)));
+}
+
+std::vector<std::string> comma_list(std::string_view text) {
+  std::vector<std::string> items;
+  for (size_t at = 0; at < text.size();) {
+    const size_t end = std::min(text.find(',', at), text.size());
+    if (const std::string_view item = trimmed(text.substr(at, end - at)); !item.empty()) items.emplace_back(item);
+    at = end + 1;
+  }
+  return items;
+}
+
+std::string_view leading_name(std::string_view text) {
+  const auto is_part = [](unsigned char symbol) { return std::isalnum(symbol) || symbol == '_' || symbol == '.'; };
+  return text.substr(0, std::find_if_not(text.begin(), text.end(), is_part) - text.begin());
+}
+
+GraphBuffer temporary_buffer(std::string_view name, std::string_view dtype, std::vector<std::string> shape) {
+  GraphBuffer buffer{std::string(name), "temporary", std::string(dtype), std::move(shape), element_bytes(dtype)};
+  for (const std::string& size : buffer.shape) {
+    int64_t count = 0;
+    const bool is_number =
+        std::from_chars(size.data(), size.data() + size.size(), count).ptr == size.data() + size.size();
+    buffer.bytes *= is_number ? static_cast<double>(count) : 0;
+  }
+  return buffer;
+}
+
+void read_launch_comment(std::string_view text, KernelLaunch& launch) {
+  if (has_any(text, {"Source Nodes: ["})) {
+    launch.source_nodes = comma_list(text_between(text, "Source Nodes: [", "]"));
+    launch.aten_ops = comma_list(text_between(text, "Original ATen: [", "]"));
+  } else if (const std::string_view handle = text_between(text, "[Provenance debug handles] ", " "); !handle.empty()) {
+    launch.debug_handle = handle;
+  }
 }
 
 GeneratedCode read_generated_code(std::string_view source) { return CodeReader().run(source); }

@@ -160,7 +160,8 @@ class IndexPage {
       if (!graph.error.empty()) events.emplace_back("failed");
       table.add({for_html(frame.id), fmt::format("<a href=\"#graph{}\">{}</a>", i, for_html(title_of(frame, &graph))),
                  place_html(frame.where), for_html(graph.cache), fmt::format("{}", fmt::join(events, ", ")),
-                 std::to_string(graph.launches.size()), graph.duration > 0 ? time_text(graph.duration) : ""});
+                 graph.has_unread_kernels ? "?" : std::to_string(graph.launches.size()),
+                 graph.duration > 0 ? time_text(graph.duration) : ""});
     }
     page_ += "<h2>Graphs <span class=\"faint\">In order of compilation.</span></h2>\n" + table.html();
   }

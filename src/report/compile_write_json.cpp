@@ -142,6 +142,10 @@ std::string launches_as_json(std::string source, const std::string& nodes, std::
   } catch (const BadValue& bad) {
     throw Error(bad.problem);
   }
+  // The caller puts Python around each line, which it cannot do inside a C++ wrapper.
+  if (!read_generated_code(graph.source).has_entry) {
+    for (KernelLaunch& launch : graph.launches) launch.line = 0;
+  }
   JsonWriter json;
   json.open("", '{');
   put_launches(json, graph.launches);

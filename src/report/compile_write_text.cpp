@@ -35,7 +35,7 @@ std::string compiles_as_text(const Compiles& compiles, bool markdown) {
   Table table{{"id", "function", "source", "cache", "generated kernels", "extern", "compile time"}, "llllrrr"};
   std::vector<std::string> notes = compiles.warnings;
   const auto note = [&](const CompiledFrame& frame, const CompiledGraph* graph, std::string_view text) {
-    notes.push_back(fmt::format("{} {}: {}", frame.id, title_of(frame, graph), text));
+    notes.push_back(fmt::format("{}{}{}: {}", frame.id, frame.id.empty() ? "" : " ", title_of(frame, graph), text));
   };
   const auto brief = [](std::string_view text) { return shortened(text.substr(0, text.find('\n')), kLongestReason); };
   for (const CompiledFrame& frame : compiles.frames) {
@@ -48,8 +48,9 @@ std::string compiles_as_text(const Compiles& compiles, bool markdown) {
   for (const CompiledGraph& graph : compiles.graphs) {
     const CompiledFrame& frame = compiles.frames[graph.frame];
     const auto externs = std::ranges::count(graph.launches, "extern", &KernelLaunch::kind);
+    const auto count = [&](int64_t launches) { return graph.has_unread_kernels ? "?" : std::to_string(launches); };
     table.rows.push_back({{frame.id, title_of(frame, &graph), short_place(frame.where), graph.cache,
-                           std::to_string(std::ssize(graph.launches) - externs), std::to_string(externs),
+                           count(std::ssize(graph.launches) - externs), count(externs),
                            graph.duration > 0 ? time_text(graph.duration) : ""}});
     if (graph.error != frame.error && !graph.error.empty()) note(frame, &graph, "failed: " + brief(graph.error));
     for (const std::string& text : graph.notes) note(frame, &graph, text);

@@ -51,6 +51,26 @@ void find_bounds(const Summary& summary, std::vector<Finding>& findings) {
   add(compute, "compute_bound", "Compute-bound", "matmul rate");
 }
 
+// A trace without shapes has no FLOPs at all, which needs no words.
+void find_unknown_flops(const Summary& summary, std::vector<Finding>& findings) {
+  constexpr std::array<std::string_view, kUnknownFlopsNames.size()> kCauses = {
+      "", "the trace lacks their shapes", "the trace lacks their strides and other arguments, as before torch 2.1",
+      "respool has no formula for them", "they ran outside of any op, as in a CUDA graph"};
+  if (summary.total.uncounted_ops == 0) return;
+  std::map<UnknownFlops, std::pair<Name, double>> causes;  // with an example and the time
+  for (const Event& event : summary.section->events) {
+    if (event.unknown_flops == UnknownFlops::No) continue;
+    causes.try_emplace(event.unknown_flops, event.name, 0).first->second.second += event.duration;
+  }
+  for (const auto& [cause, ops] : causes) {
+    if (summary.total.flops == 0 && (cause == UnknownFlops::Shapes || cause == UnknownFlops::Op)) continue;
+    findings.push_back({"unknown_flops", "",
+                        fmt::format("FLOPs are not known for {} of ops such as {}: {}. No sum with them is given.",
+                                    time_text(ops.second / static_cast<double>(summary.section->calls)),
+                                    shortened(*ops.first, 60), kCauses[static_cast<size_t>(cause)])});
+  }
+}
+
 // Among numbered siblings, most of which run the same ops.
 void find_slow_layers(const Report& report, const Summary& summary, std::vector<Finding>& findings) {
   const Scopes& scopes = report.scopes;
@@ -147,6 +167,7 @@ std::vector<Finding> findings_of(const Report& report, const Summary& summary) {
   }
   find_idleness(summary, findings);
   find_bounds(summary, findings);
+  find_unknown_flops(summary, findings);
   find_slow_layers(report, summary, findings);
   find_fallbacks(report, summary, findings);
   return findings;

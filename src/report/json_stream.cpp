@@ -4,11 +4,15 @@
 
 #include <cmath>
 #include <optional>
+#include <utility>
+
+#include "report/json_mending.h"
 
 namespace respool::report {
 namespace {
 
 constexpr std::string_view kJsonSpace = " \t\r\n";
+constexpr std::string_view kAfterString = ",:]} \t\r\n";
 constexpr std::string_view kJsonCut = "the file is cut short: it ends inside its JSON";
 constexpr size_t kBatchBytes = 128 << 10;
 
@@ -62,17 +66,21 @@ void JsonStream::expect_end() {
   if (skip_space()) source_.fail("there is more text after the end of the JSON");
 }
 
-size_t JsonStream::end_of_value(size_t start) {
-  size_t depth = 0;
+// Stops early where a string cannot be valid, so that a stray quote does not swallow the file.
+size_t JsonStream::end_of_value(size_t start, size_t depth) {
   bool quoted = false;
+  bool follows_string = false;
   for (size_t at = start;; ++at) {
     while (at >= source_.window().size()) {
       if (!source_.more()) source_.fail(kJsonCut, at);
     }
     const char symbol = source_.window()[at];
+    if (std::exchange(follows_string, false) && kAfterString.find(symbol) == std::string_view::npos) return at + 1;
     if (quoted) {
+      if (symbol == '\n') return at;
       at += symbol == '\\';
-      quoted = symbol != '"';
+      follows_string = symbol == '"';
+      quoted = !follows_string;
     } else if (symbol == '"') {
       quoted = true;
     } else if (symbol == '{' || symbol == '[') {
@@ -85,12 +93,27 @@ size_t JsonStream::end_of_value(size_t start) {
   }
 }
 
+// `size` is that of the value which did not parse. Returns its true size, or 0 if it cannot be mended.
+size_t JsonStream::parse_mended_event(size_t size, Json& parsed) {
+  const auto parses = [&](std::string_view event) {
+    return event.starts_with('{') && event.find("\"ph\"") != std::string_view::npos &&
+           !parser_.parse(without_bare_words(event)).get(parsed);
+  };
+  if (parses(source_.window().substr(0, size))) return size;
+  if (source_.window().size() < kBatchBytes) source_.more();
+  const auto start = with_escaped_name(source_.window().substr(0, kBatchBytes));
+  if (!start) return 0;
+  const size_t end = end_of_value(start->replaces, 1);
+  return parses(start->text + std::string(source_.window().substr(start->replaces, end - start->replaces))) ? end : 0;
+}
+
 void JsonStream::value(const std::function<void(Json)>& visit) {
   peek();
-  const size_t size = end_of_value(0);
+  size_t size = end_of_value(0);
   Json parsed;
   if (const auto error = parser_.parse(source_.window().data(), size).get(parsed)) {
-    source_.fail(fmt::format("this is not valid JSON: {}", simdjson::error_message(error)));
+    size = parse_mended_event(size, parsed);
+    if (size == 0) source_.fail(fmt::format("this is not valid JSON: {}", simdjson::error_message(error)));
   }
   try {
     visit(parsed);

@@ -15,7 +15,7 @@ struct BadValue {
   std::string problem;
 };
 
-// Walks through JSON of any size. Each of its functions consumes the next value.
+// Walks through JSON of any size. Each of its functions consumes the next value. It mends the events of a trace.
 class JsonStream {
  public:
   static constexpr size_t kDeepest = 64;
@@ -35,7 +35,8 @@ class JsonStream {
   bool skip_space();
   bool accept(char symbol);
   void expect(char symbol);
-  size_t end_of_value(size_t start);
+  size_t end_of_value(size_t start, size_t depth = 0);
+  size_t parse_mended_event(size_t size, Json& parsed);
   size_t visit_many(const std::function<void(Json)>& visit);
 
   Source& source_;

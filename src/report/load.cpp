@@ -34,21 +34,32 @@ bool starts_as_json(Source& source) {
   return first != std::string_view::npos && (text[first] == '{' || text[first] == '[');
 }
 
-Contents read_json(Source& source, Report& report) {
+Contents read_json(Source& source, Report& report, bool is_alone) {
   JsonStream json(source);
   TorchTrace trace(report);
   SavedReport saved(report);
-  const auto read_events = [&] { json.elements([&](Json event) { trace.add(event); }); };
-  std::string gpu;
+  bool is_trace = false;
+  const auto read_events = [&] {
+    json.elements([&](Json event) {
+      trace.add(event);
+      is_trace = is_trace || event["ph"].is_string();
+    });
+  };
+  std::map<int32_t, std::string> devices;
   try {
     if (json.peek() == '[') {
       read_events();
     } else {
       json.members([&](const std::string& key) {
         if (key == "traceEvents") {
+          is_trace = true;
           read_events();
-        } else if (key == "deviceProperties") {
-          json.elements([&](Json device) { gpu = gpu.empty() ? text_at(device, "name") : gpu; });
+        } else if (key == "deviceProperties" || key == "computeProperties") {
+          json.elements([&](Json device) {
+            int64_t id = 0;
+            if (device["id"].get(id)) id = std::ssize(devices);
+            if (const auto name = text_at(device, "name"); !name.empty()) devices[static_cast<int32_t>(id)] = name;
+          });
         } else if (!saved.read_member(key, json)) {
           json.skip();
         }
@@ -59,17 +70,21 @@ Contents read_json(Source& source, Report& report) {
   } catch (const BadValue& bad) {
     source.fail(bad.problem);
   }
-  Contents contents;
-  const std::vector<Event>& events = contents.sections.emplace_back(trace.finish("all")).events;
-  if (std::none_of(events.begin(), events.end(), [](const Event& event) { return event.on_device(); })) {
+  if (!is_trace) {
     throw Error(
         fmt::format("{}:1: this JSON is neither a respool report, which has a \"format_version\", nor a "
-                    "torch.profiler trace with ops or kernels in its \"traceEvents\"",
+                    "torch.profiler trace, which has \"traceEvents\"",
                     source.path()));
   }
-  const bool on_gpu =
-      std::any_of(events.begin(), events.end(), [](const Event& event) { return !event.kernel.empty(); });
-  report.device = !on_gpu ? "CPU" : gpu.empty() ? "GPU" : gpu;
+  Contents contents;
+  const std::vector<Event>& events = contents.sections.emplace_back(trace.finish("all")).events;
+  if (std::ranges::none_of(events, &Event::on_device)) {
+    throw Error(fmt::format("{}: {}", source.path(), trace.why_empty()));
+  }
+  report.device = trace.device(devices);
+  for (const std::string& line : trace.omissions()) {
+    report.warnings.push_back(is_alone ? line : fmt::format("{}: {}", file_name(source.path()), line));
+  }
   contents.is_graph = trace.is_graph();
   return contents;
 }
@@ -81,10 +96,13 @@ void add_passes(Report& report) {
   if (eager && replay) attribute_by_order(*eager, *replay, report);
   if (eager) report.sections.push_back(std::move(*eager));
   if (!replay) return;
-  std::map<int32_t, ScopeId> scopes;  // by id
-  for (const Event& event : replay->events) scopes[event.id] = event.scope;
+  std::map<int32_t, const Event*> replayed;  // by id
+  for (const Event& event : replay->events) replayed[event.id] = &event;
   for (Event& event : report.sections[0].events) {
-    if (const auto found = scopes.find(event.id); found != scopes.end()) event.scope = found->second;
+    const auto found = replayed.find(event.id);
+    if (found == replayed.end()) continue;
+    std::tie(event.scope, event.flops, event.unknown_flops) =
+        std::tie(found->second->scope, found->second->flops, found->second->unknown_flops);
   }
   replay->name = "replay";
   report.sections.push_back(std::move(*replay));
@@ -134,7 +152,7 @@ Report load(const std::vector<std::string>& paths, const Selection& selection) {
   for (const std::string& path : paths) {
     Source source(path);
     if (starts_as_json(source)) {
-      files.push_back(read_json(source, report));
+      files.push_back(read_json(source, report, paths.size() == 1));
     } else {
       read_tenstorrent(source, selection.tracing_mode, report, rows);
     }

@@ -80,6 +80,12 @@ Event SavedReport::read_event(Json json) {
   const auto known = std::find(Event::kKindNames.begin(), Event::kKindNames.end(), kind.empty() ? "device" : kind);
   if (known == Event::kKindNames.end()) throw BadValue{fmt::format("an event has the unknown kind \"{}\"", kind)};
 
+  // A cause that a later release adds still means that they are not known.
+  const auto lacking = std::ranges::find(kUnknownFlopsNames, text_at(json, "unknown_flops"));
+  const auto unknown_flops = lacking == kUnknownFlopsNames.end()
+                                 ? UnknownFlops::Formula
+                                 : static_cast<UnknownFlops>(lacking - kUnknownFlopsNames.begin());
+
   std::vector<ScopeId> sharers;
   for_each_at(json, "shared_by",
               [&](Json scope) { sharers.push_back(whole_number_of(number_of(scope, "shared_by"), "shared_by")); });
@@ -88,6 +94,7 @@ Event SavedReport::read_event(Json json) {
   if (json["fallback"].get(fallback)) fallback = false;
   return {.kind = static_cast<Event::Kind>(known - Event::kKindNames.begin()),
           .fallback = fallback,
+          .unknown_flops = unknown_flops,
           .id = whole("id"),
           .device = whole("device"),
           .stream = whole("stream"),

@@ -30,13 +30,13 @@ void Totals::add(const Event& event, double weight) {
   const double duration = event.duration * weight;
   add({weight, duration, event.gap * weight, event.stall * weight, event.flops * weight, event.bytes * weight,
        event.compute_floor * weight, event.compute_floor > 0 ? duration : 0, event.memory_floor * weight,
-       event.memory_floor > 0 ? duration : 0});
+       event.memory_floor > 0 ? duration : 0, event.unknown_flops != UnknownFlops::No ? weight : 0});
 }
 
 void Totals::add(const Totals& other) {
-  for (const auto field :
-       {&Totals::ops, &Totals::time, &Totals::gap, &Totals::stall, &Totals::flops, &Totals::bytes,
-        &Totals::compute_floor, &Totals::compute_time, &Totals::memory_floor, &Totals::memory_time}) {
+  for (const auto field : {&Totals::ops, &Totals::time, &Totals::gap, &Totals::stall, &Totals::flops, &Totals::bytes,
+                           &Totals::compute_floor, &Totals::compute_time, &Totals::memory_floor, &Totals::memory_time,
+                           &Totals::uncounted_ops}) {
     this->*field += other.*field;
   }
 }

@@ -16,9 +16,12 @@ struct Totals {
   double compute_time = 0;  // of the ops that have a compute floor
   double memory_floor = 0;
   double memory_time = 0;
+  double uncounted_ops = 0;  // whose FLOPs are not known
 
   void add(const Event& event, double weight);
   void add(const Totals& other);
+  // 0 if those of any op are not known: a part must not pass for the sum.
+  double known_flops() const { return uncounted_ops > 0 ? 0 : flops; }
   // Of the device's matmul rate and of its bandwidth, from 0 to 1. 0 where it is not known.
   double compute_share() const { return compute_time > 0 ? compute_floor / compute_time : 0; }
   double memory_share() const { return memory_time > 0 ? memory_floor / memory_time : 0; }

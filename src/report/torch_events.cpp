@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <optional>
@@ -9,6 +10,7 @@
 #include "report/aten_cost.h"
 #include "report/torch_trace.h"
 #include "report/words.h"
+#include "tape/names.h"
 
 namespace respool::report {
 namespace {
@@ -63,15 +65,36 @@ std::vector<double> sizes_in(Json value) {
   return sizes;
 }
 
-std::vector<Operand> operands_in(simdjson::dom::array dims, simdjson::dom::array types) {
+// The first versions wrote no types. There, what has sizes is a tensor.
+std::vector<Operand> operands_in(simdjson::dom::array dims, const std::vector<std::string_view>& types) {
   std::vector<Operand> operands;
-  auto type = types.begin();
-  for (auto sizes = dims.begin(); sizes != dims.end() && type != types.end(); ++sizes, ++type) {
-    std::string_view name;
-    if ((*type).get(name) || name.empty() || has_any(name, {"Scalar", "List"})) continue;
-    operands.push_back({std::string(name), sizes_in(*sizes)});
+  size_t index = 0;
+  for (const Json list : dims) {
+    const std::string_view type = index < types.size() ? types[index] : "";
+    ++index;
+    std::vector<double> sizes = sizes_in(list);
+    if (types.empty() ? sizes.empty() : type.empty() || has_any(type, {"Scalar", "List"})) continue;
+    operands.push_back({std::string(type), std::move(sizes)});
   }
   return operands;
+}
+
+std::string_view string_or_nothing(simdjson::simdjson_result<Json> value) {
+  std::string_view text;
+  return value.get(text) ? "" : text;
+}
+
+std::vector<std::string_view> strings_in(simdjson::simdjson_result<Json> value) {
+  std::vector<std::string_view> texts;
+  if (simdjson::dom::array list; !value.get(list)) {
+    for (Json item : list) texts.push_back(item.is_string() ? item.get_string().value_unsafe() : "");
+  }
+  return texts;
+}
+
+// Before torch had a category for ranges, its own were ops.
+bool is_range_of_torch(std::string_view op) {
+  return op.starts_with("ProfilerStep#") || op.starts_with("Optimizer.") || op.starts_with("enumerate(DataLoader)#");
 }
 
 }  // namespace
@@ -113,37 +136,63 @@ void TorchTrace::add(Json event) {
   }
   if (!is_span) return;
 
-  const std::string_view category = fields.category;
+  using Kind = Category::Kind;
+  const Category category = category_named(fields.category);
   const std::string_view name = fields.name;
-  if (category == "kernel" || category == "gpu_memcpy" || category == "gpu_memset") {
-    add_kernel(fields);
-  } else if (category == "cuda_runtime" || category == "cuda_driver") {
-    const Role role = has_any(name, {"GraphLaunch"})    ? Role::GraphLaunch
-                      : has_any(name, {"LaunchKernel"}) ? Role::Launch
-                                                        : Role::OtherCall;
-    add_span(fields, plain_note(role, ""), integer_at(fields.args, "correlation", -1));
+  // Gaudi's runtime also goes by the category of any other back end.
+  if (!category.device.empty() && (accelerator_.empty() || accelerator_ == "accelerator"))
+    accelerator_ = category.device;
+  if (category.kind == Kind::Kernel || category.kind == Kind::Copy || category.kind == Kind::Command) {
+    add_kernel(fields, category.kind);
+  } else if (category.kind == Kind::Call) {
+    add_call(fields);
   } else if (!marks_.empty()) {
     constexpr std::string_view kMark = "respool#";
     size_t index = marks_.size();
     if (name.starts_with(kMark)) std::from_chars(name.data() + kMark.size(), name.data() + name.size(), index);
-    if (index >= marks_.size() || category.starts_with("gpu_")) return;
+    if (index >= marks_.size() || fields.category.starts_with("gpu_")) return;
     ++marks_seen_;
     add_span(fields, &marks_[index], integer_at(fields.args, "External id", -1));
-  } else if (category == "cpu_op") {
-    add_span(fields, op_note(fields), integer_at(fields.args, "External id", -1));
-  } else if (category == "user_annotation") {
+  } else if (category.kind == Kind::Annotation || (category.kind == Kind::Op && is_range_of_torch(name))) {
     add_span(fields, plain_note(Role::Annotation, name), -1);
-  } else if (category == "python_function") {
-    constexpr std::string_view kModule = "nn.Module: ";
-    if (name.starts_with(kModule)) {
-      add_span(fields, plain_note(Role::Module, name.substr(kModule.size())), -1);
-    } else if (!name.starts_with('<') && !name.starts_with("torch/") && !has_any(name, {"/torch/"})) {
-      add_span(fields, plain_note(Role::Function, name), -1);
-    }
+  } else if (category.kind == Kind::Op) {
+    add_span(fields, op_note(fields), integer_at(fields.args, "External id", -1));
+  } else if (category.kind == Kind::Python) {
+    add_python(fields);
+  } else if (category.kind == Kind::Counters) {
+    ++counters_;
+  } else if (category.kind == Kind::Unread) {
+    Amount& amount = unread_[std::string(fields.category)];
+    ++amount.count;
+    if (double time = 0; fields.duration && !fields.duration->get(time))
+      amount.time += std::clamp(time, 0.0, kLongestTime);
   }
 }
 
-void TorchTrace::add_kernel(const Fields& fields) {
+void TorchTrace::add_call(const Fields& fields) {
+  using Role = Note::Role;
+  const bool launches =
+      has_any(fields.name, {"LaunchKernel", "KernelLaunch", "LaunchCooperativeKernel", "runFunction"});
+  const Role role = has_any(fields.name, {"GraphLaunch"}) ? Role::GraphLaunch
+                    : launches                            ? Role::Launch
+                                                          : Role::OtherCall;
+  launches_ += role != Role::OtherCall;
+  add_span(fields, plain_note(role, ""), integer_at(fields.args, "correlation", -1));
+}
+
+void TorchTrace::add_python(const Fields& fields) {
+  constexpr std::string_view kModule = "nn.Module: ";
+  const std::string_view name = fields.name;
+  if (name.starts_with(kModule)) {
+    add_span(fields, plain_note(Note::Role::Module, name.substr(kModule.size())), -1);
+  } else if (!name.starts_with('<') && !name.starts_with("torch/") && !has_any(name, {"/torch/"})) {
+    add_span(fields, plain_note(Note::Role::Function, name), -1);
+  }
+}
+
+void TorchTrace::add_kernel(const Fields& fields, Category::Kind kind) {
+  const bool is_command = kind == Category::Kind::Command;
+  if (is_command && is_one_of(fields.name, {"event_wait", "event_record"})) return;
   double duration = fields.time(fields.duration, "dur");
   if (duration < 0 || duration > kLongestTime) {
     ++impossible_;
@@ -157,15 +206,26 @@ void TorchTrace::add_kernel(const Fields& fields) {
     if (is_new) place->second.event.grid = report_.names(fmt::format("{}", fmt::join(sizes_in(sizes), ",")));
     grid = place->second.event.grid;
   }
-  const auto small = [&](std::string_view key) {
-    return static_cast<int32_t>(integer_at(fields.args, key, 0) & INT32_MAX);
+  // Other back ends name the device and the stream only as the event's process and thread.
+  const auto small = [&](std::string_view key, int64_t otherwise) {
+    return static_cast<int32_t>(integer_at(fields.args, key, otherwise) & INT32_MAX);
   };
-  const bool is_copy = fields.category != "kernel";
-  const int64_t bytes = is_copy ? std::max<int64_t>(integer_at(fields.args, "bytes", 0), 0) : 0;
-  kernels_.push_back({fields.time(fields.start, "ts"), duration, integer_at(fields.args, "External id", -1),
-                      integer_at(fields.args, "correlation", -1), static_cast<double>(bytes),
-                      report_.names(fields.name), grid, small("device"), small("stream"),
-                      marks_.empty() ? 0 : launch_hash(fields.args), is_copy});
+  const std::string_view direction = is_command && fields.args ? string_or_nothing((*fields.args)["direction"]) : "";
+  const bool is_copy = kind == Category::Kind::Copy || !direction.empty();
+  const bool is_inbound =
+      is_copy && (direction == "HOST_TO_DEVICE" ||
+                  has_any(fields.name, {"Memcpy HtoD", "Memcpy H2D", "Memcpy M2D", "CopyHostToDevice"}));
+  const int64_t bytes = is_copy ? std::max<int64_t>(integer_at(fields.args, is_command ? "size" : "bytes", 0), 0) : 0;
+  const int64_t correlation = integer_at(fields.args, "correlation", -1);
+  int64_t external = integer_at(fields.args, "External id", -1);
+  // Around torch 2.0 this key repeats the correlation, which may be the id of any op. Earlier, another key had the
+  // op's.
+  if (marks_.empty() && (external < 0 || external == correlation))
+    external = integer_at(fields.args, "external id", -1);
+  kernels_.push_back({fields.time(fields.start, "ts"), duration, external, correlation, static_cast<double>(bytes),
+                      report_.names(fields.name), grid, small("device", fields.thread.first),
+                      small("stream", fields.thread.second), marks_.empty() ? 0 : launch_hash(fields.args), is_copy,
+                      is_inbound});
 }
 
 void TorchTrace::add_span(const Fields& fields, const Note* note, int64_t id) {
@@ -188,19 +248,26 @@ const TorchTrace::Note* TorchTrace::plain_note(Note::Role role, std::string_view
 
 const TorchTrace::Note* TorchTrace::op_note(const Fields& fields) {
   Json dims;
-  Json types;
-  if (!fields.args || (*fields.args)["Input Dims"].get(dims) || (*fields.args)["Input type"].get(types)) {
-    return plain_note(Note::Role::Op, fields.name);
-  }
+  const bool has_dims =
+      fields.args && (!(*fields.args)["Input Dims"].get(dims) || !(*fields.args)["Input dims"].get(dims));
+  const bool has_values = has_dims && is_convolution(fields.name);
   key_.assign("op").append(fields.name);
-  append_bytes(key_, dims);
-  append_bytes(key_, types);
+  if (has_dims) append_bytes(key_, dims);
+  if (Json types; has_dims && !(*fields.args)["Input type"].get(types)) append_bytes(key_, types);
+  if (Json values; has_values && !(*fields.args)["Concrete Inputs"].get(values)) append_bytes(key_, values);
   const auto [place, is_new] = notes_.try_emplace(key_);
   if (is_new) {
-    const std::vector<Operand> operands = operands_in(list_of(dims, "Input Dims"), list_of(types, "Input type"));
-    place->second.event = {.name = report_.names(fields.name),
-                           .shapes = report_.names(shapes_text(operands)),
-                           .flops = aten_flops(fields.name, operands, {})};
+    std::vector<Operand> tensors;
+    std::vector<std::string_view> values;
+    if (has_dims) {
+      tensors = operands_in(list_of(dims, "Input Dims"), strings_in((*fields.args)["Input type"]));
+      values = strings_in((*fields.args)["Concrete Inputs"]);
+    }
+    const Flops flops = traced_flops(fields.name, tensors, values);
+    place->second.event = {.unknown_flops = flops.unknown,
+                           .name = report_.names(fields.name),
+                           .shapes = report_.names(shapes_text(tensors)),
+                           .flops = flops.count};
   }
   return &place->second;
 }

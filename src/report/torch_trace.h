@@ -4,7 +4,9 @@
 #include <unordered_map>
 
 #include "report/json_stream.h"
+#include "report/torch_categories.h"
 #include "report/trace.h"
+#include "report/traced_cost.h"
 
 namespace respool::report {
 
@@ -33,6 +35,11 @@ class TorchTrace {
   // The index of the first event under each mark that no other encloses.
   const std::vector<size_t>& outermost_marks() const { return outermost_marks_; }
 
+  // For an imported trace. `names` are those of its devices, by id.
+  std::string device(const std::map<int32_t, std::string>& names) const;
+  std::vector<std::string> omissions() const;
+  std::string why_empty() const;
+
  private:
   struct Span {
     double start;
@@ -56,19 +63,32 @@ class TorchTrace {
     int32_t stream;
     uint32_t launch;
     bool is_copy;
+    bool is_inbound;  // a copy from the host
+  };
+  struct Amount {
+    int64_t count = 0;
+    double time = 0;
   };
   struct Fields;
   using Issued = std::vector<std::pair<double, Event>>;  // each with the time at which the host issued it
 
-  void add_kernel(const Fields& fields);
+  void add_call(const Fields& fields);
+  void add_python(const Fields& fields);
+  void add_kernel(const Fields& fields, Category::Kind kind);
   void add_span(const Fields& fields, const Note* note, int64_t id);
   const Note* plain_note(Note::Role role, std::string_view name);
   const Note* op_note(const Fields& fields);
   void nest_spans();
+  void count_flops();
   Event event_in(const Span& span) const;
   bool is_marked(double time) const;
-  void issue_cpu_ops(Issued& issued) const;
+  void issue_cpu_ops(Issued& issued);
+  void measure_callers(const Issued& issued);
   int64_t issue_kernels(Issued& issued);
+  void issue_annotations(Issued& issued);
+  bool used_accelerator() const;
+  std::string why_no_kernels() const;
+  std::string unread_text() const;
 
   Report& report_;
   std::vector<Note> marks_;
@@ -77,11 +97,23 @@ class TorchTrace {
   std::map<std::pair<int64_t, int64_t>, int32_t> threads_;
   std::deque<Span> spans_;
   std::deque<Kernel> kernels_;
+  std::unordered_map<int32_t, Flops> flops_;  // by the span of an op, with those of the ops inside it
+  int64_t launches_ = 0;
   int64_t impossible_ = 0;
   int64_t graph_kernels_ = 0;
   int64_t marks_seen_ = 0;
   std::vector<std::pair<double, double>> outermost_;  // the starts and ends of the marks that no other encloses
   std::vector<size_t> outermost_marks_;
+
+  // What `device` and `omissions` tell of.
+  std::string_view accelerator_;
+  std::map<std::string, Amount, std::less<>> unread_;  // by category
+  Amount unlaunched_;
+  int64_t counters_ = 0;
+  bool only_views_ = false;
+  double outer_time_ = 0;  // of the outermost ops on a CPU
+  double op_time_ = 0;     // and of those that became events
+  Name longest_caller_;
 };
 
 }  // namespace respool::report

@@ -79,6 +79,10 @@ class Scopes {
   std::map<std::pair<ScopeId, std::string>, ScopeId> index_;
 };
 
+// What is lacking to count the FLOPs of a matmul, a convolution or an attention.
+enum class UnknownFlops : uint8_t { No, Shapes, Arguments, Formula, Op };
+inline constexpr std::array<std::string_view, 5> kUnknownFlopsNames = {"", "shapes", "arguments", "formula", "op"};
+
 struct Event {
   enum class Kind : uint8_t {
     Device,
@@ -90,6 +94,7 @@ struct Event {
 
   Kind kind = Kind::Device;
   bool fallback = false;  // it ran eager in a call that was meant to replay
+  UnknownFlops unknown_flops = UnknownFlops::No;
   int32_t id = 0;
   int32_t device = 0;
   int32_t stream = 0;

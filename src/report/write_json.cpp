@@ -11,7 +11,7 @@ void put_totals(JsonWriter& json, const Totals& total) {
   json.number("device_us", total.time);
   json.number("gap_us", total.gap);
   json.number("stall_us", total.stall);
-  json.number_or_null("flops", total.flops);
+  json.number_or_null("flops", total.known_flops());
   json.number_or_null("bytes", total.bytes);
   json.number_or_null("matmul_share", total.compute_share());
   json.number_or_null("bandwidth_share", total.memory_share());
@@ -66,6 +66,7 @@ void put_event(JsonWriter& json, const Report& report, const Event& event) {
   json.text_if_any("where", *event.where);
   json.text_if_any("code", *event.code);
   json.number_if_any("flops", event.flops);
+  json.text_if_any("unknown_flops", kUnknownFlopsNames[static_cast<size_t>(event.unknown_flops)]);
   json.number_if_any("bytes", event.bytes);
   json.number_if_any("compute_floor_us", event.compute_floor);
   json.number_if_any("memory_floor_us", event.memory_floor);

@@ -1,0 +1,44 @@
+#include "report/json_mending.h"
+
+#include <algorithm>
+
+#include "report/words.h"
+#include "tape/names.h"
+
+namespace respool::report {
+
+std::optional<MendedStart> with_escaped_name(std::string_view text) {
+  constexpr std::string_view kKey = R"("name": ")";
+  const size_t key = text.find(kKey);
+  if (key == std::string_view::npos || key > text.find('}') || !has_any(text.substr(0, key), {R"("ph")"})) {
+    return std::nullopt;
+  }
+  // A name has no line break, and "pid" follows it.
+  const size_t begin = key + kKey.size();
+  const size_t line_end = text.find('\n', begin);
+  for (size_t end = text.find("\",", begin); end < line_end; end = text.find("\",", end + 1)) {
+    const size_t next = text.find_first_not_of(" \t\r\n", end + 2);
+    if (next == std::string_view::npos || !text.substr(next).starts_with(R"("pid":)")) continue;
+    return MendedStart{std::string(text.substr(0, begin - 1)) + for_json(text.substr(begin, end - begin)), end + 1};
+  }
+  return std::nullopt;
+}
+
+std::string without_bare_words(std::string_view event) {
+  std::string mended;
+  bool quoted = false;
+  for (size_t at = 0; at < event.size();) {
+    size_t size = quoted && event[at] == '\\' ? 2 : 1;
+    if (event[at] == '"') {
+      quoted = !quoted;
+    } else if (!quoted) {
+      size = std::max<size_t>(std::min(event.find_first_of("\"[]{},: \t\r\n", at), event.size()) - at, 1);
+    }
+    const std::string_view word = event.substr(at, size);
+    mended += is_one_of(word, {"inf", "-inf", "nan", "-nan", "NaN", "Infinity", "-Infinity", "N/A"}) ? "null" : word;
+    at += size;
+  }
+  return mended;
+}
+
+}  // namespace respool::report
