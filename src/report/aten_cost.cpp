@@ -44,6 +44,15 @@ double attention_flops(const std::vector<Operand>& inputs, bool is_backward) {
   return 2 * count_of(query, 1) * key[key.size() - 2] * depth;
 }
 
+// True if an axis doubles and grows by more than padding explains, as under the stride of a transposed convolution.
+bool is_upsampled(const Sizes& input, const Sizes& weight, const Sizes& result) {
+  for (size_t axis = 1; axis + 2 <= weight.size() && axis <= input.size(); ++axis) {
+    const double size = input[input.size() - axis];
+    if (result[result.size() - axis] >= size + std::max(size - 1, weight[weight.size() - axis])) return true;
+  }
+  return false;
+}
+
 double unchecked_flops(std::string_view name, const std::vector<Operand>& inputs, const Sizes& result) {
   if (inputs.size() < 2) return 0;
   const Sizes& a = inputs[0].sizes;
@@ -54,7 +63,8 @@ double unchecked_flops(std::string_view name, const std::vector<Operand>& inputs
       name.starts_with("conv_transpose")) {
     if (b.size() < 3 || b[0] == 0 || result.size() + 1 < b.size()) return 0;
     // A transposed convolution's weight starts with the channels of its input.
-    const bool transposed = name.starts_with("conv_transpose") || result[result.size() + 1 - b.size()] != b[0];
+    const bool transposed = name.starts_with("conv_transpose") || result[result.size() + 1 - b.size()] != b[0] ||
+                            (name.ends_with("convolution") && is_upsampled(a, b, result));
     return convolution_flops(transposed ? a : result, b);
   }
   if (inputs.size() < 3) return 0;

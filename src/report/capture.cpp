@@ -12,6 +12,7 @@
 #include "report/torch_trace.h"
 #include "report/twins.h"
 #include "tape/add_once.h"
+#include "tape/names.h"
 
 namespace respool::report {
 namespace {
@@ -26,6 +27,15 @@ std::vector<Operand> operands_at(Json note, std::string_view key) {
     for_each_at(tensor, "sizes", [&](Json size) { operand.sizes.push_back(number_of(size, "a size")); });
   });
   return operands;
+}
+
+// A profile sees only the outermost op, and not the matmuls that it calls.
+bool holds_matmuls(std::string_view op, const std::vector<Operand>& inputs) {
+  const auto is_empty = [](const Operand& tensor) { return std::ranges::count(tensor.sizes, 0) > 0; };
+  return op.starts_with("aten::") && inputs.size() > 1 && std::ranges::none_of(inputs, is_empty) &&
+         (suggests_flops(op) ||
+          is_one_of(op, {"aten::einsum", "aten::tensordot", "aten::bilinear", "aten::lstm", "aten::lstm_cell",
+                         "aten::gru", "aten::gru_cell", "aten::_transformer_encoder_layer_fwd"}));
 }
 
 PlanMark plan_mark_of(Json note) {
@@ -88,6 +98,7 @@ class Assembler {
     event.shapes = report_.names(shapes_text(inputs));
     event.bytes = number_at(note, "bytes", aten_bytes(*event.name, inputs, results));
     event.flops = aten_flops(*event.name, inputs, results.empty() ? std::vector<double>() : results[0].sizes);
+    if (event.flops == 0 && holds_matmuls(*event.name, inputs)) event.unknown_flops = UnknownFlops::Formula;
     if (bandwidth_ > 0) event.memory_floor = event.bytes / bandwidth_;
     // Under autocast, only the result has the type that the op computed in.
     const auto rate = results.empty() ? rates_.end() : rates_.find(results[0].type);

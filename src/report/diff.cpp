@@ -71,6 +71,8 @@ Comparison compare(const Report& before, const Report& after, std::optional<doub
   if (section_names(before) != section_names(after)) {
     notes.push_back(fmt::format("The sections differ: {}, then {}.", section_names(before), section_names(after)));
   }
+  for (const std::string& warning : before.warnings) notes.push_back("Before: " + warning);
+  for (const std::string& warning : after.warnings) notes.push_back("After: " + warning);
   const bool has_one_each = before.sections.size() == 1 && after.sections.size() == 1;
   int compared = 0;
   int failures = 0;

@@ -27,6 +27,14 @@ size_t likely_end_of_element(std::string_view text) {
   return 0;
 }
 
+// True if an object of `size` bytes closes inside a name that holds a quote and a brace.
+bool runs_on(std::string_view text, size_t size) {
+  const size_t next = text.find_first_not_of(" \t", size);
+  return text.starts_with('{') && next != std::string_view::npos &&
+         std::string_view(",]}\r\n").find(text[next]) == std::string_view::npos &&
+         with_escaped_name(text.substr(0, kBatchBytes));
+}
+
 std::optional<Json> member_of(Json object, std::string_view key) {
   if (!object.is_object()) throw BadValue{"expected an object"};
   Json value;
@@ -99,7 +107,7 @@ size_t JsonStream::parse_mended_event(size_t size, Json& parsed) {
     return event.starts_with('{') && event.find("\"ph\"") != std::string_view::npos &&
            !parser_.parse(without_bare_words(event)).get(parsed);
   };
-  if (parses(source_.window().substr(0, size))) return size;
+  if (!runs_on(source_.window(), size) && parses(source_.window().substr(0, size))) return size;
   if (source_.window().size() < kBatchBytes) source_.more();
   const auto start = with_escaped_name(source_.window().substr(0, kBatchBytes));
   if (!start) return 0;
@@ -111,7 +119,9 @@ void JsonStream::value(const std::function<void(Json)>& visit) {
   peek();
   size_t size = end_of_value(0);
   Json parsed;
-  if (const auto error = parser_.parse(source_.window().data(), size).get(parsed)) {
+  const auto error =
+      runs_on(source_.window(), size) ? simdjson::TAPE_ERROR : parser_.parse(source_.window().data(), size).get(parsed);
+  if (error) {
     size = parse_mended_event(size, parsed);
     if (size == 0) source_.fail(fmt::format("this is not valid JSON: {}", simdjson::error_message(error)));
   }
@@ -124,6 +134,9 @@ void JsonStream::value(const std::function<void(Json)>& visit) {
 }
 
 void JsonStream::skip() {
+  peek();
+  const auto metadata = with_escaped_metadata(source_.window().substr(0, kBatchBytes));
+  if (metadata && !parser_.parse(metadata->text).error()) return source_.skip(metadata->replaces);
   peek() == '[' ? elements([](Json) {}) : value([](Json) {});
 }
 

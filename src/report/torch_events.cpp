@@ -92,6 +92,14 @@ std::vector<std::string_view> strings_in(simdjson::simdjson_result<Json> value) 
   return texts;
 }
 
+// With profile_memory, even a trace of the CPU's activity alone has these.
+bool is_device_allocation(Json event) {
+  constexpr int64_t kCpu = 0, kMeta = 14;  // of c10::DeviceType
+  int64_t type = kCpu;
+  return string_or_nothing(event["name"]) == "[memory]" && !event["args"]["Device Type"].get(type) && type != kCpu &&
+         type != kMeta;
+}
+
 // Before torch had a category for ranges, its own were ops.
 bool is_range_of_torch(std::string_view op) {
   return op.starts_with("ProfilerStep#") || op.starts_with("Optimizer.") || op.starts_with("enumerate(DataLoader)#");
@@ -123,6 +131,7 @@ void TorchTrace::add(Json event) {
     const std::string_view key = member.key;
     if (key == "ph") {
       is_span = text_of(member.value, key) == "X";
+      if (!is_span && accelerator_.empty() && is_device_allocation(event)) accelerator_ = "accelerator";
       if (!is_span) return;
     } else if (key == "cat") {
       fields.category = text_of(member.value, key);

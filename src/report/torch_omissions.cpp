@@ -15,8 +15,8 @@ bool TorchTrace::used_accelerator() const {
   return has_kernels() || launches_ > 0 || !accelerator_.empty() || std::ranges::any_of(notes_, [](const auto& entry) {
            const std::string_view name = *entry.second.event.name;
            return name.starts_with("nccl:") ||
-                  has_any(name, {"aten::cudnn_convolution", "aten::cudnn_batch_norm", "aten::miopen_",
-                                 "aten::_flash_attention_forward", "aten::_efficient_attention_forward"});
+                  has_any(name, {"aten::cudnn_convolution", "aten::cudnn_batch_norm", "aten::miopen_", "aten::_mps_",
+                                 "aten::mps_", "aten::_flash_attention_forward", "aten::_efficient_attention_forward"});
          });
 }
 

@@ -69,6 +69,7 @@ void share_if_unlike(Report& report, std::span<Twin> twins) {
       add_once(sharers, scope);
     }
     shared.flops += event.flops / static_cast<double>(twins.size());
+    shared.unknown_flops = std::max(shared.unknown_flops, event.unknown_flops);
     shared.bytes += event.bytes / static_cast<double>(twins.size());
   }
   if (sharers.size() > 1) {
