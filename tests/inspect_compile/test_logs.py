@@ -16,6 +16,9 @@ from respool._cli import main
 
 HOSTILE = "</pre><script>alert(1)</script>"
 
+# An inspection by the first release, without its cache keys and settings. It is never written again.
+VERSION_1 = Path(__file__).parent / "version_1"
+
 TRITON_CODE = """# AOT ID: ['0_inference']
 # Topologically Sorted Source Nodes: [stale], Original ATen: [aten.relu]
 triton_poi_fused_relu_0 = async_compile.triton('triton_poi_fused_relu_0', \'\'\'
@@ -46,10 +49,40 @@ DYNAMO_GRAPH = """class GraphModule(torch.nn.Module):
         # File: /models/net.py:8 in forward, code: return y.relu()
         relu: "bf16[4, 16]" = linear.relu();  linear = None
 """
+AOT_WRAPPER = """extern "C" void cpp_fused_relu_1(float* in_out_ptr0);
+static inline void call_triton_poi_fused_relu_0(
+    const in_ptr0_type_& in_ptr0
+){
+    launchKernel(kernels_.triton_poi_fused_relu_0, grid_0, stream_);
+}
+void AOTInductorModel::run_impl(
+    AtenTensorHandle* input_handles
+) {
+    static constexpr int64_t int_array_0[] = {4L, 16L};
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(2, int_array_0, int_array_1, cached_torch_dtype_float16, \
+cached_torch_device_type_cuda, 0, &buf0_handle));
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(0, (void**)&stream0));
+    // Topologically Sorted Source Nodes: [linear], Original ATen: [aten.mm]
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_cuda_mm_out(buf0, arg0_1, weight));
+    // Topologically Sorted Source Nodes: [relu], Original ATen: [aten.relu]
+    call_triton_poi_fused_relu_0(buf0, 64L, stream, kernels);
+    cpp_fused_relu_1((float*)(buf1.data_ptr()));
+}
+"""
+AOT_KERNELS = """extern "C"  void cpp_fused_relu_1(float* in_out_ptr0)
+{
+    in_out_ptr0[0] = 0;
+}"""
+AOT_LAUNCHES = [
+    ("aoti_torch_cuda_mm_out", "extern"),
+    ("triton_poi_fused_relu_0", "triton"),
+    ("cpp_fused_relu_1", "cpp"),
+]
 
 
 def record(kind, body=None, payload=None, frame=0, process=1):
-    metadata = {kind: body or {}, "frame_id": frame, "frame_compile_id": 0} | ({"has_payload": "0"} if payload else {})
+    ids = {} if frame is None else {"frame_id": frame, "frame_compile_id": 0}
+    metadata = {kind: body or {}} | ids | ({"has_payload": "0"} if payload else {})
     lines = [f"\t{line}\n" for line in payload.split("\n")] if payload else []
     return f"V0229 23:59:59.000001 {process} torch/file.py:1] {json.dumps(metadata)}\n" + "".join(lines)
 
@@ -175,6 +208,92 @@ def test_version_1_of_our_own_records_stays_readable(read):
     assert (report["frames"][0]["module_type"], graph["provenance"]) == ("Net", "lowering")
     assert (graph["kernels"][1]["modules"], graph["kernels"][1]["nodes"]) == (["act"], ["op1"])
     assert (graph["buffers"], graph["fusions"]) == (lowering["buffers"], lowering["fusions"])
+
+
+def assert_holds(found, stored):
+    """Later releases may add keys."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(found[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(found, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == stored
+
+
+def test_an_inspection_of_version_1_opens_whole(tmp_path):
+    assert main(["report", str(VERSION_1), "--folder", str(tmp_path)]) == 0
+    stored = json.loads(gzip.decompress((VERSION_1 / "compile.json.gz").read_bytes()))
+    assert [len(graph["kernels"]) for graph in stored["graphs"]] == [2, 1, 0, 3]
+    assert_holds(json.loads((tmp_path / "compile.json").read_text()), stored)
+    events = [*map(json.loads, gzip.decompress((VERSION_1 / "timeline.jsonl.gz").read_bytes()).splitlines())]
+    assert_holds([*map(json.loads, (tmp_path / "timeline.jsonl").read_text().splitlines())], events)
+    assert all((tmp_path / file).is_file() for event in events for file in event["files"])
+
+
+def aot_records(wrapper=AOT_WRAPPER):
+    return [
+        artifact("before_pre_grad_graph", DYNAMO_GRAPH, frame=None),
+        artifact("after_post_grad_graph", "post grad", frame=None),
+        record("graph_dump", {"name": "inductor_aot_wrapper_code"}, wrapper, frame=None),
+        record("graph_dump", {"name": "inductor_aot_kernel_code"}, AOT_KERNELS, frame=None),
+        record("compilation_metrics", {"start_time_us": 1, "end_time_us": 3_000_001}, frame=None),
+    ]
+
+
+def launches(graph):
+    return [(kernel["name"], kernel["kind"]) for kernel in graph["kernels"]]
+
+
+def test_aot_inductor_gives_its_kernels_and_buffers(read, tmp_path):
+    report = read("".join(aot_records()), "--folder", tmp_path / "out")
+    [frame], [graph] = report["frames"], report["graphs"]
+    assert (frame["function"], frame["dynamo_graph"], graph["seconds"]) == ("AOTInductor", DYNAMO_GRAPH, 3)
+    assert launches(graph) == AOT_LAUNCHES
+    assert [kernel["where"] for kernel in graph["kernels"]] == [["/models/net.py:7"], ["/models/net.py:8"], []]
+    assert [(b["name"], b["shape"], b["bytes"]) for b in graph["buffers"]] == [("buf0", ["4", "16"], 128)]
+    first, last = graph["kernels"][2]["definition"]
+    source = (tmp_path / "out" / graph["folder"] / "inductor_output.cpp").read_text()
+    assert source.splitlines()[first - 1 : last] == AOT_KERNELS.splitlines()
+
+
+def test_aot_compiles_stay_apart_from_each_other_and_from_dynamos(read):
+    report = read("".join([*aot_records(), LOG, *aot_records(AOT_WRAPPER.replace("_mm_out", "_bmm_out"))]))
+    found = [(report["frames"][graph["frame"]]["function"], graph["kernels"][0]["name"]) for graph in report["graphs"]]
+    assert found == [
+        ("AOTInductor", "aoti_torch_cuda_mm_out"),
+        ("forward", "extern_kernels.mm"),
+        ("AOTInductor", "aoti_torch_cuda_bmm_out"),
+    ]
+
+
+def test_a_cpp_wrapper_gives_its_kernels(read):
+    wrapper = AOT_WRAPPER.replace("AOTInductorModel::run_impl", "inductor_entry_impl")
+    [graph] = read("".join(compile_records(code=f"cpp_wrapper_src = (\nr'''\n{wrapper}'''\n)")))["graphs"]
+    assert launches(graph) == AOT_LAUNCHES
+
+
+@pytest.mark.parametrize(
+    "post_grad", [record("inductor_post_grad_graph", None, "a"), artifact("after_post_grad_graph", "a"), ""]
+)
+def test_code_is_read_whatever_a_version_logs_before_it(read, post_grad):
+    records = compile_records()
+    records[3] = post_grad
+    [graph] = read("".join(records))["graphs"]
+    assert (graph["kind"], graph["kernels"]) == ("inference", read(LOG)["graphs"][0]["kernels"])
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [("", "has no generated code"), (record("inductor_output_code", None, "run(a, b)"), "cannot read this form")],
+)
+def test_kernels_that_cannot_be_read_are_not_shown_as_none(read, capsys, code, cause):
+    records = compile_records()
+    records[4] = code
+    [graph] = read("".join(records))["graphs"]
+    row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("0/0"))
+    assert cause in graph["notes"][0] and row.split()[4:6] == ["?", "?"]
 
 
 class Page(HTMLParser):

@@ -26,10 +26,18 @@ def layers(path, times):
 def test_version_1_opens(read):
     stored, report = json.loads(VERSION_1.read_text()), read(VERSION_1)
     assert list(report["sections"]) == ["eager", "replay"]
+    assert all(report[key] == value for key, value in stored.items() if key != "sections")
     for name, section in report["sections"].items():
-        for key in ("device_ops", "device_us", "gap_us", "unattributed_us", "elapsed_us", "fallback_us"):
-            assert section[key] == pytest.approx(stored["sections"][name][key])
-        for path, row in modules(stored["sections"][name]).items():
+        old = stored["sections"][name]
+        for key, value in old.items():
+            if key in ("events", "findings"):
+                assert section[key] == value
+            elif not isinstance(value, list):
+                assert section[key] == pytest.approx(value, abs=1e-4)
+        for row, old_row in zip(section["operators"], old["operators"], strict=True):
+            for key, value in old_row.items():
+                assert row[key] == pytest.approx(value, abs=1e-4)
+        for path, row in modules(old).items():
             assert modules(section)[path] == pytest.approx(row, abs=1e-4)
         assert_adds_up(section)
     assert findings(report["sections"]["replay"], "fallback")
