@@ -118,6 +118,7 @@ size_t JsonStream::parse_mended_event(size_t size, Json& parsed) {
 void JsonStream::value(const std::function<void(Json)>& visit) {
   peek();
   size_t size = end_of_value(0);
+  if (size == 0) source_.fail("this is not valid JSON: a value is missing, as after a last comma");
   Json parsed;
   const auto error =
       runs_on(source_.window(), size) ? simdjson::TAPE_ERROR : parser_.parse(source_.window().data(), size).get(parsed);

@@ -78,6 +78,9 @@ void add_cost(const TenstorrentOp& op, Event& event) {
     event.flops = 2 * op.output.sizes[2] * a[3] * window_area(op.attributes) * b[3];
     if (chip) cores = op.available_cores > 0 ? op.available_cores : chip->cores;
   }
+  if (event.flops == 0 && has_any(name, {"matmul", "conv2d", "conv3d", "optimizedconv"})) {
+    event.unknown_flops = has_any(name, {"sparse", "conv3d"}) ? UnknownFlops::Formula : UnknownFlops::Shapes;
+  }
   if (std::isnan(event.bytes)) event.bytes = 0;
   if (event.flops > kMostWork || event.bytes > kMostWork) event.flops = event.bytes = 0;
   if (!chip) return;

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import respool
 from reports import findings, modules, sections
-from synthetic_traces import CudaTrace
+from synthetic_traces import CudaTrace, device_op, tenstorrent_text
 
 
 class Einsum(nn.Module):
@@ -119,3 +119,12 @@ def test_a_trace_without_shapes_has_no_flops(read, tmp_path):
     model, x = nn.Conv1d(4, 5, 3), torch.ones(4, 9)
     section = read(traced(lambda: model(x), tmp_path / "trace.json", record_shapes=False))["sections"]["all"]
     assert section["flops"] is None and not findings(section, "unknown_flops")
+
+
+@pytest.mark.parametrize(("op", "cause"), [("SparseMatmul", "no formula"), ("Conv2d", "lacks their shapes")])
+def test_a_tenstorrent_op_that_cannot_be_counted(read, tmp_path, op, cause):
+    rows = [device_op(name, 1000, shapes=((32, 64), (64, 128), (32, 128))) for name in ("Matmul", op)]
+    (tmp_path / "ops.csv").write_text(tenstorrent_text(rows))
+    section = read(tmp_path / "ops.csv")["sections"]["all"]
+    assert {row["name"]: row["flops"] for row in section["operators"]} == {"Matmul": 2 * 32 * 64 * 128, op: None}
+    assert section["flops"] is None and cause in findings(section, "unknown_flops")[0]["text"]

@@ -114,11 +114,12 @@ def test_impossible_durations_and_lost_kernels_are_flagged(read, tmp_path):
     [
         ('{"name": "a package"}', "1: this JSON is neither"),
         ('{"traceEvents": [\n{"ph": "X",}]}', "2: this is not valid JSON"),
+        ('{"traceEvents": [{},\n]}', "2: this is not valid JSON: a value is missing"),
         ('{"traceEvents": []}\nmore', "2: there is more text"),
         ("[" * 100_000, "1: the JSON is nested deeper than the limit of 64"),
         (gzip.compress(b'["' + b"a" * (17 << 20), 1), "1: a value or a row is longer than the limit of 16 MiB"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_foreign_json_is_refused(refusal, contents, message):
     assert refusal(contents).startswith(message)
