@@ -166,7 +166,9 @@ def test_this_torchs_quotes_lose_no_event(read, tmp_path):
                 torch.ones(2)
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     found = modules(read(tmp_path / "trace.json")["sections"]["all"])
-    assert {path: row["device_ops"] for path, row in found.items()} == {"": len(names)} | dict.fromkeys(names, 1)
+    # Later versions of torch write an apostrophe for a quote in a name.
+    counts = {path.replace("'", '"'): row["device_ops"] for path, row in found.items()}
+    assert counts == {"": len(names)} | dict.fromkeys(names, 1)
 
 
 def test_quotes_anywhere_in_a_long_trace(read, refusal, tmp_path):
