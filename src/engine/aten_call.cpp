@@ -8,12 +8,27 @@
 #include "engine/compat.h"
 #include "engine/interrupt.h"
 #include "engine/tensors.h"
+#include "tape/hash.h"
 
 namespace respool {
 namespace {
 
 bool same_values(c10::ArrayRef<c10::IValue> a, c10::ArrayRef<c10::IValue> b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), same_value);
+}
+
+// Only numbers count, since only those differ among thousands of calls.
+void mix_numbers(size_t& hash, c10::ArrayRef<c10::IValue> values) {
+  for (const c10::IValue& value : values) {
+    if (value.isInt()) mix(hash, value.toInt());
+    if (value.isDouble()) mix(hash, value.toDouble());
+    if (value.isComplexDouble()) mix(hash, value.toComplexDouble().real(), value.toComplexDouble().imag());
+    if (value.isList()) mix_numbers(hash, value.toListRef());
+    if (!value.isTensor()) continue;
+    const at::Tensor& number = value.toTensor();  // the others are holes
+    if (!number.defined() || unsupported_kind(number) || !number.is_cpu()) continue;
+    mix(hash, std::string_view(static_cast<const char*>(number.const_data_ptr()), number.nbytes()));
+  }
 }
 
 c10::IValue fill(const AtenCall::Hole& hole, c10::ArrayRef<at::Tensor> tensors) {
@@ -64,6 +79,12 @@ bool AtenCall::same_as(const Call& other) const {
   return handle == that.handle && mode == that.mode && holes == that.holes && requires_grad == that.requires_grad &&
          same_values(arguments, that.arguments) && same_values(values, that.values) &&
          same_value(contents, that.contents);
+}
+
+size_t AtenCall::hash() const {
+  size_t hash = 0;
+  mix_numbers(hash, arguments);
+  return hash;
 }
 
 const AtenCall::Hole* AtenCall::hole_at(size_t position) const {

@@ -34,6 +34,7 @@ struct AtenCall final : Call {
 
   explicit AtenCall(c10::OperatorHandle handle) : handle(std::move(handle)), mode(OpMode::of_kernel()) {}
   bool same_as(const Call& other) const override;
+  size_t hash() const override;
 
   // The hole at a position of the schema, or null if a plain value is there.
   const Hole* hole_at(size_t position) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory_resource>
 #include <span>
 #include <unordered_set>
 
@@ -21,7 +22,8 @@ class BlankBuffers {
   bool leave(const c10::OperatorHandle& handle, std::span<const BufferId> results) const;
 
  private:
-  std::unordered_set<BufferId> blank_;  // allocated, and written by no op since
+  std::pmr::unsynchronized_pool_resource pool_;      // packed_tape.h says why
+  std::pmr::unordered_set<BufferId> blank_{&pool_};  // allocated, and written by no op since
   BufferId first_ = 0;
 };
 

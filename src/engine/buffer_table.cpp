@@ -1,5 +1,7 @@
 #include "engine/buffer_table.h"
 
+#include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "engine/paged_storage.h"
@@ -18,11 +20,23 @@ bool BufferTable::knows(const at::TensorBase& tensor) const {
   return tensor.has_storage() && entries_.contains(tensor.storage().unsafeGetStorageImpl());
 }
 
+// A pin is a small allocation beside the hole that its storage left, so it should go soon. Most storages die young:
+// the newest are looked at each time, and twice as many half as often.
+void BufferTable::forget_freed() {
+  constexpr size_t kNewest = 8;
+  const size_t count = std::min(made_.size(), kNewest << std::countr_zero(recording_.tape.buffers.size() + 1));
+  const auto forget = [&](const c10::StorageImpl* key) {
+    return entries_.at(key).pin.expired() && entries_.erase(key) > 0;
+  };
+  made_.erase(std::remove_if(made_.end() - static_cast<ptrdiff_t>(count), made_.end(), forget), made_.end());
+}
+
 BufferTable::Entry& BufferTable::add(const c10::Storage& storage, Buffer buffer, int64_t base, Site site) {
+  forget_freed();
   const c10::StorageImpl* key = storage.unsafeGetStorageImpl();
+  if (!buffer.is_external()) made_.push_back(key);
   Source source;
   source.first_use = site;
-  if (buffer.kind == Buffer::Kind::Constant) source.constant = storage;
   if (buffer.kind == Buffer::Kind::State) {
     source.state = storage.getWeakStorageImpl();
     source.address = lasting_address(*key);

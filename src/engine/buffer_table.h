@@ -2,6 +2,7 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <memory_resource>
 #include <span>
 #include <unordered_map>
 
@@ -35,9 +36,12 @@ class BufferTable {
   };
 
   Entry& add(const c10::Storage& storage, Buffer buffer, int64_t base, Site site);
+  void forget_freed();
 
   Recording& recording_;
-  std::unordered_map<const c10::StorageImpl*, Entry> entries_;
+  std::pmr::unsynchronized_pool_resource pool_;  // packed_tape.h says why
+  std::pmr::unordered_map<const c10::StorageImpl*, Entry> entries_{&pool_};
+  std::vector<const c10::StorageImpl*> made_;  // the keys that the call itself made, oldest first
 };
 
 }  // namespace respool

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <span>
+#include <unordered_map>
 
 #include "engine/tensors.h"
 #include "engine/trial.h"
@@ -14,16 +16,48 @@ namespace {
 
 constexpr size_t kMostRemembered = 4096;
 
+// A trial's every run takes time for all of its tests. This many still keep the compiler's threads busy.
+constexpr size_t kMostTriedTogether = 128;
+
 struct Form {
   Op op;  // its test form
   Device device;
-  std::optional<int> exact;
 
-  bool matches(const Form& other) const {
+  bool operator==(const Form& other) const {
     return device == other.device && op.name == other.op.name && op.args == other.op.args &&
            op.results == other.op.results && op.call->same_as(*other.op.call);
   }
 };
+
+struct FormHash {
+  size_t operator()(const Form& form) const { return hash_of(form.op); }
+};
+
+using ExactVariants = std::unordered_map<Form, std::optional<int>, FormHash>;
+
+struct Untried {
+  const Candidate* candidate;
+  std::optional<int>* exact;  // where its result goes
+};
+
+void try_variants(std::span<const Untried> forms) {
+  std::map<size_t, const Candidate*> open;  // by form
+  for (size_t i = 0; i < forms.size(); ++i) open.emplace(i, forms[i].candidate);
+  for (int variant = 0; !open.empty(); ++variant) {
+    const std::unique_ptr<Trial> elements = make_element_trial();
+    const std::unique_ptr<Trial> shapes = make_shape_trial();
+    std::erase_if(open, [&](const auto& entry) {
+      return !(entry.second->formula->whole ? shapes : elements)->add(entry.first, *entry.second, variant);
+    });
+    std::vector<size_t> failed = elements->run();
+    for (size_t owner : shapes->run()) failed.push_back(owner);
+    std::erase_if(open, [&](const auto& entry) {
+      if (std::find(failed.begin(), failed.end(), entry.first) != failed.end()) return false;
+      *forms[entry.first].exact = variant;
+      return true;
+    });
+  }
+}
 
 }  // namespace
 
@@ -36,43 +70,33 @@ bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
 
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates) {
   static std::mutex mutex;
-  static auto* const remembered = new std::vector<Form>;  // outlives torch's own statics
+  static auto* const remembered = new ExactVariants;  // outlives torch's own statics
   const std::lock_guard lock(mutex);
   if (remembered->size() > kMostRemembered) remembered->clear();
 
-  std::vector<Form> forms = *remembered;
-  std::vector<std::optional<size_t>> form_of(candidates.size());
-  std::map<size_t, const Candidate*> open;  // by form
+  ExactVariants fresh;  // not remembered if a trial throws
+  std::vector<Untried> untried;
+  std::vector<const std::optional<int>*> results(candidates.size());
   for (size_t i = 0; i < candidates.size(); ++i) {
-    if (candidates[i].formula->kind == Formula::Kind::Moves) continue;
-    Form form{(candidates[i].formula->whole ? shape_form : element_form)(candidates[i], false), candidates[i].device,
-              std::nullopt};
-    const auto found = std::find_if(forms.begin(), forms.end(), [&](const Form& other) { return form.matches(other); });
-    form_of[i] = found - forms.begin();
-    if (found != forms.end()) continue;
-    open.emplace(forms.size(), &candidates[i]);
-    forms.push_back(std::move(form));
+    const Candidate& candidate = candidates[i];
+    if (candidate.formula->kind == Formula::Kind::Moves) continue;
+    Form form{(candidate.formula->whole ? shape_form : element_form)(candidate, false), candidate.device};
+    if (const auto known = remembered->find(form); known != remembered->end()) {
+      results[i] = &known->second;
+      continue;
+    }
+    const auto [entry, is_new] = fresh.try_emplace(std::move(form));
+    results[i] = &entry->second;
+    if (is_new) untried.push_back({&candidate, &entry->second});
   }
-
-  for (int variant = 0; !open.empty(); ++variant) {
-    const std::unique_ptr<Trial> elements = make_element_trial();
-    const std::unique_ptr<Trial> shapes = make_shape_trial();
-    std::erase_if(open, [&](const auto& entry) {
-      return !(entry.second->formula->whole ? shapes : elements)->add(entry.first, *entry.second, variant);
-    });
-    std::vector<size_t> failed = elements->run();
-    for (size_t owner : shapes->run()) failed.push_back(owner);
-    std::erase_if(open, [&](const auto& entry) {
-      if (std::find(failed.begin(), failed.end(), entry.first) != failed.end()) return false;
-      forms[entry.first].exact = variant;
-      return true;
-    });
+  for (size_t first = 0; first < untried.size(); first += kMostTriedTogether) {
+    try_variants(std::span(untried).subspan(first, std::min(kMostTriedTogether, untried.size() - first)));
   }
 
   std::vector<std::optional<int>> variants;
   variants.reserve(candidates.size());
-  for (const std::optional<size_t>& form : form_of) variants.push_back(form ? forms[*form].exact : 0);
-  *remembered = std::move(forms);
+  for (const std::optional<int>* result : results) variants.push_back(result ? *result : 0);
+  remembered->merge(fresh);
   return variants;
 }
 

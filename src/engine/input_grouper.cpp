@@ -25,9 +25,8 @@ void InputGrouper::add(const at::Tensor& tensor, bool in_object) {
   // Sums of integers, and a single number, come out the same at any address. Such inputs are often slices that move.
   const bool address_matters = (tensor.is_floating_point() || tensor.is_complex()) && end - begin > item;
 
-  const auto shared = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& input) {
-    return input.storage.unsafeGetStorageImpl() == tensor.storage().unsafeGetStorageImpl();
-  });
+  const auto shared =
+      inputs_.begin() + static_cast<ptrdiff_t>(storages_.number_of(tensor.storage().unsafeGetStorageImpl()));
   places_.push_back({shared - inputs_.begin(), begin});
   if (shared == inputs_.end()) {
     inputs_.push_back(

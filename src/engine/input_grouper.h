@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "engine/recording.h"
+#include "tape/numbering.h"
 
 namespace respool {
 
@@ -21,6 +22,7 @@ class InputGrouper {
     int64_t begin;  // the byte of its storage
   };
 
+  Numbering storages_;
   std::vector<Input> inputs_;  // until the end, an alignment of 0 means that the address matters
   std::vector<Place> places_;  // by tensor
 };

@@ -60,16 +60,20 @@ const Formula* formula_for(const Op& op, std::string_view name) {
 }
 
 // Neighbours that were split off one tensor become one part again.
-void rejoin(std::vector<View>& parts, size_t dim) {
-  for (auto part = std::prev(parts.end()); part != parts.begin(); --part) {
-    View& before = *std::prev(part);
+std::vector<View> rejoined(const std::vector<View>& parts, size_t dim) {
+  std::vector<View> joined = {parts[0]};
+  for (const View& part : std::span(parts).subspan(1)) {
+    View& before = joined.back();
     View next = before;
     next.offset += before.sizes[dim] * before.strides[dim];
-    next.sizes[dim] = part->sizes[dim];
-    if (next != *part) continue;
-    before.sizes[dim] += part->sizes[dim];
-    part = parts.erase(part);
+    next.sizes[dim] = part.sizes[dim];
+    if (next == part) {
+      before.sizes[dim] += part.sizes[dim];
+    } else {
+      joined.push_back(part);
+    }
   }
+  return joined;
 }
 
 // A copy for each part, into its slice of the result.
@@ -84,7 +88,7 @@ std::vector<Kernel> lower_concatenation(const Op& op, bool stacks, Device device
 
   std::vector<View> parts;
   for (int arg : call.holes[0].args) parts.push_back(op.args[arg]);
-  if (!stacks) rejoin(parts, dim);
+  if (!stacks) parts = rejoined(parts, dim);
   if (parts.size() > kMostParts) return {};
 
   std::vector<Kernel> kernels;

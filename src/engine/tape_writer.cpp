@@ -45,15 +45,17 @@ int TapeWriter::add_argument(Pending& pending, const at::Tensor& tensor, bool wr
     throw Unrecordable{"gradients are on", "Call it under torch.no_grad() or torch.inference_mode().", true};
   }
   // Kernels ask whether two arguments are the same tensor, and take other paths if so.
-  const auto same = std::find_if(pending.tensors.begin(), pending.tensors.end(),
-                                 [&](const at::Tensor& earlier) { return earlier.is_same(tensor); });
-  const int index = static_cast<int>(same - pending.tensors.begin());
-  if (same == pending.tensors.end()) {
+  const auto index = static_cast<int>(pending.numbers.number_of(tensor.unsafeGetTensorImpl()));
+  if (index == std::ssize(pending.tensors)) {
     pending.op.args.push_back(buffers_.view_of(tensor, Buffer::Kind::State, pending.op.site));
     pending.call->requires_grad.push_back(tensor.requires_grad());
     pending.tensors.push_back(tensor);
+    pending.is_written.push_back(false);
   }
-  if (written) add_once(pending.op.written, index);
+  if (written && !pending.is_written[index]) {
+    pending.is_written[index] = true;
+    pending.op.written.push_back(index);
+  }
   return index;
 }
 
@@ -110,6 +112,7 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
     op.results.push_back(std::move(view));
   }
   op.traits = traits_of(op);
+  op.traits.host_read |= pending.call->contents.defined();
 
   const bool only_views = op.writes().empty() && !op.results.empty();
   if (only_views) return;
@@ -120,7 +123,7 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
     throw Unrecordable{std::string(base_name(handle)) + " reads a tensor that no op has filled", ""};
   }
   if (op.traits.random) add_generator(op);
-  recording_.tape.ops.push_back(std::move(op));
+  packed_.add_op(std::move(op), std::move(*pending.call));
 }
 
 void TapeWriter::begin_composite() { blanks_.enter(static_cast<BufferId>(recording_.tape.buffers.size())); }
@@ -160,7 +163,7 @@ void TapeWriter::add_literal(const at::Tensor& tensor, Site site) {
   }
   // The call may write to its tensor, so it gets a copy of the constant each time.
   const at::Tensor constant = tensor.detach().clone();
-  buffers_.view_of(constant, Buffer::Kind::Constant, site);
+  packed_.add_constant(buffers_.view_of(constant, Buffer::Kind::Constant, site).buffer, constant.storage());
   finish(begin(clone_handle(), {constant, c10::IValue()}, site), {tensor});
 }
 
@@ -173,7 +176,6 @@ void TapeWriter::add_read(const at::Tensor& tensor, Site site) {
   Pending pending = begin(clone_handle(), {source, c10::IValue()}, site);
   pending.call->contents = contents;
   finish(std::move(pending), {contents});
-  recording_.tape.ops.back().traits.host_read = true;
 }
 
 size_t TapeWriter::add_output(const at::Tensor& tensor) {
@@ -182,6 +184,16 @@ size_t TapeWriter::add_output(const at::Tensor& tensor) {
   buffer.escapes = buffer.kind == Buffer::Kind::Temporary;
   recording_.outputs.push_back(view);
   return recording_.outputs.size() - 1;
+}
+
+const Recording& TapeWriter::recording() {
+  packed_.unpack_into(recording_);
+  return recording_;
+}
+
+Recording TapeWriter::take() {
+  packed_.unpack_into(recording_);
+  return std::move(recording_);
 }
 
 }  // namespace respool

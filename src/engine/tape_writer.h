@@ -5,6 +5,8 @@
 #include "engine/aten_call.h"
 #include "engine/blank_buffers.h"
 #include "engine/buffer_table.h"
+#include "engine/packed_tape.h"
+#include "tape/numbering.h"
 
 namespace respool {
 
@@ -16,6 +18,8 @@ class TapeWriter {
     Op op;
     std::shared_ptr<AtenCall> call;
     c10::SmallVector<at::Tensor, 4> tensors;  // by arg
+    Numbering numbers;                        // of those
+    std::vector<bool> is_written;             // by arg
   };
 
   explicit TapeWriter(std::span<const Input> inputs) : buffers_(recording_, inputs) {}
@@ -32,14 +36,16 @@ class TapeWriter {
   void add_read(const at::Tensor& tensor, Site site);
   size_t add_output(const at::Tensor& tensor);
 
-  const Recording& recording() const { return recording_; }
-  Recording take() { return std::move(recording_); }
+  // Both are for after the last op: they end the saving that PackedTape makes.
+  const Recording& recording();
+  Recording take();
 
  private:
   int add_argument(Pending& pending, const at::Tensor& tensor, bool written);
   void add_generator(const Op& op);
 
-  Recording recording_;
+  Recording recording_;  // without the ops and constants that are packed
+  PackedTape packed_;
   BufferTable buffers_;
   BlankBuffers blanks_;
   bool caller_has_grad_ = c10::GradMode::is_enabled();

@@ -145,8 +145,9 @@ bool are_independent(const Kernel& a, const Kernel& b) {
                        [&](const Kernel& stage) { return are_independent(stage, a); });
   }
   if (!a.stages.empty()) return are_independent(b, a);
+  const std::vector<Touch> others = b.touches();
   for (const Touch& ours : a.touches()) {
-    for (const Touch& theirs : b.touches()) {
+    for (const Touch& theirs : others) {
       if ((ours.writes || theirs.writes) && !disjoint(a.sizes, ours.access, b.sizes, theirs.access)) return false;
     }
   }

@@ -73,9 +73,10 @@ bool is_row_local(const Dims& outer, const Kernel& a_stage, const Access& a, con
 }
 
 bool keeps_rows_apart(const Kernel& staged, const Kernel& stage) {
+  const std::vector<Touch> touches = stage.touches();
   for (const Kernel& other : staged.stages) {
     for (const Touch& theirs : other.touches()) {
-      for (const Touch& ours : stage.touches()) {
+      for (const Touch& ours : touches) {
         if ((ours.writes || theirs.writes) && !is_row_local(staged.sizes, other, theirs.access, stage, ours.access)) {
           return false;
         }

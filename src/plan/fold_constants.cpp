@@ -9,6 +9,9 @@ namespace {
 constexpr int64_t kLargestConstant = 4 << 20;
 constexpr int64_t kAllConstants = 16 << 20;
 
+// A round may unfix as little as one link of a chain, so there could be as many rounds as ops.
+constexpr int kMostRounds = 48;
+
 class Folder {
  public:
   explicit Folder(const Tape& tape) : tape_(tape), fixed_(tape.buffers.size()) {
@@ -21,7 +24,11 @@ class Folder {
       fixed_[b] = buffer.kind == Buffer::Kind::Constant ||
                   (written[b] && !buffer.outlives_call() && buffer.bytes <= kLargestConstant);
     }
-    while (unfix_some()) {
+    for (int round = 1;; ++round) {
+      const std::vector<bool> before = fixed_;
+      unfix_some();
+      if (fixed_ == before) break;
+      if (round >= kMostRounds) unfix_connected(before);
     }
   }
 
@@ -36,8 +43,7 @@ class Folder {
 
  private:
   // A buffer is not constant if an op that stays writes it, or reads it before its last write.
-  bool unfix_some() {
-    const std::vector<bool> before = fixed_;
+  void unfix_some() {
     std::vector<bool> used(fixed_.size());
     int64_t held = 0;
     for (const Op& op : tape_.ops) {
@@ -51,7 +57,31 @@ class Folder {
         fixed_[b] = held <= kAllConstants;
       }
     }
-    return fixed_ != before;
+  }
+
+  // Unfixes all that later rounds could: whatever is connected to the last round's losses by ops that folded before it.
+  void unfix_connected(const std::vector<bool>& before) {
+    std::vector<std::vector<BufferId>> neighbours(fixed_.size());
+    for (const Op& op : tape_.ops) {
+      std::vector<BufferId> buffers = op.reads();
+      for (BufferId b : op.writes()) buffers.push_back(b);
+      std::erase_if(buffers, [&](BufferId b) { return tape_.buffers[b].kind == Buffer::Kind::Constant; });
+      if (!std::ranges::all_of(buffers, [&](BufferId b) { return before[b]; })) continue;
+      for (BufferId b : buffers) {
+        neighbours[b].push_back(buffers[0]);
+        neighbours[buffers[0]].push_back(b);
+      }
+    }
+    std::vector<BufferId> lost;
+    for (BufferId b = 0; b < std::ssize(fixed_); ++b) {
+      if (before[b] && !fixed_[b]) lost.push_back(b);
+    }
+    for (size_t i = 0; i < lost.size(); ++i) {
+      for (BufferId b : neighbours[lost[i]]) {
+        if (fixed_[b]) lost.push_back(b);
+        fixed_[b] = false;
+      }
+    }
   }
 
   const Tape& tape_;

@@ -54,6 +54,7 @@ bool is_broadcast(const Kernel& kernel, const Access& load) {
 bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& consumer, const Access& load,
                     Device device) {
   if (producer.nodes.size() + consumer.nodes.size() > kMostNodes) return false;
+  if (producer.ops.size() + consumer.ops.size() > kMostOps) return false;
   const std::vector<Access> loads = producer.loads();
   const int64_t stored = bytes_touched(producer.sizes, producer.stores[0].access);
   int64_t loaded = 0;

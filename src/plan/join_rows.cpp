@@ -30,7 +30,27 @@ bool is_balanced(const Kernel& staged, const Tape& tape) {
 
 class Joiner {
  public:
-  Joiner(const Tape& tape, std::vector<Step>& steps) : tape_(tape), steps_(steps) {}
+  Joiner(const Tape& tape, std::vector<Step> steps) : tape_(tape), unread_(std::move(steps)) {
+    std::reverse(unread_.begin(), unread_.end());
+  }
+
+  std::vector<Step> run() {
+    for (int s = 0; has_step(s); ++s) {
+      if (!steps_[s].kernel || !steps_[s].kernel->reduction) continue;
+      grow(s);
+      s = std::max(s - static_cast<int>(kMostStages), 0) - 1;  // later steps may have moved up to here
+    }
+    return std::move(steps_);
+  }
+
+ private:
+  // Steps are read only as far as they are looked at, so that erasing one moves few others.
+  bool has_step(int index) {
+    for (; index >= std::ssize(steps_) && !unread_.empty(); unread_.pop_back()) {
+      steps_.push_back(std::move(unread_.back()));
+    }
+    return index < std::ssize(steps_);
+  }
 
   void grow(int at) {
     at_ = at;
@@ -38,7 +58,7 @@ class Joiner {
     for (int other = at_ - 1; other >= 0 && at_ - other < kReach; --other) {
       if (feeds(other, at_) && can_cross(other, at_)) take(other);
     }
-    for (int other = at_ + 1; other < std::ssize(steps_) && other - at_ < kReach; ++other) {
+    for (int other = at_ + 1; other - at_ < kReach && has_step(other); ++other) {
       if (!feeds(at_, other)) continue;
       const bool rises = can_cross(other, at_);
       if ((!rises && !can_cross(at_, other)) || !take(other)) continue;
@@ -50,7 +70,6 @@ class Joiner {
     }
   }
 
- private:
   bool feeds(int from, int to) const {
     return steps_[from].kernel && steps_[to].kernel && intersect(steps_[from].writes(tape_), steps_[to].reads(tape_));
   }
@@ -73,19 +92,24 @@ class Joiner {
   }
 
   const Tape& tape_;
-  std::vector<Step>& steps_;
+  std::vector<Step> unread_;  // last first
+  std::vector<Step> steps_;
   int at_ = 0;
 };
 
 void find_locals(const Tape& tape, std::vector<Step>& steps) {
-  std::vector<std::vector<const Step*>> users(tape.buffers.size());
+  std::vector<const Step*> user(tape.buffers.size());
+  std::vector<bool> shared(tape.buffers.size());
   for (const Step& step : steps) {
-    for (BufferId b : step.touches(tape)) add_once(users[b], &step);
+    for (BufferId b : step.touches(tape)) {
+      if (user[b] && user[b] != &step) shared[b] = true;
+      user[b] = &step;
+    }
   }
   for (Step& step : steps) {
     if (!step.kernel || step.kernel->stages.empty()) continue;
     for (BufferId b : step.kernel->writes()) {
-      if (users[b].size() == 1 && !tape.buffers[b].outlives_call()) add_once(step.kernel->locals, b);
+      if (!shared[b] && !tape.buffers[b].outlives_call()) add_once(step.kernel->locals, b);
     }
   }
 }
@@ -93,12 +117,7 @@ void find_locals(const Tape& tape, std::vector<Step>& steps) {
 }  // namespace
 
 void join_rows(const Tape& tape, std::vector<Step>& steps) {
-  Joiner joiner(tape, steps);
-  for (int s = 0; s < std::ssize(steps); ++s) {
-    if (!steps[s].kernel || !steps[s].kernel->reduction) continue;
-    joiner.grow(s);
-    s = std::max(s - static_cast<int>(kMostStages), 0) - 1;  // later steps may have moved up to here
-  }
+  steps = Joiner(tape, std::move(steps)).run();
   find_locals(tape, steps);
 }
 

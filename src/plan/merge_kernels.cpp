@@ -34,19 +34,35 @@ std::optional<Kernel> concatenate(const Kernel& first, const IndexMap& map, cons
     std::erase_if(result.stores, [&](const Store& earlier) { return earlier.access == store.access; });
     result.stores.push_back({store.access, moved[store.node]});
   }
+  if (!ordered || result.stores.size() > kMostStores) return std::nullopt;
   prune(result);
+  if (result.nodes.size() > kMostNodes) return std::nullopt;
   simplify(result);
-  if (!ordered || result.nodes.size() > kMostNodes || !is_race_free(result)) return std::nullopt;
+  if (!is_race_free(result)) return std::nullopt;
   return result;
 }
 
+bool may_combine(const Kernel& first, const Kernel& second) {
+  return first.numel() == second.numel() && !first.reduction && !second.reduction &&
+         first.ops.size() + second.ops.size() <= kMostOps;
+}
+
 // The kernels' spaces are matched through a buffer that both walk over in full.
-std::optional<Kernel> combine(Kernel first, Kernel second) {
-  if (first.numel() != second.numel() || first.reduction || second.reduction) return std::nullopt;
+std::optional<Kernel> combine(Kernel& first, Kernel& second) {
   const std::vector<Access*> candidates = accesses_of(second);
+  // A match goes by layouts alone, so all the slices of a buffer give the same one.
+  std::vector<std::pair<const Access*, const Access*>> tried;
+  const auto same_layout = [](const Access* a, const Access* b) {
+    return a->dtype == b->dtype && a->strides == b->strides;
+  };
   for (const Access* shared : accesses_of(first)) {
     for (size_t i = 0; i < candidates.size(); ++i) {
-      if (candidates[i]->buffer != shared->buffer || !is_nested(second.sizes, candidates[i]->strides)) continue;
+      const auto is_alike = [&](const auto& pair) {
+        return same_layout(pair.first, shared) && same_layout(pair.second, candidates[i]);
+      };
+      if (candidates[i]->buffer != shared->buffer || std::ranges::any_of(tried, is_alike)) continue;
+      tried.emplace_back(shared, candidates[i]);
+      if (!is_nested(second.sizes, candidates[i]->strides)) continue;
       Access anchor = *shared;
       anchor.offset = candidates[i]->offset;
       Kernel refined = second;
@@ -63,7 +79,8 @@ bool merge_last(const Tape& tape, std::vector<Step>& steps) {
   const auto last = std::prev(steps.end());
   for (auto earlier = last; last->kernel && earlier != steps.begin() && last - earlier < kReach;) {
     --earlier;
-    if (!earlier->kernel || !intersect(earlier->touches(tape), last->touches(tape))) continue;
+    if (!earlier->kernel || !may_combine(*earlier->kernel, *last->kernel)) continue;
+    if (!intersect(earlier->touches(tape), last->touches(tape))) continue;
     const auto can_cross = [&](const Step& moving) {
       return std::all_of(earlier + 1, last, [&](const Step& between) { return commutes(tape, moving, between); });
     };

@@ -1,8 +1,9 @@
 #include <algorithm>
-#include <map>
 #include <numeric>
+#include <unordered_map>
 
 #include "plan/passes.h"
+#include "tape/hash.h"
 
 namespace respool {
 namespace {
@@ -30,31 +31,31 @@ void merge_repeated_ops(Tape& tape) {
 
   std::vector<BufferId> stands_for(tape.buffers.size());
   std::iota(stands_for.begin(), stands_for.end(), 0);
-  std::vector<int> version(tape.buffers.size());
-  std::multimap<std::pair<std::string, std::vector<int>>, size_t>
-      seen;  // by name, and buffers read with their versions
+  std::vector<int> last_write(tape.buffers.size(), -1);  // in place, by one of the kept ops
+  std::unordered_multimap<size_t, int> seen;             // by a hash of the op and of the writes that it reads
   std::vector<Op> kept;
   for (Op& op : tape.ops) {
-    std::vector<int> inputs;
-    for (View& arg : op.args) {
-      arg.buffer = stands_for[arg.buffer];
-      inputs.insert(inputs.end(), {arg.buffer, version[arg.buffer]});
-    }
-    for (int arg : op.written) ++version[op.args[arg].buffer];
+    const int index = static_cast<int>(kept.size());
+    for (View& arg : op.args) arg.buffer = stands_for[arg.buffer];
+    for (int arg : op.written) last_write[op.args[arg].buffer] = index;
 
     const std::vector<BufferId> writes = op.writes();
     if (op.written.empty() && !op.traits.random && std::all_of(writes.begin(), writes.end(), shareable)) {
-      const auto [begin, end] = seen.equal_range({op.name, inputs});
+      size_t hash = hash_of(op);
+      for (const View& arg : op.args) mix(hash, last_write[arg.buffer]);
+      const auto [begin, end] = seen.equal_range(hash);
       const auto twin = std::find_if(begin, end, [&](const auto& entry) {
         const Op& earlier = kept[entry.second];
-        return earlier.args == op.args && same_results(earlier, op) && earlier.call->same_as(*op.call);
+        return earlier.name == op.name && earlier.args == op.args && same_results(earlier, op) &&
+               std::ranges::all_of(op.args, [&](const View& arg) { return last_write[arg.buffer] < entry.second; }) &&
+               earlier.call->same_as(*op.call);
       });
       if (twin != end) {
         const std::vector<BufferId> originals = kept[twin->second].writes();
         for (size_t i = 0; i < writes.size(); ++i) stands_for[writes[i]] = originals[i];
         continue;
       }
-      seen.emplace(std::pair(op.name, inputs), kept.size());
+      seen.emplace(hash, index);
     }
     kept.push_back(std::move(op));
   }

@@ -1,9 +1,23 @@
 #include <algorithm>
+#include <functional>
+#include <queue>
 
 #include "plan/clocks.h"
 #include "plan/passes.h"
 
 namespace respool {
+namespace {
+
+// A temporary whose last user has been issued.
+struct Finished {
+  int user;  // the step that it waits for
+  BufferId buffer;
+  bool operator>(const Finished& other) const { return user > other.user; }
+};
+
+using FinishedQueue = std::priority_queue<Finished, std::vector<Finished>, std::greater<>>;
+
+}  // namespace
 
 // Torch's allocator hands a freed block to the next allocation on the stream that it came from, with no event in
 // between. So a block is released only once that stream has waited for all of its users.
@@ -17,22 +31,40 @@ void place_scratch(const Tape& tape, const std::vector<Step>& steps, Schedule& s
     if (!users[b].empty() && !tape.buffers[b].outlives_call()) last_used_by[users[b].back()].push_back(b);
   }
 
-  Clocks clocks(lanes_used(slots));
-  std::vector<BufferId> finished;
+  const int lanes = lanes_used(slots);
+  Clocks clocks(lanes);
+  // By the lane that owns the buffer, and the lane of the user. A lane may never wait for another, so these grow long.
+  std::vector<std::vector<FinishedQueue>> waiting(lanes, std::vector<FinishedQueue>(lanes));
+  std::vector<size_t> passed(tape.buffers.size());  // how many of a buffer's users
+  const auto release_or_queue = [&](BufferId b, Slot& slot) {
+    const int owner = slots[users[b].front()].lane;
+    for (; passed[b] < users[b].size(); ++passed[b]) {
+      const int user = users[b][passed[b]];
+      if (!clocks.has_passed(owner, user, slots[user].lane)) return waiting[owner][slots[user].lane].push({user, b});
+    }
+    slot.releases.push_back(b);
+  };
+
   for (int s = 0; s < std::ssize(steps); ++s) {
     Slot& slot = slots[s];
     if (steps[s].on_host) clocks.barrier(s - 1);
     for (int step : slot.waits) clocks.wait(slot.lane, step);
-    std::erase_if(finished, [&](BufferId b) {
-      const int owner = slots[users[b].front()].lane;
-      const auto passed = [&](int user) { return clocks.has_passed(owner, user, slots[user].lane); };
-      if (!std::all_of(users[b].begin(), users[b].end(), passed)) return false;
-      slot.releases.push_back(b);
-      return true;
-    });
+    for (int owner = 0; owner < lanes; ++owner) {
+      for (int lane = 0; lane < lanes; ++lane) {
+        FinishedQueue& queue = waiting[owner][lane];
+        while (!queue.empty() && clocks.has_passed(owner, queue.top().user, lane)) {
+          const BufferId b = queue.top().buffer;
+          queue.pop();
+          release_or_queue(b, slot);
+        }
+      }
+    }
+    if (s > 0) {
+      for (BufferId b : last_used_by[s - 1]) release_or_queue(b, slot);
+    }
+    std::ranges::sort(slot.releases, {}, [&](BufferId b) { return std::pair(users[b].back(), b); });
     clocks.issue(slot.lane, s);
     if (steps[s].on_host) clocks.barrier(s);
-    finished.insert(finished.end(), last_used_by[s].begin(), last_used_by[s].end());
   }
 }
 

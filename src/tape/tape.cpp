@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tape/hash.h"
+
 namespace respool {
 
 std::vector<BufferId> Op::reads() const {
@@ -19,6 +21,16 @@ std::vector<BufferId> Op::writes() const {
     if (result.buffer >= 0) buffers.push_back(result.buffer);
   }
   return buffers;
+}
+
+size_t hash_of(const Op& op) {
+  size_t hash = op.call->hash();
+  mix(hash, op.name);
+  for (const View& arg : op.args) {
+    mix(hash, arg.buffer, arg.native_type, arg.offset);
+    for (size_t d = 0; d < arg.sizes.size(); ++d) mix(hash, arg.sizes[d], arg.strides[d]);
+  }
+  return hash;
 }
 
 std::optional<size_t> first_difference(const Tape& a, const Tape& b) {

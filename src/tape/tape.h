@@ -45,6 +45,7 @@ class Call {
  public:
   virtual ~Call() = default;
   virtual bool same_as(const Call& other) const = 0;
+  virtual size_t hash() const = 0;  // equal for calls that are the same
 };
 
 // Where in the model an op was called: indices into the tables of whoever drove the recording.
@@ -75,6 +76,9 @@ struct Op {
   std::vector<BufferId> reads() const;
   std::vector<BufferId> writes() const;  // changed or allocated
 };
+
+// Of its name, call and args, but not of its results.
+size_t hash_of(const Op& op);
 
 struct Tape {
   std::vector<Buffer> buffers;  // the inputs come first, in order

@@ -12,6 +12,7 @@ namespace respool::testing {
 
 struct NamedCall final : Call {
   bool same_as(const Call&) const override { return true; }
+  size_t hash() const override { return 0; }
 };
 
 View transposed(View view, size_t a, size_t b);

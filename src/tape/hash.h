@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace respool {
+
+// Adds values to a hash. Their order counts.
+template <typename... Values>
+void mix(size_t& hash, const Values&... values) {
+  constexpr size_t kOdd = 0x9e3779b97f4a7c15;
+  ((hash = (hash ^ hash >> 32) * kOdd + std::hash<Values>()(values) + 1), ...);
+}
+
+}  // namespace respool
