@@ -6,6 +6,9 @@
 namespace respool {
 namespace {
 
+// A try takes longer the more stores a kernel has, and a full one would be tried for each slice that follows it.
+constexpr size_t kMostEffort = 4 * kMostStores;
+
 std::vector<Access*> accesses_of(Kernel& kernel) {
   std::vector<Access*> accesses;
   kernel.for_each_access([&](Access& access) { accesses.push_back(&access); });
@@ -34,7 +37,7 @@ std::optional<Kernel> concatenate(const Kernel& first, const IndexMap& map, cons
     std::erase_if(result.stores, [&](const Store& earlier) { return earlier.access == store.access; });
     result.stores.push_back({store.access, moved[store.node]});
   }
-  if (!ordered || result.stores.size() > kMostStores) return std::nullopt;
+  if (!ordered) return std::nullopt;
   prune(result);
   if (result.nodes.size() > kMostNodes) return std::nullopt;
   simplify(result);
@@ -44,7 +47,7 @@ std::optional<Kernel> concatenate(const Kernel& first, const IndexMap& map, cons
 
 bool may_combine(const Kernel& first, const Kernel& second) {
   return first.numel() == second.numel() && !first.reduction && !second.reduction &&
-         first.ops.size() + second.ops.size() <= kMostOps;
+         first.stores.size() + second.stores.size() <= kMostStores && first.ops.size() + second.ops.size() <= kMostOps;
 }
 
 // The kernels' spaces are matched through a buffer that both walk over in full.
@@ -74,37 +77,62 @@ std::optional<Kernel> combine(Kernel& first, Kernel& second) {
   return std::nullopt;
 }
 
-// Merges the last step with one before it. Returns false if there is none that fits.
-bool merge_last(const Tape& tape, std::vector<Step>& steps) {
-  const auto last = std::prev(steps.end());
-  for (auto earlier = last; last->kernel && earlier != steps.begin() && last - earlier < kReach;) {
-    --earlier;
-    if (!earlier->kernel || !may_combine(*earlier->kernel, *last->kernel)) continue;
-    if (!intersect(earlier->touches(tape), last->touches(tape))) continue;
-    const auto can_cross = [&](const Step& moving) {
-      return std::all_of(earlier + 1, last, [&](const Step& between) { return commutes(tape, moving, between); });
+class Merger {
+ public:
+  explicit Merger(const Tape& tape) : tape_(tape) {}
+
+  void append(Step step) {
+    steps_.push_back(std::move(step));
+    effort_.push_back(0);
+    while (steps_.back().kernel && merge_last()) {
+    }
+  }
+
+  std::vector<Step> take() { return std::move(steps_); }
+
+ private:
+  // Merges the last step with one before it. Returns false if there is none that fits.
+  bool merge_last() {
+    const int last = static_cast<int>(steps_.size()) - 1;
+    const std::vector<BufferId> touched = steps_[last].touches(tape_);
+    for (int earlier = last - 1; earlier >= 0 && last - earlier <= kReach; --earlier) {
+      const Step& step = steps_[earlier];
+      if (!step.kernel || effort_[earlier] > kMostEffort || !may_combine(*step.kernel, *steps_[last].kernel)) continue;
+      if (!intersect(step.touches(tape_), touched)) continue;
+      if (merge(earlier, last)) return true;
+      effort_[earlier] += step.kernel->stores.size();
+    }
+    return false;
+  }
+
+  bool merge(int earlier, int last) {
+    const auto can_cross = [&](int moving) {
+      return std::all_of(steps_.begin() + earlier + 1, steps_.begin() + last,
+                         [&](const Step& between) { return commutes(tape_, steps_[moving], between); });
     };
-    const bool sinks = can_cross(*earlier);
-    if (!sinks && !can_cross(*last)) continue;
-    auto merged = combine(*earlier->kernel, *last->kernel);
-    if (!merged) continue;
-    (sinks ? last : earlier)->kernel = std::move(merged);
-    steps.erase(sinks ? earlier : last);
+    const bool sinks = can_cross(earlier);
+    if (!sinks && !can_cross(last)) return false;
+    auto merged = combine(*steps_[earlier].kernel, *steps_[last].kernel);
+    if (!merged) return false;
+    const auto [kept, gone] = sinks ? std::pair(last, earlier) : std::pair(earlier, last);
+    steps_[kept].kernel = std::move(merged);
+    effort_[kept] = 0;
+    steps_.erase(steps_.begin() + gone);
+    effort_.erase(effort_.begin() + gone);
     return true;
   }
-  return false;
-}
+
+  const Tape& tape_;
+  std::vector<Step> steps_;
+  std::vector<size_t> effort_;  // by step: its stores, once for each merge that failed since it last grew
+};
 
 }  // namespace
 
 void merge_kernels(const Tape& tape, std::vector<Step>& steps) {
-  std::vector<Step> merged;
-  for (Step& step : steps) {
-    merged.push_back(std::move(step));
-    while (merge_last(tape, merged)) {
-    }
-  }
-  steps = std::move(merged);
+  Merger merger(tape);
+  for (Step& step : steps) merger.append(std::move(step));
+  steps = merger.take();
 }
 
 }  // namespace respool
