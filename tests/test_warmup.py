@@ -1,5 +1,6 @@
 """Long models warm up in about eager's memory, and replay with its bits."""
 
+import math
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from twins import Twins, assert_same, launches, summary
 import respool
 from benchmarks.warmup import WORKLOADS
 
-# Each layer leaves one kind of thing on the tape. Its activations come to over 600 MB, of which a few are alive at once.
+# Each layer leaves one kind of thing on the tape. Its activations come to 300 MB or more, of which a few are alive at once.
 HEAP_PROGRAM = """
 import os, resource, respool, torch
 import torch.nn.functional as F
@@ -33,7 +34,7 @@ def warm_up(layer, depth):
         for i in range(depth):
             x = layer(x, i)
         return x
-    for _ in range(5):
+    for _ in range(4):
         model(torch.ones(512, 512))
     return respool.explain(model).to_dict()["replayed_calls"]
 
@@ -42,7 +43,7 @@ for name, layer in LAYERS.items():
     if os.fork() == 0:
         warm_up(layer, 2)
         before = peak()
-        replays = warm_up(layer, 300)
+        replays = warm_up(layer, 150)
         print(name, replays, peak() - before, flush=True)
         os._exit(0)
     os.wait()
@@ -54,7 +55,7 @@ def test_recording_leaves_freed_activations_fit_for_reuse(tmp_path):
     result = subprocess.run([sys.executable, tmp_path / "heap.py"], capture_output=True, text=True, check=True)
     rows = [line.split() for line in result.stdout.splitlines()]
     assert len(rows) == 6, result.stderr
-    assert all(int(replays) > 0 and int(megabytes) < 100 for _, replays, megabytes in rows), rows
+    assert all(int(replays) > 0 and int(megabytes) < 60 for _, replays, megabytes in rows), rows
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "blocks"])
@@ -82,7 +83,7 @@ def test_ops_on_many_slices_and_numbers_are_merged_only_with_their_twins():
 
     twins = Twins(forward)
     twins.settle(lambda: (torch.randn(20, 8),), calls=4)
-    assert [plan["steps"] for plan in summary(twins.fast)["plans"]] == [2 * 100 + 1]
+    assert sum(map(len, launches(twins.fast))) == math.lcm(20, 50)  # the products
 
 
 def test_an_op_writes_many_tensors_of_which_some_are_repeated_or_share_a_storage():

@@ -22,6 +22,22 @@ TEST(LongTapes, CopiesOfOneValueShareKernelsOfBoundedStores) {
   for (const Step& step : steps) EXPECT_LE(step.kernel->stores.size(), kMostStores);
 }
 
+TEST(LongTapes, SliceWritesThatTakeTurnsStillFillTheirKernels) {
+  constexpr int kRows = 8 * kMostStores;
+  TapeMaker maker;
+  const View x = maker.input({kRows, 4});
+  const View y = maker.input({4, kRows});
+  const View by_rows = maker.empty({kRows, 4});
+  const View by_columns = maker.empty({4, kRows});
+  for (int i = 0; i < kRows; ++i) {
+    maker.copy(sliced(by_rows, 0, i, i + 1), sliced(x, 0, i, i + 1));
+    maker.copy(sliced(by_columns, 1, i, i + 1), sliced(y, 1, i, i + 1));
+  }
+  maker.output(by_rows);
+  maker.output(by_columns);
+  EXPECT_EQ(checked(maker).size(), 2 * kRows / kMostStores);
+}
+
 TEST(LongTapes, AChainOfCopiesBecomesKernelsOfBoundedOps) {
   TapeMaker maker;
   View x = maker.input({4});
