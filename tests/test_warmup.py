@@ -6,12 +6,12 @@ import sys
 
 import pytest
 import torch
-from twins import Twins, assert_same, launches, summary
 
 import respool
 from benchmarks.warmup import WORKLOADS
+from twins import Twins, assert_same, launches, summary
 
-# Each layer leaves one kind of thing on the tape. Its activations come to 300 MB or more, of which a few are alive at once.
+# Each layer leaves one kind of thing on the tape. Of 300 MB of activations or more, a few are alive at once.
 HEAP_PROGRAM = """
 import os, resource, respool, torch
 import torch.nn.functional as F
