@@ -2,74 +2,44 @@
 
 import functools
 import threading
-import warnings
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from respool import _loader
+from respool import _loader, _originals
 from respool._api import _name
-from respool._saved_state import SavedState
+from respool._meta_ops import MetaCopies, MixedOps
 from respool._slots import Role, dressed_as, is_plain, slots_of
 
 _Target = TypeVar("_Target", bound=nn.Module | Tensor)
-
-
-class _MetaCopies:
-    """Makes meta tensors that share storages as their originals do. It keeps no original alive."""
-
-    def __init__(self) -> None:
-        self._storages: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
-        self._storages = weakref.WeakKeyDictionary()
-        self._parameters = WeakIdKeyDictionary()
-
-    def has_originals(self) -> bool:
-        return bool(self._storages)
-
-    def has_storage_of(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._storages
-
-    def tensor(self, original: Tensor) -> Tensor:
-        storage = original.untyped_storage()
-        if storage not in self._storages:
-            self._storages[storage] = torch.UntypedStorage(storage.nbytes(), device="meta")
-        with torch.inference_mode(original.is_inference()):
-            copy = torch.empty(0, dtype=original.dtype, device="meta")
-            return copy.set_(self._storages[storage], original.storage_offset(), original.shape, original.stride())
-
-    def parameter(self, original: nn.Parameter) -> Tensor:
-        if original not in self._parameters:
-            self._parameters[original] = dressed_as(original, self.tensor(original))
-        found: Tensor = self._parameters[original]
-        return found
 
 
 class _Building:
     """What the outermost meta_init of a thread has seen."""
 
     def __init__(self) -> None:
-        self.copies = _MetaCopies()
-        self.modules = WeakIdKeyDictionary()  # that were given a parameter or a submodule
+        self.copies = MetaCopies()
+        self.ops = MixedOps(self.copies)
+        self.modules = WeakIdKeyDictionary()  # that were given a parameter, a buffer or a submodule
 
-    def warn_of_originals(self) -> None:
-        """A constructor may have kept a parameter as it was before it was registered, or a view of that."""
-        if not self.copies.has_originals():
-            return
-        reach = SavedState(("model", module) for module in self.modules)
-        parameters = (p for found in reach.modules for p in found.module.parameters(recurse=False))
-        lent = {parameter.untyped_storage() for parameter in parameters if is_plain(parameter)}  # by another model
-        originals = (tensor for tensor in reach.tensors if is_plain(tensor) and self.copies.has_storage_of(tensor))
-        if any(tensor.untyped_storage() not in lent for tensor in originals):
-            warnings.warn(
-                "respool.meta_init: besides a parameter, the model keeps the tensor that it was made from, which "
-                "loading will not reach. If the model uses that, build it as usual and free it with respool.to_meta.",
-                stacklevel=4,
-            )
+    def settle(self) -> None:
+        children = {id(child) for module in self.modules for child in module.children()}
+        with torch._C.DisableTorchFunction():
+            for model in [module for module in self.modules if id(module) not in children]:
+                slots = [slot for slot in slots_of(model, unrelated=True) if is_plain(slot.tensor)]
+                if unknown := [slot.tensor for slot in slots if self.ops.is_overwritten(slot.tensor)]:
+                    _loader.load().commit([(tensor, self.copies.tensor(tensor)) for tensor in unknown], [])
+                _originals.settle(model, slots, self.copies)
+
+
+def originals_in(model: nn.Module) -> list[_originals.Original]:
+    if _thread.building is not None:
+        _thread.building.settle()
+    return _originals.of(model)
 
 
 class _Thread(threading.local):
@@ -81,13 +51,18 @@ _thread = _Thread()
 
 def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     # The parameter is replaced and not changed: it may belong to another model as well.
-    if _thread.building is None or not is_plain(parameter) or parameter.is_meta:
+    if _thread.building is None:
         return None
     _thread.building.modules[module] = None
-    return _thread.building.copies.parameter(parameter)
+    with torch._C.DisableTorchFunction():
+        if not is_plain(parameter) or parameter.is_meta:
+            return None
+        copy = _thread.building.copies.parameter(parameter)
+    _originals.note(module, name, parameter, copy)
+    return copy
 
 
-def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
+def _on_part(module: nn.Module, name: str, part: nn.Module | Tensor | None) -> None:
     if _thread.building is not None:
         _thread.building.modules[module] = None
 
@@ -96,7 +71,8 @@ def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> 
 def _watch_registrations() -> None:
     # For good: taking a hook out would break the loop of another thread that is calling it.
     nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
-    nn.modules.module.register_module_module_registration_hook(_on_submodule)
+    nn.modules.module.register_module_buffer_registration_hook(_on_part)
+    nn.modules.module.register_module_module_registration_hook(_on_part)
 
 
 @contextmanager
@@ -109,11 +85,14 @@ def meta_init() -> Iterator[None]:
     outer = _thread.building
     building = _thread.building = outer or _Building()
     try:
-        yield
+        with building.ops if outer is None else nullcontext():
+            yield
     finally:
         _thread.building = outer
+        if outer is None:
+            building.settle()
     if outer is None:
-        building.warn_of_originals()
+        building.ops.refuse_lost_writes()
 
 
 def to_meta(target: _Target, *, keep_buffers: bool = False) -> _Target:
@@ -132,7 +111,7 @@ def to_meta(target: _Target, *, keep_buffers: bool = False) -> _Target:
     else:
         raise TypeError(f"respool.to_meta takes a torch.nn.Module, a parameter or a tensor, not {_name(target)}")
 
-    copies = _MetaCopies()
+    copies = MetaCopies()
     parts = {id(part): part for name, tensor in moving for part in _parts_with_values(name, tensor)}
     rebinds = [(part, copies.tensor(part)) for part in parts.values() if part.layout == torch.strided]
     # Any other view would keep the storage alive.

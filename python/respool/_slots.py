@@ -1,17 +1,24 @@
 """Every place in a model that holds a tensor."""
 
+import gc
+import logging
+import types
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-_CONTAINERS, _DEEPEST_CONTAINER = (list, tuple, dict), 3
-_SCALARS = (bool, int, float, str, type(None))
-_TORCHS_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights"}  # which an RNN keeps up to date by itself
+_SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
+# These lead out of a model, to the rest of the program.
+_BORDERS = (nn.Module, type, types.ModuleType, types.FrameType, types.CodeType, logging.Logger)
+ORIGINALS = "_respool_originals"  # the attribute in which `_originals` keeps its records
+# An RNN keeps `_flat_weights` up to date by itself.
+_TORCHS_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_compiled_call_impl", ORIGINALS}
+_TORCHS_ATTRIBUTES -= {"_forward_hooks", "_forward_pre_hooks"}
 _HOOK_FIELDS = ("name", "_tensor_name")  # where torch's hooks keep the name of the attribute that they set
 
 
@@ -33,6 +40,14 @@ class Slot:
     key: str = ""
     can_untie: bool = False
     is_parameter: bool = False
+    is_read: bool = True  # these three as in src/weights/assignment.h
+    is_needed: bool = True
+    is_aliased: bool = False
+    stands_for: Tensor | None = None  # the model's own tensor, if that is to get the dtype of this meta one
+
+    @property
+    def own(self) -> Tensor:
+        return self.tensor if self.stands_for is None else self.stands_for
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -54,22 +69,38 @@ def dressed_as(original: Tensor, contents: Tensor) -> Tensor:
     return tensor
 
 
-def slots_of(model: nn.Module) -> list[Slot]:
+def view_on(storage: torch.UntypedStorage, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The view that `like` is of its own storage, but of this one."""
+    with torch.inference_mode(like.is_inference()):
+        view = torch.empty(0, dtype=dtype or like.dtype, device=storage.device)
+        return view.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def slots_of(model: nn.Module, *, unrelated: bool = False) -> list[Slot]:
     """Under each of their names, in the order of a state dict.
 
-    Of the tensors in lists, tuples and dicts, which come last, only views of the others and meta ones count.
+    Those inside containers, closures and other objects come last. Of them only views of the others and meta ones count,
+    unless the `unrelated` are wanted too.
     """
     modules = list(model.named_modules(remove_duplicate=False))
     paths = Counter(id(module) for _, module in modules)
     slots, contained = [], []
+    seen: dict[int, object] = {}
     for path, module in modules:
-        for table, key, tensor, role in _held_by(module):
+        for table, key, tensor, role in _held_by(module, seen):
             name, can_untie = f"{path}.{key}" if path else key, paths[id(module)] == 1
             if table is None:
                 contained.append(Slot(name, tensor, role))
             else:
                 slots.append(Slot(name, tensor, role, table, key, can_untie, table is module._parameters))
-    return slots + _bound_up_with(contained, slots) if contained else slots
+    return slots + (_bound_up_with(contained, slots) if contained and not unrelated else contained)
+
+
+def by_storage(slots: list[Slot]) -> dict[torch.UntypedStorage, list[Slot]]:
+    sharing: dict[torch.UntypedStorage, list[Slot]] = {}
+    for slot in slots:
+        sharing.setdefault(slot.tensor.untyped_storage(), []).append(slot)
+    return sharing
 
 
 def _bound_up_with(candidates: list[Slot], slots: list[Slot]) -> list[Slot]:
@@ -82,26 +113,46 @@ def _bound_up_with(candidates: list[Slot], slots: list[Slot]) -> list[Slot]:
     ]
 
 
-def _held_by(module: nn.Module) -> Iterator[tuple[dict[str, Any] | None, str, Tensor, Role]]:
+def _held_by(module: nn.Module, seen: dict[int, object]) -> Iterator[tuple[dict[str, Any] | None, str, Tensor, Role]]:
     table: dict[str, Any]
+    holders: list[tuple[str, object]] = []
     for table in (module._parameters, module._buffers):
         for key, tensor in table.items():
             if tensor is not None:
                 yield table, key, tensor, Role.UNSAVED if key in module._non_persistent_buffers_set else Role.STATE
+                holders += _parts_of(key, tensor)
     table = vars(module)
     for key in [key for key in table if key not in _TORCHS_ATTRIBUTES and type(table[key]) not in _SCALARS]:
-        if issubclass(type(value := table[key]), _CONTAINERS):
-            yield from ((None, name, tensor, Role.ATTRIBUTE) for name, tensor in _tensors_in(key, value))
-        elif issubclass(type(value), Tensor) and is_plain(value) and not _is_remade(module, key):
+        if not issubclass(type(value := table[key]), Tensor):
+            holders.append((key, value))
+        elif is_plain(value) and not _is_remade(module, key):
             yield table, key, value, Role.ATTRIBUTE
+    for name, holder in holders:  # which grows
+        if id(holder) in seen:
+            continue
+        seen[id(holder)] = holder
+        if issubclass(type(holder), Tensor) and is_plain(tensor := cast(Tensor, holder)):
+            yield None, name, tensor, Role.ATTRIBUTE
+        holders += _parts_of(name, holder)
 
 
-def _tensors_in(name: str, container: Any, depth: int = _DEEPEST_CONTAINER) -> Iterator[tuple[str, Tensor]]:
-    for key, item in dict.items(container) if isinstance(container, dict) else enumerate(container):
-        if issubclass(type(item), _CONTAINERS) and depth > 1:
-            yield from _tensors_in(f"{name}.{key}", item, depth - 1)
-        elif issubclass(type(item), Tensor) and is_plain(item):
-            yield f"{name}.{key}", item
+def _parts_of(name: str, holder: Any) -> list[tuple[str, object]]:
+    """What an object refers to. It runs none of the object's code, and makes no `__dict__`, which a guard would see."""
+    kind = type(holder)
+    if issubclass(kind, Tensor):
+        return [(name, part) for part in gc.get_referents(holder) if type(part) is dict and part and is_plain(holder)]
+    if issubclass(kind, _BORDERS) or str(kind.__module__).startswith("respool."):
+        return []
+    if kind is types.FunctionType:
+        return [(name, part) for part in (holder.__closure__, holder.__defaults__, holder.__kwdefaults__) if part]
+    if issubclass(kind, dict):
+        items = list(dict.items(holder))
+    elif kind in (list, tuple):
+        items = list(enumerate(holder))
+    else:
+        items = [(None, part) for part in gc.get_referents(holder)]
+    named = ((key, part) for key, part in items if gc.is_tracked(part))  # all else holds no tensor
+    return [(f"{name}.{key}" if type(key) in (str, int) else name, part) for key, part in named]
 
 
 def _is_remade(module: nn.Module, key: str) -> bool:

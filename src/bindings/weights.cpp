@@ -1,6 +1,9 @@
 #include "bindings/weights.h"
 
+#include <ATen/ops/empty_like.h>
 #include <pybind11/stl.h>
+
+#include <set>
 
 #include "bindings/model_budget.h"
 #include "bindings/torch_objects.h"
@@ -12,6 +15,7 @@ namespace respool {
 namespace {
 
 using weights::Fate;
+using TensorPairs = std::vector<std::pair<py::object, py::object>>;
 
 std::shared_ptr<weights::Checkpoint> open_checkpoint(const std::string& path) {
   return translated([&] {
@@ -57,9 +61,11 @@ class Load {
     return indices;
   }
 
+  // Returns (contents, is_written, is_rebound) for each slot, and the `extras` by name, as they are stored.
   // With `from_file`, what can stay in the file does: for the budget to read, or else mapped.
-  py::list read(const std::string& device, bool move_all, const py::handle& ring, int threads,
-                const py::object& progress, const std::shared_ptr<ModelBudget>& budget, bool from_file) const {
+  py::tuple read(const std::string& device, bool move_all, const py::handle& ring, int threads,
+                 const py::object& progress, const std::shared_ptr<ModelBudget>& budget, bool from_file,
+                 const std::set<std::string>& extras) const {
     const Verbatim verbatim = !from_file ? Verbatim::Read : budget ? Verbatim::Skipped : Verbatim::Mapped;
     const auto report = [&](uint64_t done, uint64_t total) {
       const py::gil_scoped_acquire locked;
@@ -67,28 +73,37 @@ class Load {
       if (!progress.is_none()) progress(done, total);
     };
     return translated([&] {
-      const LoadOptions options{c10::Device(device), move_all, checked_tensor(ring), threads, report, verbatim};
-      std::vector<at::Tensor> loaded;
+      LoadOptions options{c10::Device(device), move_all, checked_tensor(ring), threads, report, verbatim, !!budget};
+      std::vector<Loaded> loaded;
       {
         const py::gil_scoped_release unlocked;
+        for (const weights::StoredTensor& stored : checkpoint_->tensors()) {
+          if (!extras.contains(stored.name)) continue;
+          options.extras.emplace_back(&stored, at::empty_like(meta_like(stored), at::TensorOptions(at::kCPU)));
+        }
         loaded = load_tensors(tensors_, slots_, assignment_.sources, options);
         if (budget) page(loaded, budget->residency(), from_file);
       }
-      py::list result;
-      for (const at::Tensor& tensor : loaded) result.append(wrap(tensor));
-      return result;
+      py::list by_slot;
+      for (const Loaded& each : loaded)
+        by_slot.append(py::make_tuple(wrap(each.contents), each.is_written, each.is_rebound));
+      py::dict by_name;
+      for (const auto& [stored, tensor] : options.extras) by_name[py::str(stored->name)] = wrap(tensor);
+      return py::make_tuple(by_slot, by_name);
     });
   }
 
  private:
-  void page(const std::vector<at::Tensor>& loaded, const std::shared_ptr<Residency>& residency, bool from_file) const {
+  void page(const std::vector<Loaded>& loaded, const std::shared_ptr<Residency>& residency, bool from_file) const {
     ModelTensors tensors;
     for (size_t i = 0; i < loaded.size(); ++i) {
-      if (!loaded[i].defined()) continue;
-      (slots_[i].role == weights::Role::Attribute ? tensors.followers : tensors.weights).push_back(loaded[i]);
+      if (!loaded[i].is_rebound) continue;
+      const at::Tensor& contents = loaded[i].contents;
+      (slots_[i].role == weights::Role::Attribute ? tensors.followers : tensors.weights).push_back(contents);
       const weights::Source& source = assignment_.sources[i];
-      if (!from_file || !is_stored_verbatim(loaded[i], source)) continue;
-      tensors.stored[loaded[i].storage().unsafeGetStorageImpl()] = {checkpoint_, source.tensor};
+      // A file that is not held open could not be read once it is deleted.
+      if (!from_file || !is_stored_verbatim(contents, source) || !source.tensor->file->is_held()) continue;
+      tensors.stored[contents.storage().unsafeGetStorageImpl()] = {checkpoint_, source.tensor};
     }
     put_under_budget(tensors, residency);
   }
@@ -98,7 +113,10 @@ class Load {
     slots_.push_back({.name = slot.attr("name").cast<std::string>(),
                       .role = static_cast<weights::Role>(slot.attr("role").cast<int>()),
                       .is_parameter = slot.attr("is_parameter").cast<bool>(),
-                      .can_untie = slot.attr("can_untie").cast<bool>()});
+                      .can_untie = slot.attr("can_untie").cast<bool>(),
+                      .is_read = slot.attr("is_read").cast<bool>(),
+                      .is_needed = slot.attr("is_needed").cast<bool>(),
+                      .is_aliased = slot.attr("is_aliased").cast<bool>()});
     describe_tensor(tensors_.back(), slots_.back());
   }
 
@@ -108,10 +126,18 @@ class Load {
   weights::Assignment assignment_;
 };
 
-// Rebinds (tensor, contents) and stores (dict, key, value) in one step, which Ctrl-C cannot split.
-void commit(const std::vector<std::pair<py::object, py::object>>& rebinds,
-            const std::vector<std::tuple<py::dict, py::str, py::object>>& stores) {
+// Writes and rebinds (tensor, contents), and stores (dict, key, value), in one step, which Ctrl-C cannot split.
+void commit(const TensorPairs& rebinds, const std::vector<std::tuple<py::dict, py::str, py::object>>& stores,
+            const TensorPairs& writes) {
   translated([&] {
+    if (!writes.empty()) {
+      std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
+      pairs.reserve(writes.size());
+      for (const auto& [tensor, contents] : writes)
+        pairs.emplace_back(checked_tensor(tensor), checked_tensor(contents));
+      const py::gil_scoped_release unlocked;
+      overwrite(pairs);
+    }
     for (const auto& [tensor, contents] : rebinds) rebind(checked_tensor(tensor), checked_tensor(contents));
     for (const auto& [table, key, value] : stores) table[key] = value;
   });
@@ -128,10 +154,11 @@ void add_weight_types(py::module_& module) {
       .def(py::init<std::shared_ptr<weights::Checkpoint>, const py::list&, std::map<std::string, std::string>,
                     std::string, bool>())
       .def("unused", &Load::unused)
+      .def("kept", &Load::slots_with<Fate::Kept>)
       .def("untied", &Load::slots_with<Fate::Untied>)
       .def("unfilled", &Load::slots_with<Fate::Unfilled>)
       .def("read", &Load::read);
-  module.def("commit", &commit);
+  module.def("commit", &commit, py::arg("rebinds"), py::arg("stores"), py::arg("writes") = TensorPairs());
 }
 
 }  // namespace respool

@@ -9,6 +9,7 @@
 
 #include <map>
 
+#include "engine/paged_storage.h"
 #include "engine/tensors.h"
 
 namespace respool {
@@ -103,6 +104,18 @@ std::optional<c10::Stream> stream_for(const at::Tensor& tensor) {
   return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
 }
 
+// The model may be called on any stream next.
+void wait_for(const std::vector<at::Tensor>& tensors) {
+  std::map<c10::DeviceIndex, c10::Stream> streams;
+  for (const at::Tensor& tensor : tensors) {
+    if (const auto stream = stream_for(tensor)) streams.emplace(stream->device_index(), *stream);
+  }
+  for (const auto& [index, stream] : streams) {
+    const c10::StreamGuard guard(stream);
+    stream.synchronize();
+  }
+}
+
 bool is_laid_out_as(const StoredTensor& stored, const at::Tensor& tensor) {
   return tensor.is_contiguous() && tensor.scalar_type() == type_of(stored) && !tensor.is_conj() && !tensor.is_neg();
 }
@@ -137,6 +150,8 @@ void check_overlap(const StoredTensor& stored, const at::Tensor& loaded, const L
 
 using Mappings = std::map<const weights::File*, std::shared_ptr<char>>;
 
+void release_mapping(void* mapping) { delete static_cast<std::shared_ptr<char>*>(mapping); }
+
 c10::Device device_for(const at::Tensor& tensor, const LoadOptions& options) {
   return options.move_all || tensor.is_meta() ? options.device : tensor.device();
 }
@@ -148,48 +163,89 @@ c10::Storage storage_left_unread(const at::Tensor& tensor, const weights::Source
   if (!is_stored_verbatim(tensor, source)) return {};
   const StoredTensor& stored = *source.tensor;
   // Not through at::empty, which fills its memory when torch is asked to be deterministic.
-  if (options.verbatim == Verbatim::Skipped) return allocate({}, static_cast<int64_t>(stored.bytes));
+  if (options.verbatim == Verbatim::Skipped) {
+    return stored.file->is_held() ? allocate({}, static_cast<int64_t>(stored.bytes)) : c10::Storage();
+  }
   if (stored.offset % tensor.element_size() != 0) return {};
   std::shared_ptr<char>& mapping = mappings[stored.file];
   if (!mapping) mapping = stored.file->map();
-  return {c10::Storage::use_byte_size_t(), stored.bytes, pointer_owned_by(mapping, mapping.get() + stored.offset),
+  return {c10::Storage::use_byte_size_t(), stored.bytes,
+          c10::DataPtr(mapping.get() + stored.offset, new std::shared_ptr<char>(mapping), release_mapping, c10::kCPU),
           c10::GetAllocator(c10::kCPU), /*resizable=*/true};
+}
+
+// Memory that torch's allocator did not hand out, and that NumPy or another process may see.
+bool is_foreign(const c10::StorageImpl& storage) {
+  const c10::DataPtr& data = pointer_of(storage);
+  if (is_paged(storage) || data.get_deleter() == release_mapping) return false;
+  return !storage.resizable() || data.get() != data.get_context();
 }
 
 // What is to happen to one storage of the model's.
 struct Renewal {
-  bool needed = false;
-  bool keeps_values = false;  // of the old storage, for some view
-  c10::Storage storage;
+  bool gets_values = false;
+  bool keeps_values = false;  // for some view
+  bool moves = false;
+  bool is_aliased = false;
+  bool stays = false;    // the tensors remain on it, and the new storage only stages their values
+  c10::Storage storage;  // the new one
 };
 
-std::vector<at::Tensor> allocate_like(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
-                                      std::span<const weights::Source> sources, std::span<const c10::Storage> unread,
-                                      const LoadOptions& options) {
-  std::map<const void*, Renewal> renewals;
+using Renewals = std::map<const void*, Renewal>;
+
+// Raw pointers, as in a CUDA graph, cannot be counted. So a storage is given up only where it has to be: for another
+// device, or, if no alias is known, for a mapping or a budget. An earlier mapping's file may be gone.
+bool stays(const c10::StorageImpl& storage, const Renewal& renewal, const LoadOptions& options) {
+  if (options.for_budget) return renewal.is_aliased;
+  const bool mapping = pointer_of(storage).get_deleter() == release_mapping ||
+                       (options.verbatim == Verbatim::Mapped && storage.device().is_cpu());
+  return !renewal.moves && (renewal.is_aliased || !mapping);
+}
+
+Renewals plan_renewals(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
+                       std::span<const weights::Source> sources, const LoadOptions& options) {
+  Renewals renewals;
   for (size_t i = 0; i < tensors.size(); ++i) {
     Renewal& renewal = renewals[slots[i].storage];
     const Fate fate = sources[i].fate;
-    const bool moves =
-        slots[i].role != weights::Role::Attribute && device_for(tensors[i], options) != tensors[i].device();
-    renewal.needed |= fate == Fate::Read || fate == Fate::Shared || (fate == Fate::Kept && moves);
+    renewal.gets_values |= fate == Fate::Read || fate == Fate::Shared;
     renewal.keeps_values |= fate == Fate::Kept;
-    if (unread[i] && fate != Fate::Untied) renewal.storage = unread[i];
+    if (!slots[i].has_values) continue;
+    const c10::StorageImpl& storage = *tensors[i].storage().unsafeGetStorageImpl();
+    renewal.moves |=
+        slots[i].role != weights::Role::Attribute && device_for(tensors[i], options) != tensors[i].device();
+    renewal.is_aliased |= slots[i].is_aliased || is_foreign(storage);
+    renewal.stays = stays(storage, renewal, options);
   }
-  std::vector<at::Tensor> loaded(tensors.size());
+  return renewals;
+}
+
+std::vector<Loaded> allocate_like(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
+                                  std::span<const weights::Source> sources, std::span<const c10::Storage> unread,
+                                  Renewals& renewals, const LoadOptions& options) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (unread[i] && sources[i].fate != Fate::Untied) renewals[slots[i].storage].storage = unread[i];
+  }
+  std::vector<Loaded> loaded(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& old = tensors[i];
+    const Fate fate = sources[i].fate;
     Renewal& renewal = renewals[slots[i].storage];
-    if (sources[i].fate == Fate::Untied) {
-      loaded[i] = view_like(old, unread[i] ? unread[i] : new_bytes(old, device_for(old, options)).storage());
-    } else if (renewal.needed && sources[i].fate != Fate::Unfilled) {
-      if (!renewal.storage) {
-        const at::Tensor bytes = new_bytes(old, device_for(old, options));
-        if (renewal.keeps_values) bytes.copy_(old_bytes(old));
-        renewal.storage = bytes.storage();
-      }
-      loaded[i] = view_like(old, renewal.storage);
+    if (fate == Fate::Untied) {
+      loaded[i].contents = view_like(old, unread[i] ? unread[i] : new_bytes(old, device_for(old, options)).storage());
+      loaded[i].is_rebound = true;
+      continue;
     }
+    // After a move the aliases stay behind, with the new values: as after load_state_dict and `.to()`.
+    loaded[i].is_written = fate == Fate::Read && (renewal.stays || renewal.is_aliased);
+    loaded[i].is_rebound = !renewal.stays && (renewal.gets_values || renewal.moves) && fate != Fate::Unfilled;
+    if (!loaded[i].is_written && !loaded[i].is_rebound) continue;
+    if (!renewal.storage) {
+      const at::Tensor bytes = new_bytes(old, device_for(old, options));
+      if (renewal.keeps_values && !renewal.stays) bytes.copy_(old_bytes(old));
+      renewal.storage = bytes.storage();
+    }
+    loaded[i].contents = view_like(old, renewal.storage);
   }
   return loaded;
 }
@@ -225,29 +281,49 @@ void describe_tensor(const at::Tensor& tensor, weights::Slot& slot) {
   slot.strides = tensor.strides().vec();
 }
 
-std::vector<at::Tensor> load_tensors(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
-                                     std::span<const weights::Source> sources, const LoadOptions& options) {
+std::vector<Loaded> load_tensors(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
+                                 std::span<const weights::Source> sources, const LoadOptions& options) {
+  Renewals renewals = plan_renewals(tensors, slots, sources, options);
   Mappings mappings;
   std::vector<c10::Storage> unread(tensors.size());
-  for (size_t i = 0; i < unread.size(); ++i) unread[i] = storage_left_unread(tensors[i], sources[i], options, mappings);
-  std::vector<at::Tensor> loaded = allocate_like(tensors, slots, sources, unread, options);
+  for (size_t i = 0; i < unread.size(); ++i) {
+    if (renewals[slots[i].storage].stays && sources[i].fate != Fate::Untied) continue;
+    unread[i] = storage_left_unread(tensors[i], sources[i], options, mappings);
+  }
+  std::vector<Loaded> loaded = allocate_like(tensors, slots, sources, unread, renewals, options);
   std::vector<weights::Transfer> transfers;
-  std::map<c10::DeviceIndex, c10::Stream> streams;
+  std::vector<at::Tensor> filled;
   for (size_t i = 0; i < loaded.size(); ++i) {
     if (!sources[i].tensor || unread[i]) continue;
-    transfers.push_back(transfer(*sources[i].tensor, loaded[i]));
-    if (const auto stream = stream_for(loaded[i])) streams.emplace(stream->device_index(), *stream);
+    transfers.push_back(transfer(*sources[i].tensor, loaded[i].contents));
+    filled.push_back(loaded[i].contents);
   }
+  for (const auto& [stored, tensor] : options.extras) transfers.push_back(transfer(*stored, tensor));
   run(transfers, options, options.progress);
   for (size_t i = 0; i < loaded.size(); ++i) {
-    if (sources[i].overlaps) check_overlap(*sources[i].tensor, loaded[i], options);
+    if (sources[i].overlaps) check_overlap(*sources[i].tensor, loaded[i].contents, options);
   }
-  // The model may be called on any stream next.
-  for (const auto& [index, stream] : streams) {
-    const c10::StreamGuard guard(stream);
-    stream.synchronize();
-  }
+  wait_for(filled);
   return loaded;
+}
+
+void overwrite(std::span<const std::pair<at::Tensor, at::Tensor>> pairs) {
+  const c10::InferenceMode mode;
+  std::vector<at::Tensor> written;
+  written.reserve(pairs.size());
+  for (const auto& [tensor, contents] : pairs) {
+    // ATen cannot copy every type of one byte.
+    const Type type = tensor.element_size() == 1 ? Type::Byte : tensor.scalar_type();
+    const auto plain = [&](const at::Tensor& view) {
+      View layout = layout_of(view);
+      set_type(layout, type);
+      return make_tensor(view.storage(), 0, layout);
+    };
+    plain(tensor).copy_(plain(contents));
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    written.push_back(tensor);
+  }
+  wait_for(written);
 }
 
 void rebind(const at::Tensor& tensor, const at::Tensor& contents) {

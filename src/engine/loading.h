@@ -30,15 +30,27 @@ struct LoadOptions {
   int threads = 1;
   weights::Progress progress;
   Verbatim verbatim = Verbatim::Read;
+  bool for_budget = false;  // which moves what is not loaded anew
+  // Read besides, in the dtypes and shapes of `meta_like`, into contiguous tensors on the CPU.
+  std::vector<std::pair<const weights::StoredTensor*, at::Tensor>> extras;
+};
+
+// What a tensor is to become. One that stays as it is has no contents.
+struct Loaded {
+  at::Tensor contents;      // laid out as it is, over new storages that are shared as the old ones are
+  bool is_written = false;  // into its own memory, where every alias sees them, as under load_state_dict
+  bool is_rebound = false;  // to them
 };
 
 // True if the stored bytes are exactly those of the tensor's whole storage.
 bool is_stored_verbatim(const at::Tensor& tensor, const weights::Source& source);
 
-// What each tensor is to become, laid out as it is and over new storages that are shared as the old ones are.
-// Undefined for one that stays as it is. The given tensors are only read.
-std::vector<at::Tensor> load_tensors(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
-                                     std::span<const weights::Source> sources, const LoadOptions& options);
+// The given tensors are only read.
+std::vector<Loaded> load_tensors(std::span<const at::Tensor> tensors, std::span<const weights::Slot> slots,
+                                 std::span<const weights::Source> sources, const LoadOptions& options);
+
+// Copies each pair's second tensor into its first, whose layout it has, and waits until that is done.
+void overwrite(std::span<const std::pair<at::Tensor, at::Tensor>> pairs);
 
 // The view that `like` is of its own storage, but of this one.
 at::Tensor view_like(const at::Tensor& like, const c10::Storage& storage);

@@ -145,6 +145,7 @@ void check_complete(std::span<const Slot> slots, const Assignment& assignment, c
   std::vector<std::string> missing;
   std::vector<std::string> never_saved;
   for (size_t i = 0; i < slots.size(); ++i) {
+    if (!slots[i].is_needed) continue;
     const Fate fate = assignment.sources[i].fate;
     const Role role = slots[i].role;
     if (fate == Fate::Unfilled) (role >= Role::Unsaved ? never_saved : missing).push_back(slots[i].name);
@@ -180,7 +181,8 @@ Assignment assign(std::span<const Slot> slots, const Checkpoint& checkpoint, con
   for (size_t i = 0; i < slots.size(); ++i) {
     const Slot& slot = slots[i];
     // What the constructor has made stands, as under load_state_dict, even if older checkpoints hold it.
-    const StoredTensor* tensor = slot.role >= Role::Unsaved && slot.has_values ? nullptr : matches[i];
+    const bool stands = slot.role >= Role::Unsaved && slot.has_values;
+    const StoredTensor* tensor = stands || !slot.is_read ? nullptr : matches[i];
     if (tensor) check_fit(slot, *tensor);
     assignment.sources.push_back({slot.has_values ? Fate::Kept : Fate::Unfilled, tensor});
     used.insert(tensor);

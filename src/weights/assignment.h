@@ -20,6 +20,9 @@ struct Slot {
   bool is_parameter = true;
   bool has_values = false;  // it is not on the meta device
   bool can_untie = true;    // no other name leads to the same attribute of the same module
+  bool is_read = true;      // not if the model's own code is to load it, or if it only follows a storage
+  bool is_needed = true;    // a strict load fails without its values
+  bool is_aliased = false;  // a tensor that is no slot views its storage
   const void* storage = nullptr;
   ElementType type{};  // `bits` are those of one element of the model's, packed or not
   int64_t offset = 0;

@@ -15,15 +15,17 @@ namespace fs = std::filesystem;
 
 Checkpoint::Checkpoint(const fs::path& path) {
   std::error_code ignored;  // opening reports it
-  const File& file = files_.emplace_back(fs::is_directory(path, ignored) ? find_checkpoint(path) : path);
+  const bool is_folder = fs::is_directory(path, ignored);
+  const File& file = files_.emplace_back(is_folder ? find_checkpoint(path) : path);
   if (strcasecmp(fs::path(file.path()).extension().c_str(), ".json") == 0) {
-    open_shards(file);
+    // As in transformers, even if a config names an index further down.
+    open_shards(file, is_folder ? path : path.parent_path());
   } else {
     tensors_ = read_header(file);
   }
 }
 
-void Checkpoint::open_shards(const File& index) {
+void Checkpoint::open_shards(const File& index, const fs::path& folder) {
   const std::map<std::string, std::string> shard_of = read_index(index);
   std::map<std::string, std::string> one_tensor_of;  // by shard
   for (const auto& [name, shard] : shard_of) one_tensor_of.emplace(shard, name);
@@ -31,9 +33,12 @@ void Checkpoint::open_shards(const File& index) {
   std::map<std::string, const File*> found;
   for (const auto& [shard, example] : one_tensor_of) {
     try {
-      files_.emplace_back(fs::path(index.path()).parent_path() / shard);
+      files_.emplace_back(folder / shard);
     } catch (const Error& error) {
-      throw Error(fmt::format("{}: tensor {}: its shard is missing: {}", index.path(), example, error.what()));
+      std::error_code ignored;
+      const bool is_missing = fs::status(folder / shard, ignored).type() == fs::file_type::not_found;
+      throw Error(fmt::format("{}: tensor {}: its shard {}: {}", index.path(), example,
+                              is_missing ? "is missing" : "cannot be read", error.what()));
     }
     // The index decides between copies of a tensor. One that it does not list counts too, as in transformers.
     for (StoredTensor& tensor : read_header(files_.back())) {

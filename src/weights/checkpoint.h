@@ -8,7 +8,7 @@
 namespace respool::weights {
 
 // The tensors of a safetensors file, of an index's shards, or of a Hugging Face folder. Opening checks every header
-// and reads no values. The files stay open, so tensors can be read at any later time, in any order, from any thread.
+// and reads no values. Tensors can be read at any later time, in any order, from any thread.
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& path);
@@ -21,7 +21,7 @@ class Checkpoint {
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
  private:
-  void open_shards(const File& index);
+  void open_shards(const File& index, const std::filesystem::path& folder);
 
   std::deque<File> files_;
   std::vector<StoredTensor> tensors_;

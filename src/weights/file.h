@@ -6,31 +6,36 @@
 #include <memory>
 #include <string>
 
+#include "weights/descriptor.h"
+
 namespace respool::weights {
 
-// A file held open, which any number of threads may read. Reading is safer than mapping, which turns a
-// truncation into SIGBUS, and lets a later write to the file change a loaded model.
+// A file that any number of threads may read. Reading is safer than mapping, which turns a truncation into SIGBUS, and
+// lets a later write to the file change a loaded model.
 class File {
  public:
   explicit File(std::string path);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
 
   const std::string& path() const { return path_; }
   uint64_t size() const { return opened_.st_size; }
+  // Whether it stays open, and so can be read after it is deleted or renamed. Beyond the limit on open files it is
+  // opened again for each read, which fails unless the path still leads to the same file.
+  bool is_held() const { return static_cast<bool>(held_); }
 
-  // These throw an Error that gives only the cause, so that the caller can say what was being read.
+  // These fail if the file has changed. Their Error gives only the cause, so that the caller can say what was read.
   void read(uint64_t offset, uint64_t bytes, char* to) const;
   std::string read(uint64_t offset, uint64_t bytes) const;
-  void check_unchanged() const;
 
   // All of it, privately: a write to the mapping does not reach the file.
   std::shared_ptr<char> map() const;
 
  private:
+  Descriptor reopen() const;
+  void check_unchanged(const Descriptor& descriptor) const;
+
   std::string path_;
-  int descriptor_;
+  std::string absolute_path_;  // the program may change its directory
+  Descriptor held_;
   struct stat opened_ {};
 };
 

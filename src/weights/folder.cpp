@@ -6,6 +6,7 @@
 #include <set>
 
 #include "weights/error.h"
+#include "weights/format.h"
 #include "weights/listing.h"
 
 namespace respool::weights {
@@ -17,6 +18,10 @@ namespace fs = std::filesystem;
 constexpr const char* kUsualNames[] = {"model.safetensors", "model.safetensors.index.json",
                                        "diffusion_pytorch_model.safetensors.index.json",
                                        "diffusion_pytorch_model.safetensors"};
+
+// What those libraries take before any variant.
+constexpr const char* kUsualPickles[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
+                                         "diffusion_pytorch_model.bin"};
 
 // A variant's index is called model.safetensors.index.fp16.json or model.safetensors.fp16.index.json.
 bool is_index(std::string_view name) {
@@ -50,16 +55,24 @@ std::set<std::string> names_in(const fs::path& folder) {
 
 fs::path find_checkpoint(const fs::path& folder) {
   const std::set<std::string> names = names_in(folder);
-  for (const char* name : kUsualNames) {
-    if (names.contains(name)) return folder / name;
-  }
   const auto select = [&](auto wanted) {
     std::vector<std::string> selected;
     std::copy_if(names.begin(), names.end(), std::back_inserter(selected), wanted);
     return selected;
   };
   const auto failure = [&](const std::string& cause) { return Error(folder.string() + ": " + cause); };
+  const auto without_adapter = [&](const std::string& name) {
+    if (!names.contains("adapter_config.json")) return folder / name;
+    throw failure(
+        fmt::format("it also holds an adapter, which from_pretrained would add. To do without, pass {}", name));
+  };
 
+  if (names.contains("config.json")) {
+    if (const auto name = read_named_weights(File(folder / "config.json"))) return without_adapter(*name);
+  }
+  for (const char* name : kUsualNames) {
+    if (names.contains(name)) return without_adapter(name);
+  }
   if (names.contains("model_index.json")) {
     const auto components = select([&](const std::string& name) {
       std::error_code ignored;
@@ -68,6 +81,11 @@ fs::path find_checkpoint(const fs::path& folder) {
     throw failure("it holds a pipeline. Pass the folder of one of its models: " + listing(components));
   }
   const auto found = select([](auto& name) { return is_index(name) || (is_single_file(name) && !is_shard(name)); });
+  for (const char* pickle : kUsualPickles) {
+    if (found.empty() || !names.contains(pickle)) continue;
+    throw failure(fmt::format("from_pretrained would take its {}, which is not read. Pass a variant instead: {}",
+                              pickle, listing(found)));
+  }
   if (found.size() == 1) return folder / found[0];
   if (found.size() > 1) throw failure("it holds several checkpoints. Pass one of them: " + listing(found));
   if (const auto shards = select(is_shard); !shards.empty()) {

@@ -64,6 +64,15 @@ uint64_t header_length(const File& file) {
   fail(file, fmt::format("the file is truncated: it has {} bytes, and its header alone has {}", file.size(), length));
 }
 
+std::string read_json(const File& file, std::string_view what) {
+  if (file.size() > kMostJsonBytes) {
+    fail(file, fmt::format("{} has {} bytes, over the limit of {}", what, file.size(), kMostJsonBytes));
+  }
+  std::string text = read_part(file, 0, file.size());
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  return text;
+}
+
 json::object parse_object(json::parser& parser, const File& file, std::string_view text, std::string_view what) {
   json::element root;
   if (const simdjson::error_code error = parser.parse(text.data(), text.size()).get(root)) {
@@ -144,7 +153,6 @@ bool stays_below(const std::string& shard) {
 void StoredTensor::read(uint64_t first, uint64_t count, char* to) const {
   try {
     file->read(offset + first, count, to);
-    file->check_unchanged();
   } catch (const Error& error) {
     fail(error.what());
   }
@@ -173,12 +181,8 @@ std::vector<StoredTensor> read_header(const File& file) {
 }
 
 std::map<std::string, std::string> read_index(const File& file) {
-  if (file.size() > kMostJsonBytes) {
-    fail(file, fmt::format("the index has {} bytes, over the limit of {}", file.size(), kMostJsonBytes));
-  }
   refuse_lookalikes(file);
-  std::string text = read_part(file, 0, file.size());
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  const std::string text = read_json(file, "the index");
   json::parser parser;
   json::object entries;
   if (parse_object(parser, file, text, "the index")["weight_map"].get(entries)) {
@@ -196,6 +200,33 @@ std::map<std::string, std::string> read_index(const File& file) {
     }
   }
   return shards;
+}
+
+std::optional<std::string> read_named_weights(const File& config) {
+  constexpr std::string_view kKey = "transformers_weights";
+  const simdjson::padded_string text(read_json(config, "the config"));
+  // A config that names nothing need not be readable. In UTF-16 the key has zeros between its letters.
+  std::string letters(text);
+  std::erase(letters, '\0');
+  if (letters.find(kKey) == std::string::npos) return std::nullopt;
+  std::optional<std::string> name;
+  try {
+    // On demand, since other values may be Infinity or NaN, which Python writes and JSON lacks.
+    simdjson::ondemand::parser parser;
+    simdjson::ondemand::document document = parser.iterate(text);
+    for (simdjson::ondemand::field field : document.get_object()) {
+      if (std::string_view(field.unescaped_key()) != kKey) continue;
+      name.reset();  // the last one counts, as in Python
+      if (!field.value().is_null()) name = std::string_view(field.value().get_string());
+    }
+  } catch (const simdjson::simdjson_error& error) {
+    fail(config, fmt::format("its \"{}\" cannot be read ({})", kKey, error.what()));
+  }
+  if (name &&
+      !(stays_below(*name) && (name->ends_with(".safetensors") || name->ends_with(".safetensors.index.json")))) {
+    fail(config, fmt::format("its \"{}\" must be a safetensors file or index in its folder, not {}", kKey, *name));
+  }
+  return name;
 }
 
 }  // namespace respool::weights

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "weights/element_type.h"
 #include "weights/file.h"
 
-// The safetensors format: a file's header, and the index of a sharded checkpoint.
+// The safetensors format: a file's header, the index of a sharded checkpoint, and a config's choice among files.
 namespace respool::weights {
 
 // The official reader has the same limit for a header.
@@ -32,5 +33,8 @@ std::vector<StoredTensor> read_header(const File& file);
 
 // The shard of each tensor, as a path below the index's folder.
 std::map<std::string, std::string> read_index(const File& file);
+
+// The file that a config.json names in `transformers_weights`, as a path below its folder.
+std::optional<std::string> read_named_weights(const File& config);
 
 }  // namespace respool::weights

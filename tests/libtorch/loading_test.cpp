@@ -31,6 +31,27 @@ TEST_P(Loading, FailsWithTheFileAndTheTensorAndChangesNothing) {
   EXPECT_TRUE(weight.all().item<bool>());
 }
 
+TEST_P(Loading, ViewsHeldElsewhereHaveTheNewValues) {
+  const at::Tensor stored = read_weights(cases()).at("weight");
+  for (const at::Device start : {device(), at::Device(at::kCPU)}) {
+    const at::Tensor weight = at::zeros({64}, start);
+    const at::Tensor tail = weight.slice(0, 60);
+    load_weights({{"weight", weight}}, cases(), device());
+    EXPECT_TRUE(same(weight, stored.to(device())));
+    EXPECT_TRUE(same(tail, stored.slice(0, 60).to(start)));
+  }
+}
+
+TEST_P(Loading, RefusesAMetaTensorWithAViewElsewhere) {
+  const at::Tensor weight = at::empty({8, 8}, at::kMeta).view({64});
+  at::Tensor tail = weight.slice(0, 60);
+  const auto load = [&] { load_weights({{"weight", weight}}, cases(), device()); };
+  EXPECT_THAT(load, fails_with<std::runtime_error>("tensor weight: a view of it"));
+  tail.reset();
+  load();
+  EXPECT_TRUE(same(weight, read_weights(cases(), device()).at("weight")));
+}
+
 INSTANTIATE_TEST_SUITE_P(Library, Loading, ::testing::Values("cpu", "cuda"));
 
 }  // namespace

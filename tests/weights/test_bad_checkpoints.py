@@ -176,6 +176,39 @@ def test_folders(tmp_path):
     assert_refused(tmp_path / "unet/config.json", 'it has no object "weight_map"')
 
 
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("../a.safetensors", "must be a safetensors file"),
+        ("a.bin", "must be a safetensors file"),
+        (3, "cannot be read"),
+    ],
+)
+def test_a_config_that_names_no_checkpoint(tmp_path, file, value, message):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"transformers_weights": value}))
+    assert_refused(tmp_path, f'its "transformers_weights" {message}', named=config)
+    config.write_text(json.dumps({"transformers_weights": "gone.safetensors"}))
+    assert_refused(tmp_path, "No such file", named=tmp_path / "gone.safetensors")
+    config.write_text(json.dumps({"transformers_weights": None, "inner": {"transformers_weights": value}}))
+    assert_same_model(respool.load_weights(layers(), tmp_path), respool.load_weights(layers(), file))
+
+
+def test_a_folder_from_which_from_pretrained_would_load_something_else(tmp_path, file):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert_refused(tmp_path, "also holds an adapter.* pass model.safetensors")
+    file.rename(tmp_path / "model.ema.safetensors")
+    (tmp_path / "pytorch_model.bin").write_bytes(b"")
+    assert_refused(tmp_path, "would take its pytorch_model.bin.*: model.ema.safetensors")
+
+
+def test_a_shard_that_is_there_is_not_called_missing(tmp_path):
+    index, shard = save_sharded(layers(), tmp_path), tmp_path / "model-00003-of-00003.safetensors"
+    shard.unlink()
+    shard.mkdir()
+    assert_refused(index, "its shard cannot be read: .* not a regular file")
+
+
 def test_a_path_that_is_not_utf8_or_not_a_file(tmp_path):
     odd = tmp_path / os.fsdecode(b"caf\xe9.safetensors")
     odd.write_bytes(b"")

@@ -1,11 +1,13 @@
 """Folders of transformers and diffusers, loaded into models built under meta_init."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import respool
-from checkpoints import assert_same_model, save
+from checkpoints import assert_same_model, save, save_sharded
 from twins import Twins, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:respool")
@@ -100,6 +102,56 @@ def test_a_diffusers_folder_with_todays_names_and_the_first_ones(tmp_path):
     for today, first in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
         old = {name.replace(today, first): tensor for name, tensor in old.items()}
     assert_same_model(reloaded(build, save(old, tmp_path / "old.safetensors")), source)
+
+
+@pytest.mark.parametrize("name", ["tuned.safetensors", "down/tuned.safetensors.index.json"])
+def test_the_weights_that_the_config_names(transformers, tmp_path, name):
+    config = transformers.LlamaConfig(**SMALL)
+    transformers.LlamaModel(config).save_pretrained(tmp_path)
+    tuned = transformers.LlamaModel(config)
+    (tmp_path / "down").mkdir()
+    (save_sharded(tuned, tmp_path) if "index" in name else save(tuned, tmp_path / name)).rename(tmp_path / name)
+    stored = {"limit": [0, float("inf")], **json.loads((tmp_path / "config.json").read_text())}
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"transformers_weights": name}))
+    model = reloaded(lambda: transformers.LlamaModel(config), tmp_path)
+    assert_same_model(model, transformers.LlamaModel.from_pretrained(tmp_path))
+    assert_same_model(model, tuned)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_layers_that_transformers_keeps_in_float32(transformers, tmp_path, dtype):
+    config = transformers.T5Config(vocab_size=64, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path)
+    model = reloaded(lambda: transformers.T5EncoderModel(config).to(dtype), tmp_path)
+    assert_same_model(model, transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=dtype))
+    assert any(parameter.dtype == torch.float32 for parameter in model.parameters()) == (dtype == torch.float16)
+    real = respool.load_weights(transformers.T5EncoderModel(config).to(dtype), tmp_path)
+    assert {parameter.dtype for parameter in real.parameters()} == {dtype}
+
+
+def test_layers_that_diffusers_keeps_in_float32(tmp_path):
+    from diffusers import WanTransformer3DModel
+
+    def build():
+        sizes = dict(num_attention_heads=2, attention_head_dim=12, text_dim=8, freq_dim=8, ffn_dim=8, num_layers=1)
+        return WanTransformer3DModel(**sizes, rope_max_seq_len=8)
+
+    build().save_pretrained(tmp_path)
+    model = reloaded(lambda: build().to(torch.bfloat16), tmp_path)
+    expected = WanTransformer3DModel.from_pretrained(tmp_path, torch_dtype=torch.bfloat16)
+    assert_same(dict(model.state_dict()), dict(expected.state_dict()))
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16, torch.float32}
+
+
+def test_a_librarys_own_hook_is_left_out_as_in_from_pretrained(transformers, tmp_path):
+    config, totals = transformers.MambaConfig(vocab_size=64, hidden_size=16, num_hidden_layers=1), set()
+    transformers.MambaModel(config).save_pretrained(tmp_path)
+    with respool.meta_init():
+        model = transformers.MambaModel(config)
+    assert model._load_state_dict_pre_hooks
+    respool.load_weights(model, tmp_path, mmap=True, progress=lambda _, total: totals.add(total))
+    assert totals == {0}
+    assert_same_model(model, transformers.MambaModel.from_pretrained(tmp_path))
 
 
 @pytest.mark.hub

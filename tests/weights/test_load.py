@@ -84,15 +84,17 @@ class Keeping(nn.Module):
         return x @ self.weights[0] @ self.weights[1] @ transposed + row + self.row
 
 
-@pytest.mark.parametrize("start", ["to_meta", "real"])
+@pytest.mark.parametrize("start", ["to_meta", "real", "meta_init"])
 def test_aliases_in_lists_tuples_and_dicts_are_loaded_too(device, file, start):
     source = Keeping()
     save_file(source.state_dict(), file)
-    model = Keeping()
+    model = empty(Keeping) if start == "meta_init" else Keeping()
     respool.load_weights(respool.to_meta(model) if start == "to_meta" else model, file, device)
     x = torch.eye(4)
     torch.testing.assert_close(model(x.to(device)).cpu(), source(x))
-    assert model.weights[0] is model.inner.first and model.views["both"][0].data_ptr() == model.inner.second.data_ptr()
+    assert model.weights[0].data_ptr() == model.inner.first.data_ptr()
+    assert start == "meta_init" or model.weights[0] is model.inner.first
+    assert model.views["both"][0].data_ptr() == model.inner.second.data_ptr()
 
 
 def test_a_meta_tensor_in_a_list_is_not_left_behind(file):

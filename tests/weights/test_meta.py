@@ -84,14 +84,6 @@ def test_meta_init_does_not_empty_another_model():
     assert on_meta(model) == ["1.weight", "1.bias"] and model.kept[0] is other.weight
 
 
-@pytest.mark.parametrize("keep", [lambda weight: [weight], lambda weight: weight.t(), lambda weight: lambda: weight])
-def test_meta_init_warns_of_a_parameter_that_is_also_kept_as_it_was(keep):
-    with pytest.warns(UserWarning, match="loading will not reach"), respool.meta_init():
-        model, weight = nn.Module(), nn.Parameter(torch.ones(2, 2))
-        model.weight, model.kept = weight, keep(weight)
-    assert model.weight.is_meta and not weight.is_meta
-
-
 def test_w12_meta_init_is_local_to_the_thread():
     built = []
     with respool.meta_init():

@@ -3,10 +3,12 @@
 #include <respool/weights.h>
 
 #include <algorithm>
+#include <set>
 #include <thread>
 
 #include "engine/loading.h"
 #include "engine/tensors.h"
+#include "weights/error.h"
 
 namespace respool {
 namespace {
@@ -18,6 +20,23 @@ at::Tensor make_ring(bool is_for_gpu) {
     return at::empty({kRingBytes}, at::TensorOptions(at::kByte).pinned_memory(is_for_gpu));
   } catch (const c10::Error&) {  // pageable memory is only slower
     return at::empty({kRingBytes}, at::kByte);
+  }
+}
+
+// Sets `is_aliased`, from the counts of references.
+void find_aliases(const std::vector<at::Tensor>& tensors, std::vector<weights::Slot>& slots) {
+  std::map<const void*, std::set<const c10::TensorImpl*>> known;  // by storage
+  std::map<const c10::TensorImpl*, size_t> views;                 // by base
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!known[slots[i].storage].insert(tensors[i].unsafeGetTensorImpl()).second || !tensors[i].is_view()) continue;
+    // A base that only these views keep alive is nobody's.
+    const at::TensorBase& base = tensors[i]._base();
+    if (++views[base.unsafeGetTensorImpl()] == base.use_count() && base.is_alias_of(tensors[i])) {
+      known[slots[i].storage].insert(base.unsafeGetTensorImpl());
+    }
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    slots[i].is_aliased = tensors[i].storage().use_count() > known[slots[i].storage].size();
   }
 }
 
@@ -34,16 +53,27 @@ std::vector<std::string> load_from(const weights::Checkpoint& checkpoint, const 
     tensors.push_back(tensor);
     describe_tensor(tensor, slots.emplace_back(weights::Slot{.name = name, .can_untie = false}));
   }
+  find_aliases(tensors, slots);
   const weights::Assignment assignment = weights::assign(slots, checkpoint, {}, strict);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i].has_values || !slots[i].is_aliased || !assignment.sources[i].tensor) continue;
+    assignment.sources[i].tensor->fail(
+        "a view of it that is not among the tensors would stay on the meta device. Make that view after loading");
+  }
   LoadOptions options;
   options.device = at::empty({0}, device.value_or(c10::kCPU)).device();  // which gives a bare "cuda" its index
   options.move_all = device.has_value();
   options.ring = make_ring(device ? device->is_cuda() : std::ranges::any_of(tensors, &at::Tensor::is_cuda));
   options.threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 2U, 16U));
   options.progress = [](uint64_t, uint64_t) {};
-  const std::vector<at::Tensor> loaded = load_tensors(tensors, slots, assignment.sources, options);
+  const std::vector<Loaded> loaded = load_tensors(tensors, slots, assignment.sources, options);
+  std::vector<std::pair<at::Tensor, at::Tensor>> writes;
   for (size_t i = 0; i < loaded.size(); ++i) {
-    if (loaded[i].defined()) rebind(tensors[i], loaded[i]);
+    if (loaded[i].is_written) writes.emplace_back(tensors[i], loaded[i].contents);
+  }
+  overwrite(writes);
+  for (size_t i = 0; i < loaded.size(); ++i) {
+    if (loaded[i].is_rebound) rebind(tensors[i], loaded[i].contents);
   }
   std::vector<std::string> unused;
   unused.reserve(assignment.unused.size());

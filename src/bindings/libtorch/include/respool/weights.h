@@ -24,9 +24,9 @@ NamedTensors named_state(const Module& module) {
   return state;
 }
 
-// Gives the tensors the checkpoint's values, in new memory. Each keeps its dtype, strides and ties, and its device
-// unless one is given; meta tensors go to the CPU. Without `strict`, those that the checkpoint lacks keep their values.
-// Returns the stored names that were not used.
+// Gives the tensors the checkpoint's values, in place, so their views have them too. Each keeps its dtype, strides and
+// ties, and its device unless one is given. Meta tensors go to the CPU, and one that has views elsewhere is refused.
+// Without `strict`, those that the checkpoint lacks keep their values. Returns the stored names that were not used.
 RESPOOL_API std::vector<std::string> load_weights(const NamedTensors& tensors, const std::filesystem::path& path,
                                                   std::optional<c10::Device> device = std::nullopt, bool strict = true);
 
