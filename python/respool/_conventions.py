@@ -25,8 +25,12 @@ class Translation:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside the wrappers of torch.compile and DistributedDataParallel."""
+    """The model inside the wrappers of torch.compile and DistributedDataParallel, unless those have load hooks."""
     while "_orig_mod" in model._modules or isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        loaders = (model.load_state_dict, model._load_from_state_dict)
+        is_overridden = any(not str(getattr(loader, "__module__", "")).startswith("torch.") for loader in loaders)
+        if is_overridden or model._load_state_dict_pre_hooks or model._load_state_dict_post_hooks:
+            break
         model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
     return model
 

@@ -21,6 +21,7 @@ _PLAIN = {
     "torch.nn.modules.instancenorm._InstanceNorm._load_from_state_dict",
 }
 _WEIGHT_NORMS_HOOK = "torch.nn.utils.parametrizations.weight_norm.<locals>._weight_norm_compat_hook"
+_TORCHS_REFUSAL = "Error(s) in loading state_dict"
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
@@ -103,16 +104,24 @@ class LoadHooks:
         try:
             for table, module in zip(tables, self._modules, strict=True):
                 table[key] = functools.partial(_announce, prepare, module)
-            if not self._overrides_all:
-                self._load(self._model, state, "", direct, outcome)
-            elif strict:
-                self._model.load_state_dict(state)
+            if self._overrides_all:
+                self._call_override(state, strict, outcome)
             else:
-                self._model.load_state_dict(state, strict=False)
+                self._load(self._model, state, "", direct, outcome)
         finally:
             for table in tables:
                 table.pop(key, None)
         return outcome
+
+    def _call_override(self, state: dict[str, Tensor], strict: bool, outcome: Outcome) -> None:
+        try:
+            keys = self._model.load_state_dict(state) if strict else self._model.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            if not str(error).startswith(_TORCHS_REFUSAL):
+                raise
+            outcome.errors.append(str(error))
+        else:
+            outcome.unexpected.extend(getattr(keys, "unexpected_keys", ()))
 
     def _load(
         self, module: nn.Module, state: dict[str, Tensor], prefix: str, direct: dict[str, Outcome], outcome: Outcome

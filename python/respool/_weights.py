@@ -120,7 +120,7 @@ class _Load:
         self._harmless = _conventions.may_be_unused(model)
         self._moved: set[int] = set()
         originals = originals_in(model)
-        self.slots, unsaved = self._split_as_saved(slots_of(model))
+        self.slots, unsaved = self._split_as_saved(slots_of(model), set(checkpoint.names()))
         self.slots += [slot for slot in unsaved if is_plain(slot.tensor)]
         self._others = [slot for slot in unsaved if not is_plain(slot.tensor)]
         self._originals = [(original, copy) for _, original, copy in originals]
@@ -154,7 +154,7 @@ class _Load:
     def _error(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"respool: {self.path}: tensor {name}: {cause}")
 
-    def _split_as_saved(self, slots: list[Slot]) -> tuple[list[Slot], list[Slot]]:
+    def _split_as_saved(self, slots: list[Slot], stored: set[str]) -> tuple[list[Slot], list[Slot]]:
         """The saved slots and the others. The state dict has the last word, since hooks rename and drop entries."""
         by_name = {slot.name: slot for slot in slots}
         by_tensor = {id(slot.tensor): slot for slot in slots}
@@ -168,6 +168,12 @@ class _Load:
                 slot = replace(by_tensor[id(tensor)], name=name, can_untie=False)
             slot.role = Role.OPTIONAL_STATE if self._optional.search(name) else Role.STATE
             saved.append(slot)
+        # load_state_dict also takes an entry that the model's own state dict leaves out.
+        for name in sorted(stored.intersection(by_name).difference(slot.name for slot in saved)):
+            if by_name[name].role == Role.STATE:
+                if not is_plain(tensor := by_name[name].tensor):
+                    raise self._error(name, f"{_obstacle(tensor)}. Load it with load_state_dict")
+                saved.append(by_name.pop(name))
         return saved, [replace(slot, role=max(slot.role, Role.UNSAVED)) for slot in by_name.values()]
 
     def _warn_of_unused(self, names: list[str], stacklevel: int) -> None:

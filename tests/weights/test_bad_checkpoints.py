@@ -194,6 +194,15 @@ def test_a_config_that_names_no_checkpoint(tmp_path, file, value, message):
     assert_same_model(respool.load_weights(layers(), tmp_path), respool.load_weights(layers(), file))
 
 
+def test_a_config_saved_on_windows_is_followed_or_refused(tmp_path, file):
+    tuned, config = layers(), tmp_path / "config.json"
+    text = json.dumps({"transformers_weights": save(tuned, tmp_path / "tuned.safetensors").name}, indent=2)
+    config.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert_same_model(respool.load_weights(layers(), tmp_path), tuned)
+    config.write_text(text, encoding="utf-16")
+    assert_refused(tmp_path, 'its "transformers_weights" cannot be read .*UTF-8', named=config)
+
+
 def test_a_folder_from_which_from_pretrained_would_load_something_else(tmp_path, file):
     (tmp_path / "adapter_config.json").write_text("{}")
     assert_refused(tmp_path, "also holds an adapter.* pass model.safetensors")

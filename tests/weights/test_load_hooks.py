@@ -269,3 +269,38 @@ def test_weight_norm_reads_its_older_names(file, name):
     respool.load_weights(model, save(source, file), mmap=True, progress=lambda _, total: totals.add(total))
     assert torch.equal(getattr(model, name), getattr(source, name))
     assert (totals == {0}) == (name == "weight")
+
+
+def test_an_override_of_load_state_dict_reports_as_any_load_does(file):
+    class Passing(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict(state, strict)
+
+    save({"weight": torch.ones(3, 3), "other": torch.ones(1)}, file)
+    model = Passing(3, 3)
+    before = fingerprint(model)
+    with pytest.raises(respool.CheckpointError, match='Missing key.*"bias"'):
+        respool.load_weights(model, file)
+    assert fingerprint(model) == before
+    with pytest.warns(UserWarning, match="no place for other"):
+        assert respool.load_weights(model, file, strict=False).weight.eq(1).all()
+
+
+def test_a_hook_on_a_wrapper_runs(file):
+    source, model, sums = nn.Linear(3, 3), nn.DataParallel(nn.Linear(3, 3)), []
+    model.register_load_state_dict_post_hook(lambda wrapper, _: sums.append(wrapper.module.bias.cpu().sum()))
+    respool.load_weights(model, save(source, file))
+    assert sums == [source.bias.sum()]
+
+
+def test_an_entry_that_the_state_dict_leaves_out_is_loaded_if_it_is_stored(file, start):
+    def drop_weight(module, state, *_):
+        del state["weight"]
+
+    def build():
+        model = nn.Linear(3, 3)
+        model.register_state_dict_post_hook(drop_weight)
+        return model
+
+    source = nn.Linear(3, 3)
+    assert_same_model(respool.load_weights(start(build), save(source, file)), source)
