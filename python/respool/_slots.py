@@ -93,7 +93,17 @@ def slots_of(model: nn.Module, *, unrelated: bool = False) -> list[Slot]:
                 contained.append(Slot(name, tensor, role))
             else:
                 slots.append(Slot(name, tensor, role, table, key, can_untie, table is module._parameters))
-    return slots + (_bound_up_with(contained, slots) if contained and not unrelated else contained)
+    if unrelated:
+        return slots + contained
+    # A module that is not registered may be loaded by itself, so its own meta tensors do not count.
+    unregistered = list(_in_unregistered_modules(model, set(paths), seen))
+    if not contained and not unregistered:
+        return slots
+    known = {id(slot.tensor) for slot in slots}
+    storages = {slot.tensor.untyped_storage() for slot in slots if is_plain(slot.tensor)}
+    bound = [slot for slot in contained if slot.tensor.is_meta or slot.tensor.untyped_storage() in storages]
+    bound += [slot for slot in unregistered if slot.tensor.untyped_storage() in storages]
+    return slots + [slot for slot in bound if id(slot.tensor) not in known]
 
 
 def by_storage(slots: list[Slot]) -> dict[torch.UntypedStorage, list[Slot]]:
@@ -103,14 +113,17 @@ def by_storage(slots: list[Slot]) -> dict[torch.UntypedStorage, list[Slot]]:
     return sharing
 
 
-def _bound_up_with(candidates: list[Slot], slots: list[Slot]) -> list[Slot]:
-    known = {id(slot.tensor) for slot in slots}
-    storages = {slot.tensor.untyped_storage() for slot in slots if is_plain(slot.tensor)}
-    return [
-        slot
-        for slot in candidates
-        if id(slot.tensor) not in known and (slot.tensor.is_meta or slot.tensor.untyped_storage() in storages)
-    ]
+def _in_unregistered_modules(model: nn.Module, visited: set[int], seen: dict[int, object]) -> Iterator[Slot]:
+    """The tensors of the modules among the `seen` objects, such as one in a plain list, but not of a parent."""
+    while found := [held for key, held in seen.items() if key not in visited and issubclass(type(held), nn.Module)]:
+        for outer in cast(list[nn.Module], found):
+            visited.add(id(outer))
+            if "_modules" not in vars(outer) or any(module is model for module in outer.modules()):
+                continue
+            for path, module in outer.named_modules(prefix=f"<{type(outer).__name__}>"):
+                for _, key, tensor, _ in _held_by(module, seen):
+                    if is_plain(tensor):
+                        yield Slot(f"{path}.{key}", tensor, Role.ATTRIBUTE)
 
 
 def _held_by(module: nn.Module, seen: dict[int, object]) -> Iterator[tuple[dict[str, Any] | None, str, Tensor, Role]]:

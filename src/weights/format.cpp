@@ -220,7 +220,7 @@ std::optional<std::string> read_named_weights(const File& config) {
       if (!field.value().is_null()) name = std::string_view(field.value().get_string());
     }
   } catch (const simdjson::simdjson_error& error) {
-    fail(config, fmt::format("its \"{}\" cannot be read ({})", kKey, error.what()));
+    fail(config, fmt::format("its \"{}\" cannot be read as a string of JSON in UTF-8 ({})", kKey, error.what()));
   }
   if (name &&
       !(stays_below(*name) && (name->ends_with(".safetensors") || name->ends_with(".safetensors.index.json")))) {

@@ -34,7 +34,13 @@ def in_a_hook(model, view):
     model.register_forward_hook(lambda *_, view=view: None)
 
 
+def in_an_unregistered_module(model, view):
+    model.kept = [nn.Sequential(nn.Linear(4, 4, device="meta"))]
+    model.kept[0][0].register_buffer("view", view)
+
+
 HOLDERS = {
+    "module": in_an_unregistered_module,
     "slots": lambda model, view: setattr(model, "kept", Box(Box(view))),
     "deep list": lambda model, view: setattr(model, "kept", [[[[deque([view])]]]]),
     "closure": lambda model, view: setattr(model, "kept", lambda x: x @ view),
@@ -109,6 +115,13 @@ def test_what_a_helper_computed_from_a_meta_weight_is_refused(file):
     model.helper = Box({"doubled": model.weight * 2})
     with pytest.raises(respool.CheckpointError, match="helper.doubled would stay on the meta device"):
         respool.load_weights(model, save(nn.Linear(4, 4), file))
+
+
+def test_freeing_a_child_that_refers_to_its_parent_leaves_the_parents_view():
+    parent = nn.Sequential(nn.Linear(4, 4))
+    parent.row, parent[0].parents = parent[0].weight.data[0], [parent]
+    respool.to_meta(parent[0])
+    assert parent[0].weight.is_meta and not parent.row.is_meta
 
 
 def test_a_state_dict_from_before_to_meta_is_a_backup(file):

@@ -48,9 +48,10 @@ def build(prepare):
 @pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("prepare", [assign, add, mask, average, table])
 def test_an_initialisation_with_real_tensors(tmp_path, prepare, inference):
-    source = build(prepare)
-    with torch.inference_mode(inference), respool.meta_init():
-        model = build(prepare)
+    with torch.inference_mode(inference):
+        source = build(prepare)
+        with respool.meta_init():
+            model = build(prepare)
     assert all(tensor.is_meta for tensor in model.state_dict().values())
     assert_same_model(respool.load_weights(model, save(source, tmp_path / "model.safetensors")), source)
 
