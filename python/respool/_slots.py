@@ -144,8 +144,8 @@ def _held_by(module: nn.Module, seen: dict[int, object]) -> Iterator[tuple[dict[
         if id(holder) in seen:
             continue
         seen[id(holder)] = holder
-        if issubclass(type(holder), Tensor) and is_plain(tensor := cast(Tensor, holder)):
-            yield None, name, tensor, Role.ATTRIBUTE
+        if issubclass(type(holder), Tensor) and is_plain(view := cast(Tensor, holder)):
+            yield None, name, view, Role.ATTRIBUTE
         holders += _parts_of(name, holder)
 
 

@@ -193,13 +193,14 @@ class _Load:
     def to(self, device: torch.device | str | int | None, report: _Report | None, mmap: bool) -> None:
         target = _resolve(device) if device is not None else _home(self.slots)
         ring = _ring([target] + [slot.tensor.device for slot in self.slots if device is None])
-        read = self.native.read(str(target), device is not None, ring, _THREADS, report, None, mmap, set(self._keys))
-        self._finish(*read, target, device is not None, None)
+        moves_all, handed = device is not None, set(self._keys)
+        loaded, stored = self.native.read(str(target), moves_all, ring, _THREADS, report, None, mmap, handed)
+        self._finish(loaded, stored, target, moves_all, None)
 
     def within(self, budget: Any, report: _Report | None) -> None:
         from_file = budget.front.has_host_budget
-        read = self.native.read("cpu", True, _ring([]), _THREADS, report, budget, from_file, set(self._keys))
-        self._finish(*read, torch.device("cpu"), False, budget)
+        loaded, stored = self.native.read("cpu", True, _ring([]), _THREADS, report, budget, from_file, set(self._keys))
+        self._finish(loaded, stored, torch.device("cpu"), False, budget)
 
     def _finish(
         self, loaded: list[_Loaded], stored: dict[str, Tensor], device: torch.device, moves_all: bool, budget: Any

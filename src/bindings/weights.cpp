@@ -85,8 +85,9 @@ class Load {
         if (budget) page(loaded, budget->residency(), from_file);
       }
       py::list by_slot;
-      for (const Loaded& each : loaded)
+      for (const Loaded& each : loaded) {
         by_slot.append(py::make_tuple(wrap(each.contents), each.is_written, each.is_rebound));
+      }
       py::dict by_name;
       for (const auto& [stored, tensor] : options.extras) by_name[py::str(stored->name)] = wrap(tensor);
       return py::make_tuple(by_slot, by_name);
@@ -133,10 +134,11 @@ void commit(const TensorPairs& rebinds, const std::vector<std::tuple<py::dict, p
     if (!writes.empty()) {
       std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
       pairs.reserve(writes.size());
-      for (const auto& [tensor, contents] : writes)
+      for (const auto& [tensor, contents] : writes) {
         pairs.emplace_back(checked_tensor(tensor), checked_tensor(contents));
+      }
       const py::gil_scoped_release unlocked;
-      overwrite(pairs);
+      write_in_place(pairs);
     }
     for (const auto& [tensor, contents] : rebinds) rebind(checked_tensor(tensor), checked_tensor(contents));
     for (const auto& [table, key, value] : stores) table[key] = value;

@@ -307,7 +307,7 @@ std::vector<Loaded> load_tensors(std::span<const at::Tensor> tensors, std::span<
   return loaded;
 }
 
-void overwrite(std::span<const std::pair<at::Tensor, at::Tensor>> pairs) {
+void write_in_place(std::span<const std::pair<at::Tensor, at::Tensor>> pairs) {
   const c10::InferenceMode mode;
   std::vector<at::Tensor> written;
   written.reserve(pairs.size());

@@ -50,7 +50,7 @@ std::vector<Loaded> load_tensors(std::span<const at::Tensor> tensors, std::span<
                                  std::span<const weights::Source> sources, const LoadOptions& options);
 
 // Copies each pair's second tensor into its first, whose layout it has, and waits until that is done.
-void overwrite(std::span<const std::pair<at::Tensor, at::Tensor>> pairs);
+void write_in_place(std::span<const std::pair<at::Tensor, at::Tensor>> pairs);
 
 // The view that `like` is of its own storage, but of this one.
 at::Tensor view_like(const at::Tensor& like, const c10::Storage& storage);

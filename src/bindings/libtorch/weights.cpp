@@ -71,7 +71,7 @@ std::vector<std::string> load_from(const weights::Checkpoint& checkpoint, const 
   for (size_t i = 0; i < loaded.size(); ++i) {
     if (loaded[i].is_written) writes.emplace_back(tensors[i], loaded[i].contents);
   }
-  overwrite(writes);
+  write_in_place(writes);
   for (size_t i = 0; i < loaded.size(); ++i) {
     if (loaded[i].is_rebound) rebind(tensors[i], loaded[i].contents);
   }
