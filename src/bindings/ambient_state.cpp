@@ -49,7 +49,9 @@ size_t hash_of_replaced_kernels() {
   hash = 0;
   for (const setentry& entry : std::span(registered->table, registered->mask + 1)) {
     const std::string_view name = text_of(entry.key);
-    if (name.starts_with("aten/") && !name.ends_with("/Meta")) hash += entry.hash ^ reinterpret_cast<size_t>(entry.key);
+    // Torch adds these as it imports its transforms, under which nothing replays.
+    if (name.ends_with("/Meta") || name.find("/FuncTorch") != std::string_view::npos) continue;
+    if (name.starts_with("aten/")) hash += entry.hash ^ reinterpret_cast<size_t>(entry.key);
   }
   return hash;
 }

@@ -224,12 +224,15 @@ py::set CodeSet::model_attribute_names() const {
   return names;
 }
 
-py::set CodeSet::model_global_names() const {
-  py::set names;
+py::set CodeSet::library_only_names() const {
+  py::set of_libraries;
+  py::set of_model = computed_names_.attr("copy")();
   for (const Member& member : members_) {
-    if (member.info->is_model) member.collect(Role::Global, names);
+    for (const Role role : {Role::Global, Role::Cell, Role::Attribute, Role::Text}) {
+      member.collect(role, member.info->is_model ? of_model : of_libraries);
+    }
   }
-  return names;
+  return of_libraries - of_model;
 }
 
 void CodeSet::add(const CodeSet& other) {

@@ -21,7 +21,9 @@ int OutputTemplate::Part::traverse(visitproc visit, void* arg) const {
 class OutputTemplate::Reader {
  public:
   Reader(const Flattened& arguments, const Snapshot& state, Recorder& recorder)
-      : arguments_(arguments), state_(state), recorder_(recorder) {}
+      : arguments_(arguments), state_(state), recorder_(recorder) {
+    for (PyObject* tensor : arguments.tensors) arguments_on_[storage_identity(tensor)].push_back(tensor);
+  }
 
   Part read(PyObject* object, int depth) {
     constexpr int kDeepest = 64;
@@ -70,15 +72,13 @@ class OutputTemplate::Reader {
     part.source = Part::Source::Output;
     part.index = recorder_.add_output(tensor).value_or(0);
     part.inference = tensor.is_inference();
-    for (PyObject* base : arguments_.tensors) {
-      if (storage_identity(base) == storage_identity(object)) part.items = {read(base, 0)};
-    }
-    for (PyObject* base : state_.tensors_on(storage_identity(object))) part.items = {read(base, 0)};
+    const std::vector<PyObject*> older = older_tensors_on(storage_identity(object));
+    if (!older.empty()) part.items = {read(older.back(), 0)};
     // Results on one new storage share its version counter.
     if (const auto [first, is_new] = first_on_storage_.emplace(storage_identity(object), object); !is_new && part.items.empty()) {
       part.items = {read(first->second, 0)};
     }
-    if (tensor.is_view() && !tensor.is_inference()) read_base(tensor, part);
+    if (tensor.is_view() && !tensor.is_inference()) read_base(tensor, older, part);
     part.requires_grad = tensor.requires_grad();
     if (part.requires_grad && c10::GradMode::is_enabled()) refuse("a tensor that requires grad");
     if (tensor.is_leaf() && tensor.grad().defined()) refuse("a new tensor with a gradient");
@@ -86,19 +86,22 @@ class OutputTemplate::Reader {
   }
 
   // A view of an argument or of the state is made as a view of that again.
-  void read_base(const at::Tensor& view, Part& part) {
-    const auto offer = [&](PyObject* candidate) {
+  void read_base(const at::Tensor& view, const std::vector<PyObject*>& older, Part& part) {
+    const auto found = std::ranges::find_if(older, [&](PyObject* candidate) {
       const at::Tensor& tensor = tensor_of(candidate);
       const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
-      if (!base.is_same(view._base()) || tensor.dtype() != view.dtype() || tensor.key_set() != view.key_set() ||
-          tensor.requires_grad() != view.requires_grad() || tensor.key_set().has(c10::DispatchKey::Python)) {
-        return;
-      }
-      part.items = {read(candidate, 0)};
-      part.is_view = true;
-    };
-    std::ranges::for_each(arguments_.tensors, offer);
-    std::ranges::for_each(state_.tensors_on(view.storage().unsafeGetStorageImpl()), offer);
+      return base.is_same(view._base()) && tensor.dtype() == view.dtype() && tensor.key_set() == view.key_set() &&
+             tensor.requires_grad() == view.requires_grad();
+    });
+    part.is_view = found != older.end();
+    if (part.is_view) part.items = {read(*found, 0)};
+  }
+
+  // The arguments and the state on a storage.
+  std::vector<PyObject*> older_tensors_on(const void* storage) {
+    std::vector<PyObject*> tensors = arguments_on_[storage];
+    for (PyObject* tensor : state_.tensors_on(storage)) tensors.push_back(tensor);
+    return tensors;
   }
 
   void read_entries(PyObject* dict, std::vector<Part>& parts, int depth) {
@@ -138,6 +141,7 @@ class OutputTemplate::Reader {
   const Snapshot& state_;
   Recorder& recorder_;
   std::unordered_map<PyObject*, size_t> ids_;
+  std::unordered_map<const void*, std::vector<PyObject*>> arguments_on_;  // by storage
   std::unordered_map<const void*, PyObject*> first_on_storage_;
   std::unordered_set<PyObject*> open_tuples_;
 };

@@ -56,7 +56,7 @@ class SnapshotBuilder {
         code_(code),
         names_(code.attribute_names() | more_names),
         model_names_(code.model_attribute_names() | more_names),
-        model_globals_(code.model_global_names()) {}
+        library_names_(code.library_only_names()) {}
 
   // The names that the attrgetters on its way look up, and that it did not follow.
   const py::set& missed_names() const { return missed_names_; }
@@ -337,12 +337,11 @@ class SnapshotBuilder {
     const int32_t node = kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque
                              ? add_node(at, Kind::Builtin, Facet::Contents)
                              : add_contents(at, Kind::Builtin);
-    const py::object& label = at.origin.label;
-    const bool is_from_library = label && at.origin.is_attribute && !has_name(model_names_, label.ptr()) &&
-                                 !has_name(model_globals_, label.ptr());
-    if (!is_from_library && objection_to(at.object)) {
-      object_to(at, node, "which may read or change what respool cannot see");
-    }
+    if (!at.named || !objection_to(at.object)) return;
+    py::object name;
+    out_.path_of(node, &name);
+    // Torch keeps tables of its functions, to compare others with.
+    if (!name || !has_name(library_names_, name.ptr())) object_to(at, node, "which may read or change what respool cannot see");
   }
 
   void add_namespace(const Visit& at, Kind kind) {
@@ -422,7 +421,7 @@ class SnapshotBuilder {
   const CodeSet& code_;
   py::set names_;
   py::set model_names_;
-  py::set model_globals_;
+  py::set library_names_;
   py::set missed_names_;
   py::object numpy_;
   std::vector<py::object> alive_;  // all that it has queued

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/lru_cache.h"
 #include "engine/aten_call.h"
 #include "engine/launch.h"
 #include "engine/modes.h"
@@ -147,29 +148,31 @@ bool is_same_channels_last(const Op& form, Device device) {
   return true;
 }
 
-bool has_passed_trial(const Op& op, Device device) {
-  struct Verdict {
-    Op form;
-    Device device;
-    std::vector<int64_t> settings;  // which cuDNN's choice of a kernel may depend on
-    bool is_same;
-  };
-  static stream::ForkSafeMutex mutex;
-  static auto* const verdicts = new std::vector<Verdict>;  // outlives torch's own statics
-  Verdict asked{shape_form({&op, nullptr, device}, false), device, {}, false};
-  append_kernel_settings(asked.settings);
-  std::unique_lock lock(mutex);
-  for (const Verdict& known : *verdicts) {
-    if (known.device == device && known.settings == asked.settings && known.form.args == asked.form.args &&
-        known.form.call->same_as(*op.call)) {
-      return known.is_same;
-    }
+struct TriedConvolution {
+  Op form;
+  Device device;
+  std::vector<int64_t> settings;  // which cuDNN's choice of a kernel may depend on
+
+  bool operator==(const TriedConvolution& other) const {
+    return device == other.device && settings == other.settings && form.args == other.form.args &&
+           form.call->same_as(*other.form.call);
   }
-  lock.unlock();  // a kernel may need Python's lock
-  asked.is_same = is_same_channels_last(asked.form, device);
-  lock.lock();
-  if (verdicts->size() == kMostConvolutions) verdicts->clear();
-  return verdicts->emplace_back(std::move(asked)).is_same;
+
+  struct Hash {
+    size_t operator()(const TriedConvolution& tried) const { return hash_of(tried.form); }
+  };
+};
+
+bool has_passed_trial(const Op& op, Device device) {
+  static stream::ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
+  // It outlives torch's own statics.
+  static auto* const verdicts = new LruCache<TriedConvolution, bool, TriedConvolution::Hash>(kMostConvolutions);
+  TriedConvolution asked{shape_form({&op, nullptr, device}, false), device, {}};
+  append_kernel_settings(asked.settings);
+  if (const std::lock_guard lock(mutex); const bool* known = verdicts->find(asked)) return *known;
+  const bool is_same = is_same_channels_last(asked.form, device);
+  const std::lock_guard lock(mutex);
+  return verdicts->put(std::move(asked), is_same);
 }
 
 }  // namespace

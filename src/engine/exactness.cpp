@@ -8,8 +8,10 @@
 #include <span>
 #include <unordered_map>
 
+#include "base/lru_cache.h"
 #include "engine/tensors.h"
 #include "engine/trial.h"
+#include "stream/forks.h"
 
 namespace respool {
 namespace {
@@ -32,8 +34,6 @@ struct Form {
 struct FormHash {
   size_t operator()(const Form& form) const { return hash_of(form.op); }
 };
-
-using ExactVariants = std::unordered_map<Form, std::optional<int>, FormHash>;
 
 struct Untried {
   const Candidate* candidate;
@@ -69,25 +69,26 @@ bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
 }
 
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates) {
-  static std::mutex mutex;
-  static auto* const remembered = new ExactVariants;  // outlives torch's own statics
-  const std::lock_guard lock(mutex);
-  if (remembered->size() > kMostRemembered) remembered->clear();
+  static stream::ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
+  // It outlives torch's own statics.
+  static auto* const remembered = new LruCache<Form, std::optional<int>, FormHash>(kMostRemembered);
 
-  ExactVariants fresh;  // not remembered if a trial throws
+  std::unordered_map<Form, std::optional<int>, FormHash> verdicts;  // not remembered if a trial throws
   std::vector<Untried> untried;
   std::vector<const std::optional<int>*> results(candidates.size());
   for (size_t i = 0; i < candidates.size(); ++i) {
     const Candidate& candidate = candidates[i];
     if (candidate.formula->kind == Formula::Kind::Moves) continue;
-    Form form{(candidate.formula->whole ? shape_form : element_form)(candidate, false), candidate.device};
-    if (const auto known = remembered->find(form); known != remembered->end()) {
-      results[i] = &known->second;
-      continue;
-    }
-    const auto [entry, is_new] = fresh.try_emplace(std::move(form));
+    const auto [entry, is_new] =
+        verdicts.try_emplace({(candidate.formula->whole ? shape_form : element_form)(candidate, false), candidate.device});
     results[i] = &entry->second;
-    if (is_new) untried.push_back({&candidate, &entry->second});
+    if (!is_new) continue;
+    const std::lock_guard lock(mutex);
+    if (const std::optional<int>* known = remembered->find(entry->first)) {
+      entry->second = *known;
+    } else {
+      untried.push_back({&candidate, &entry->second});
+    }
   }
   for (size_t first = 0; first < untried.size(); first += kMostTriedTogether) {
     try_variants(std::span(untried).subspan(first, std::min(kMostTriedTogether, untried.size() - first)));
@@ -96,7 +97,8 @@ std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& can
   std::vector<std::optional<int>> variants;
   variants.reserve(candidates.size());
   for (const std::optional<int>* result : results) variants.push_back(result ? *result : 0);
-  remembered->merge(fresh);
+  const std::lock_guard lock(mutex);
+  for (const auto& [form, exact] : verdicts) remembered->put(form, exact);
   return variants;
 }
 

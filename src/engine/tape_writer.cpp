@@ -103,7 +103,7 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
   // An op gives its `out=` argument the shape of the result.
   for (int arg : op.written) {
     op.args[arg] = buffers_.view_of(pending.tensors[arg], Buffer::Kind::State, op.site);
-    if (recording_.tape.buffers[op.args[arg].buffer].is_external()) written_state_.insert(op.args[arg].buffer);
+    if (recording_.tape.buffers[op.args[arg].buffer].is_external()) written_state_.push_back(op.args[arg].buffer);
   }
 
   c10::SmallVector<at::Tensor, 4> tensors;
@@ -185,7 +185,7 @@ void TapeWriter::add_cached_cast(const at::Tensor& weight, c10::ScalarType type,
   if (buffers_.knows(result)) return;
   // A plan asks for its casts before its first step.
   const BufferId source = buffers_.view_of(weight, Buffer::Kind::State, site).buffer;
-  if (recording_.tape.buffers[source].kind != Buffer::Kind::State || written_state_.contains(source)) {
+  if (recording_.tape.buffers[source].kind != Buffer::Kind::State || std::ranges::count(written_state_, source) > 0) {
     throw Unrecordable{"autocast caches its cast of an argument, or of a weight that the call has written",
                        "Use torch.inference_mode(), or pass cache_enabled=False to autocast."};
   }

@@ -2,8 +2,6 @@
 
 #include <c10/core/GradMode.h>
 
-#include <set>
-
 #include "engine/aten_call.h"
 #include "engine/blank_buffers.h"
 #include "engine/buffer_table.h"
@@ -51,7 +49,7 @@ class TapeWriter {
   PackedTape packed_;
   BufferTable buffers_;
   BlankBuffers blanks_;
-  std::set<BufferId> written_state_;
+  std::vector<BufferId> written_state_;
   bool caller_has_grad_ = c10::GradMode::is_enabled();
 };
 

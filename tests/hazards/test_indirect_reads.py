@@ -292,10 +292,11 @@ class Gate(nn.Module):
 
 torch.set_grad_enabled(False)
 model, x = respool.accelerate(nn.Sequential(nn.Linear(4, 4), Gate())), torch.randn(2, 4)
-for _ in range(5):
-    assert torch.equal(torch.jit.script(model)(x), model(x))
-assert torch.equal(torch.jit.trace(model, x)(x), model(x))
-assert respool.explain(model).to_dict()["replayed_calls"] > 0
+for convert in (torch.jit.script, lambda model: torch.jit.trace(model, x)) * 2:
+    converted, before = convert(model), respool.explain(model).to_dict()["replayed_calls"]
+    for _ in range(5):
+        assert torch.equal(converted(x), model(x))
+    assert respool.explain(model).to_dict()["replayed_calls"] > before
 """
 
 
