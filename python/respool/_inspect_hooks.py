@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from respool import _inspect_facts as facts
+from respool._locks import ForkSafeLock
 from respool._patches import Patches
 
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ class _Thread(threading.local):
     lowering: _Lowering | None = None
 
 
-_lock = threading.RLock()
+_lock = ForkSafeLock()
 _watchers: list[Callable[[Exception], None]] = []
 _patches = Patches()
 _hooked: set[str] = set()

@@ -4,7 +4,6 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-import threading
 from pathlib import Path
 from types import ModuleType
 
@@ -12,12 +11,13 @@ from respool._bundle import find_bundle
 from respool._engine_build import progress
 from respool._engine_cache import cached_engine, ensure_engine
 from respool._engine_key import EngineUnavailable, engine_key, supported_torch
+from respool._locks import ForkSafeLock
 
 __all__ = ["EngineUnavailable", "build_if_missing", "load", "load_existing"]
 
 _MODULE_NAME = "respool._engine"
 
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 _engine: ModuleType | None = None
 _failure: str | None = None  # kept so that a process tries a failing build once, not once a model
 

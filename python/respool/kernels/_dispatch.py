@@ -1,7 +1,6 @@
 """Runs a call by the implementation that the engine chooses, or by its definition where there is no engine."""
 
 import logging
-import threading
 import warnings
 import weakref
 from typing import Any
@@ -12,13 +11,14 @@ from torch import Tensor
 from respool import _entries
 from respool._holders import take
 from respool._loader import EngineUnavailable, is_disabled
+from respool._locks import ForkSafeLock
 from respool._precisions import PRECISIONS
 from respool.kernels._adapters import ADAPTERS
 from respool.kernels._catalog import KERNELS, Kernel, families
 from respool.kernels._implementation import Implementation
 
 _log = logging.getLogger("respool.kernels")
-_lock = threading.RLock()
+_lock = ForkSafeLock()
 
 _engine: Any = None  # its `kernels` module; False if there is none
 _implementations: list[Implementation] = []  # by the engine's numbers
@@ -27,10 +27,11 @@ _implementations: list[Implementation] = []  # by the engine's numbers
 def engine() -> Any:
     """The engine's part of this package, loaded on first use, or False."""
     global _engine
-    with _lock:
-        if _engine is None:
-            _engine = _attach()
-        return _engine
+    if _engine is None:
+        with _lock:
+            if _engine is None:
+                _engine = _attach()
+    return _engine
 
 
 def add(implementation: Implementation) -> None:
