@@ -155,3 +155,112 @@ def test_it_audits_the_default_device_and_inspects_compiles(tmp_path):
     log = (tmp_path / "audit.log").read_text()
     assert "raised KeyError\tjob.py" in log and re.search(r"torch.ones\t.*job.py:\d+\tforward", log)
     assert "forward" in (tmp_path / "compiled" / "index.html").read_text()
+
+
+def profile_in(path):
+    return json.loads(path.read_text())
+
+
+def paths_in(section):
+    return {row["path"] for row in section["modules"] if row["device_us"] > 0}
+
+
+def test_a_profile_watches_the_scripts_own_calls(tmp_path, device):
+    body = """
+    import itertools, random, threading, traceback
+
+    class Once(Net):
+        ticket = itertools.count()
+
+        def forward(self, x):
+            os.write(1, b"written\\n")
+            return super().forward(x) + next(self.ticket) + random.random()
+
+    class Failing(Net):
+        def forward(self, x):
+            raise KeyError("on purpose")
+
+    class Served(Net):
+        pass
+
+    def serve(results):
+        with torch.no_grad():
+            results += [served(ones) for _ in range(12)]
+
+    random.seed(0)
+    device = sys.argv[1]
+    net, once, failing, served, ones = Net(8).to(device), Once(8), Failing(8), Served(8), torch.ones(2, 8)
+    with torch.no_grad():
+        show(once(ones))
+        for step in range(30):
+            show(net(torch.randn(2, 8).to(device)))
+            if step == 0 and device == "cpu" and os.fork() == 0:
+                net(ones)
+                os._exit(0)
+        try:
+            failing(ones)
+        except KeyError as error:
+            print(repr(error), traceback.extract_tb(error.__traceback__)[-1].name)
+    results = []
+    threads = [threading.Thread(target=serve, args=(results,)) for _ in range(2)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    show(torch.stack(results))
+    print(next(Once.ticket), random.random(), torch.rand(1))
+    """
+    errors = run_beside_python(tmp_path, ["--profile", "out.json"], write(tmp_path, "job.py", MODELS, body), device)
+    assert re.search(r"Net replayed 2[0-7] of 30 calls whole", errors), errors
+    assert "Failing was not profiled: each of its calls failed" in errors
+    net, once, served = (profile_in(tmp_path / f"out{tag}.json") for tag in ("", ".Once", ".Served"))
+    assert net["warnings"] == [] and list(net["sections"]) == ["eager", "replay"]
+    for section in (*net["sections"].values(), *once["sections"].values(), served["sections"]["replay"]):
+        assert {f"layers.{index}" for index in range(12)} <= paths_in(section)
+        assert section["unattributed_us"] == section["dropped_events"] == section["fallback_us"] == 0
+        assert sum(op["flops"] or 0 for op in section["operators"]) == pytest.approx(12 * 2 * 2 * 8 * 8)
+    assert net["sections"]["replay"]["device_ops"] < net["sections"]["eager"]["device_ops"]
+    assert list(once["sections"]) == ["eager"] and "There is no replay section" in " ".join(once["warnings"])
+
+
+def test_a_profile_gives_way_to_the_scripts_own(tmp_path):
+    body = """
+    from torch.profiler import profile, schedule
+
+    def count(profiler):
+        names = [event.name for event in profiler.events()]
+        print(names.count("aten::cumsum"), sum("respool#" in name for name in names))
+
+    class Inside(Net):
+        def forward(self, x):
+            x = super().forward(x)
+            with profile() as profiler:
+                x = x.cumsum(0)
+            count(profiler)
+            return x
+
+    class Covered(Net):
+        pass
+
+    class Scheduled(Net):
+        pass
+
+    x = torch.ones(2, 8)
+    net, inside, covered, scheduled = Net(8), Inside(8), Covered(8), Scheduled(8)
+    with torch.no_grad():
+        with profile() as profiler:
+            covered(x).cumsum(0)
+            net(x).cumsum(0)
+        count(profiler)
+        with profile(schedule=schedule(wait=1, warmup=2, active=2, repeat=1), on_trace_ready=count) as profiler:
+            for _ in range(9):
+                scheduled(x).cumsum(0)
+                profiler.step()
+        for _ in range(10):
+            show(net(x))
+        show(inside(x) + inside(x))
+    """
+    errors = run_beside_python(tmp_path, ["--profile", "out.json"], write(tmp_path, "job.py", MODELS, body))
+    for title in ("Inside", "Covered"):
+        assert f"{title} was not profiled: the script was using torch's profiler" in errors
+    for name in ("out.json", "out.Scheduled.json"):
+        sections = profile_in(tmp_path / name)["sections"]
+        assert list(sections) == ["eager", "replay"]
+        assert all("layers.11" in paths_in(section) for section in sections.values())

@@ -1,9 +1,7 @@
 """Finds the models that a program calls without grad, and accelerates them."""
 
 import functools
-import threading
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +11,9 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from respool import _api, _budget, _entries, _loader
 from respool._explain import headline
+from respool._locks import ForkSafeLock
 
 _MOST_MODELS_SHOWN = 6
-
-# Is given the number of a model, the module of it that is about to be called, and the arguments.
-FirstCall = Callable[[int, nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
@@ -30,21 +26,27 @@ class _Model:
 class Discovery:
     """From its construction on, for the whole process. The models on one device share one budget."""
 
-    def __init__(self, precision: Any, budget: str | None, host_budget: str | None, first_call: FirstCall | None):
-        self._precision, self._first_call = precision, first_call
+    def __init__(self, precision: Any, budget: str | None, host_budget: str | None) -> None:
+        self._precision = precision
         self._sizes = (budget, host_budget) if budget or host_budget else None
         self._models: list[_Model] = []
         self._budgets: dict[torch.device, Any] = {}
         # Each part of a model that has gone under a budget and has not been called yet, and that model.
         self._placed: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
         if _loader.is_disabled():
             return
         self._is_in_call = _entries.engine().calls.is_in_call
         self._watch_calls()
         if self._sizes:
             self._watch_moves()
+
+    def number_of(self, module: nn.Module) -> int | None:
+        """Of the model that it is a part of. None if the script has accelerated it itself, or is tracing it."""
+        if (entry := _entries.entry_of(module)) is None or _is_traced():
+            return None
+        return next((number for number, model in enumerate(self._models) if model.session is entry.session), None)
 
     def calls_of(self, number: int) -> int:
         return int(self._models[number].session.calls)
@@ -68,14 +70,14 @@ class Discovery:
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not (torch.compiler.is_compiling() or (torch.is_grad_enabled() and not placed) or is_in_call()):
-                self._meet(module, args, kwargs)
+                self._meet(module)
                 if (entry := _entries.entry_of(module)) is not None:
                     return entry(*args, **kwargs)
             return module._call_impl(*args, **kwargs)
 
         nn.Module._compiled_call_impl = call
 
-    def _meet(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _meet(self, module: nn.Module) -> None:
         if _is_traced():
             return
         with self._lock:
@@ -91,9 +93,6 @@ class Discovery:
                 self._put_under_budget(model, device)
             _api.accelerate(model, self._precision)
             self._models.append(_Model(type(model).__name__, weakref.ref(model), _entries.entry_of(model).session))
-            number = len(self._models) - 1
-        if self._first_call and not torch.is_grad_enabled():
-            self._first_call(number, module, args, kwargs)
 
     def _watch_moves(self) -> None:
         """A model that is too large must never be whole on the GPU, so its way there leads under the budget."""
@@ -133,7 +132,7 @@ class Discovery:
 
 
 def _is_traced() -> bool:
-    """A tracer or a graph capture would take the calls of a profile for the program's."""
+    """What a tracer or a graph capture runs is no call of a model."""
     return bool(
         _entries.engine().calls.is_under_an_observer()
         or is_fx_symbolic_tracing()

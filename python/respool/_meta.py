@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from respool import _loader
 from respool._api import _name
-from respool._saved_state import SavedState
+from respool._reach import Reach
 from respool._slots import Role, dressed_as, is_plain, slots_of
 
 _Target = TypeVar("_Target", bound=nn.Module | Tensor)
@@ -60,7 +60,7 @@ class _Building:
         """A constructor may have kept a parameter as it was before it was registered, or a view of that."""
         if not self.copies.has_originals():
             return
-        reach = SavedState(("model", module) for module in self.modules)
+        reach = Reach(("model", module) for module in self.modules)
         parameters = (p for found in reach.modules for p in found.module.parameters(recurse=False))
         lent = {parameter.untyped_storage() for parameter in parameters if is_plain(parameter)}  # by another model
         originals = (tensor for tensor in reach.tensors if is_plain(tensor) and self.copies.has_storage_of(tensor))

@@ -14,7 +14,7 @@ import torch
 from respool import _entries, _inspect_facts, _inspect_hooks, _reports
 from respool._generated_code import GeneratedCode
 from respool._patches import Patches
-from respool._saved_state import SavedState
+from respool._reach import Reach
 from respool._twins import Twins
 
 Json = dict[str, Any]
@@ -47,7 +47,7 @@ class CompiledCalls:
         self._is_held = True
         self._marks = self._ungraphed = False
         self._paths: dict[int, str] = {}
-        self._functions: dict[tuple[int, ...], SavedState] = {}  # all that each compiled function can reach
+        self._functions: dict[tuple[int, ...], Reach] = {}  # all that each compiled function can reach
         self._graphs: dict[int, _Graph] = {}
         self._sites: dict[tuple[int, int], _Site] = {}
         self._title = ""
@@ -123,7 +123,7 @@ class CompiledCalls:
             roots = [caller.get("fn"), *(value for value in given if not isinstance(value, torch.Tensor))]
             key = tuple(id(root) for root in roots if callable(root))
             if key not in self._functions:
-                self._functions[key] = SavedState(("", root) for root in roots)
+                self._functions[key] = Reach(("", root) for root in roots)
             return None
         return original(callback)
 

@@ -18,6 +18,7 @@ import respool
 from respool import _reports, _sizes
 from respool._engine_key import EngineUnavailable
 from respool._import_hook import after_import
+from respool._loader import is_disabled
 from respool._precisions import PRECISIONS
 
 _RUNNERS = {__file__, runpy.run_path.__code__.co_filename}  # whose frames stand above the script's
@@ -34,7 +35,7 @@ def add_command(commands: Any, output_path: Callable[[str], Path]) -> None:
     add("--budget", type=_size, metavar="SIZE", help="device memory for all its models, such as 6GB, 80%% or auto")
     add("--host-budget", type=_size, metavar="SIZE", help="the most memory to pin for them")
     add("--precision", choices=PRECISIONS, default="exact", help="default: %(default)s")
-    add("--profile", type=output_path, metavar="OUT", help="profile each model's first call: .html, .json, .md or .csv")
+    add("--profile", type=output_path, metavar="OUT", help="profile each model's own calls: .html, .json, .md or .csv")
     add("--audit-device", type=output_path, metavar="OUT", help="append the lines that rely on the default device")
     add("--inspect-compile", type=Path, metavar="DIR", help="write what torch.compile makes")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as by python -m, and its arguments")
@@ -130,17 +131,20 @@ class _Tools:
 
     def start(self) -> None:
         from respool._discovery import Discovery
-        from respool._first_calls import FirstCallProfiles
+        from respool._run_profiles import RunProfiles
 
         args = self._args
-        profiles = FirstCallProfiles(args.profile) if args.profile else None
+        profiles = None
         try:
             if args.inspect_compile:
                 self._open.enter_context(respool.inspect_compile(args.inspect_compile))
             if args.audit_device:
                 label = f"{self._name}, rank {self._rank}" if self._rank else self._name
                 self._open.enter_context(respool.audit_default_device(args.audit_device, label))
-            found = Discovery(args.precision, args.budget, args.host_budget, profiles.take if profiles else None)
+            found = Discovery(args.precision, args.budget, args.host_budget)
+            if args.profile and not is_disabled():
+                rank = int(self._rank) if self._rank and self._rank.isdecimal() else None
+                profiles = RunProfiles(args.profile, rank, found.number_of)
         except EngineUnavailable as error:
             self._summary = list
             self._say([f"the script runs eager: {error}"])

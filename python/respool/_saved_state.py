@@ -1,208 +1,199 @@
-"""The Python state that a call can reach, saved so that it can be put back. The engine keeps the tensors' values."""
+"""The state that calls can reach, each part saved before they first touch it."""
 
-import contextlib
-import dis
-import functools
-import operator
 import os
-import random
-import site
 import sys
-import sysconfig
 import types
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import nn
 
-from respool._entries import SLOT
+from respool import _entries, _places, _reach, _tensor_places, _torch_settings
+from respool._places import Fields, Origin, Place, Table
+from respool._reach import Part, is_a
+from respool._tensor_places import Memory, SharedMemory
 
-_ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, torch.dtype, torch.device)
-_SEQUENCES = (list, deque, set)
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
-_UNSET = object()
+Field = tuple[Place, Any]
+State = dict[Field, Any]  # how it differs from what was saved
 
-
-class FoundModule(NamedTuple):
-    name: str  # of the variable, attribute or key that first led to it
-    module: nn.Module
-    is_held: bool  # by another module
+_MOST_COPIED_WEIGHTS = 256 << 20
+_SHARE_OF_FREE_MEMORY = 0.25  # for copies of the other tensors, which are more likely to be written
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 class SavedState:
-    """Follows attributes, containers and closures from the roots, and the globals that the root functions name.
+    """Starts from the roots. What code reaches through its globals is added just before the line that names it."""
 
-    The forward hooks that the program itself defines count as root functions.
-    """
+    def __init__(self, arguments: Iterable[Part], model: Part) -> None:
+        self.places: list[Place] = []
+        self.packages: dict[Place, str] = {}  # of the default generators and the settings, which have no other owner
+        self.names: set[str] = set()  # that the lines which ran have used
+        self._engine = _entries.engine().profiling
+        self._walk = _reach.Walk(self._engine.attributes_of)
+        self._memories: dict[int, Memory] = {}
+        self._shared: dict[int, str] = {}  # the names of storages that other processes may write
+        self._namespaces: dict[int, Table] = {}
+        self._modules: list[dict[str, Any]] = []  # the namespaces that code may ask for any name
+        self._followed: set[tuple[int, str]] = set()
+        self._caches: list[tuple[str, object, Origin]] = []
+        self._pending: list[Any] = []  # classes and Python modules
+        self._is_after_call = False
+        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._room = {True: _MOST_COPIED_WEIGHTS, False: max(int(free * _SHARE_OF_FREE_MEMORY), _MOST_COPIED_WEIGHTS)}
+        for package, generator in _places.default_generators():
+            self._add([(f"{package}'s generator", generator)], Origin.ARGUMENT)
+            self.packages |= {place: package for place in self.places if place.owner is generator}
+        for place in _torch_settings.places():
+            self.places.append(place)
+            self.packages[place] = "torch"
+        self._add(arguments, Origin.ARGUMENT)
+        self._add([model], Origin.PROGRAM)
+        hooks = vars(torch.nn.modules.module).items()
+        self._add([(name, table) for name, table in hooks if name.startswith("_global_")], Origin.PROGRAM)
+        self._add_pending()
 
-    def __init__(self, roots: Iterable[tuple[str, object]]) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self.modules: list[FoundModule] = []
-        self.others: list[object] = []
-        self._undos: list[Callable[[], bool]] = []  # each tells whether it found a change
-        self._needed: set[int] = set()  # the indices of those that ever did
-        seen: dict[int, object] = {}
-        queue = deque((name, root, True, False) for name, root in roots)
-        while queue:
-            name, value, is_root, is_held = queue.popleft()
-            if id(value) in seen:
+    def before_line(self, namespace: dict[str, Any], global_names: Iterable[str], names: Iterable[str]) -> None:
+        new = set(names) - self.names
+        self.names |= new
+        self._follow(namespace, global_names)
+        for module in list(self._modules) if new else ():
+            self._follow(module, new & module.keys())
+        self._add_pending()
+
+    def add_module(self, module: object) -> None:
+        self._add([("", module)], Origin.PROGRAM)
+        self._add_pending()
+
+    def add_born(self, state: State) -> None:
+        """Adds the objects that a call has made and left behind."""
+        self._is_after_call = True
+        try:
+            for (place, key), value in state.items():
+                if place.holds_objects and key is not _places.ORDER:
+                    parts = value if key is None and is_a(place.owner, _reach.SEQUENCES) else [value]
+                    self._add([(place.title(key), part) for part in parts], place.origin)
+            for name, cache, origin in list(self._caches):
+                self._add(_reach.hidden_parts_of(name, cache), origin)
+        finally:
+            self._is_after_call = False
+        self._add_pending()
+
+    def take_writes(self, engine: Any) -> dict[Place, int]:
+        """How often the ops of the last call wrote each storage."""
+        counts: dict[Place, int] = {}
+        for tensor, before, count in engine.take_writes():
+            key = self._engine.storage_id(tensor)
+            if key not in self._memories and _is_shared(tensor):
+                self.places.append(SharedMemory(self._shared.get(key, ""), tensor))
                 continue
-            seen[id(value)] = value
-            if isinstance(value, nn.Module):
-                self.modules.append(FoundModule(name, value, is_held))
-                is_root, is_held = False, True
-            # What a function or a method is made of is as much the caller's as it is itself.
-            is_root = is_root and callable(value)
-            parts = self._save(name, value, is_root)
-            queue.extend((key, part, is_root, is_held) for key, part in parts if not isinstance(part, _ATOMS))
+            if key not in self._memories:
+                self._memories[key] = Memory("", tensor, before.view(torch.uint8))
+                self.places.append(self._memories[key])
+            elif before is not None:
+                self._memories[key].offer(before)
+            counts[self._memories[key]] = count
+        return counts
 
-    def restore(self) -> None:
-        self._needed.update(index for index, undo in enumerate(self._undos) if undo())
+    def changes(self, places: Iterable[Place], reads_memory: bool = True) -> State:
+        state: State = {}
+        for place in places:
+            fields = place.assumed_changes() if isinstance(place, Memory) and not reads_memory else place.changes()
+            # A module's globals are also those of much code that has nothing to do with the call.
+            if fields and id(place.owner) in self._namespaces:
+                fields = {key: value for key, value in fields.items() if self._may_name(key)}
+            for key, value in fields.items():
+                state[place, key] = value
+        return state
 
-    def restore_usual(self) -> None:
-        """Only what an earlier `restore` has found changed, which is far quicker."""
-        for index in sorted(self._needed):
-            self._undos[index]()
+    def _may_name(self, key: object) -> bool:
+        """A computed name can be any but those under which torch.compile and the warnings keep their own."""
+        is_computed = "globals" in self.names or "setattr" in self.names
+        return key in self.names or (is_computed and not str(key).startswith("__"))
 
-    def _save(self, name: str, value: Any, is_root: bool) -> Iterator[tuple[str, object]]:
-        if isinstance(value, _ATOMS):
+    def _add(self, roots: Iterable[Part], origin: Origin) -> None:
+        places: list[Place] = []
+        tensors: list[tuple[str, torch.Tensor]] = []
+        value: Any
+        for name, value in self._walk.onward(roots):
+            if is_a(value, (type, types.ModuleType)):
+                self._pending.append(value)
+                continue
+            places += _places.places_of(name, value, self._walk.attributes_of)
+            if _reach.is_cache(value):
+                self._caches.append((name, value, origin))
+            if is_a(value, torch.Tensor):
+                tensors.append((name, value))
+        for place in (*places, *self._places_of_tensors(tensors, origin)):
+            place.origin, place.is_born = origin, self._is_after_call
+            if not (place.problem and origin is Origin.LIBRARY):  # such as a count from which it takes ids
+                self.places.append(place)
+
+    def _places_of_tensors(self, tensors: list[tuple[str, torch.Tensor]], origin: Origin) -> list[Place]:
+        places = [place for name, tensor in tensors for place in _tensor_places.places_of(name, tensor)]
+        dense = [(self._engine.bytes_under(t), name, t) for name, t in tensors if self._engine.is_dense(t)]
+        for words, name, tensor in sorted(dense, key=lambda each: each[0].nbytes):
+            key, is_weight = self._engine.storage_id(tensor), is_a(tensor, torch.nn.Parameter)
+            if key in self._memories or not words.nbytes:
+                continue
+            # An argument that fills its storage is the caller's alone, as a batch from a DataLoader's worker is.
+            if _is_shared(words) and not (origin is Origin.ARGUMENT and tensor.nbytes == words.nbytes):
+                self._shared.setdefault(key, name)
+                continue
+            is_copied = words.nbytes <= self._room[is_weight] and not self._engine.is_paged(tensor)
+            self._room[is_weight] -= words.nbytes * is_copied
+            self._memories[key] = Memory.of(name, tensor, is_copied)
+            places.append(self._memories[key])
+        return places
+
+    def _add_pending(self) -> None:
+        while self._pending:
+            value = self._pending.pop()
+            if is_a(value, type):
+                self._add_class(value)
+            elif not _reach.is_foundation(_reach.package_of(value)):
+                namespace = object.__getattribute__(value, "__dict__")
+                self._modules.append(namespace)
+                self._follow(namespace, self.names & namespace.keys())
+
+    def _add_class(self, kind: type) -> None:
+        if _reach.is_foundation(_reach.package_of(kind)) or kind.__flags__ & _IMMUTABLE:
             return
-        if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-            return  # asking for its `__dict__` would make one, which its model's guards would see
-        if isinstance(value, torch.Generator):
-            self._undos.append(functools.partial(_restore_generator, value, value.get_state()))
-        elif isinstance(value, dict):
-            saved = _items(value)
-            self._undos.append(functools.partial(_restore_dict, value, saved))
-            yield from ((key if isinstance(key, str) else name, item) for key, item in saved)
-        elif isinstance(value, (tuple, frozenset, *_SEQUENCES)):
-            if isinstance(value, _SEQUENCES):
-                self._undos.append(functools.partial(_restore_sequence, value, list(value)))
-            yield from ((f"{name}.{index}", item) for index, item in enumerate(value))
-        elif isinstance(value, types.FunctionType):
-            yield from self._save_function(value, is_root or (name in _HOOK_TABLES and _is_programs(value.__code__)))
-        elif isinstance(value, types.MethodType):
-            yield from ((name, value.__self__), (name, value.__func__))
-        elif isinstance(value, functools.partial):
-            yield from ((name, value.func), (name, value.args), (name, value.keywords))
-        else:
-            self.others.append(value)
-        # Loggers, threads and queues are not the model's state.
-        if (
-            str(type(value).__module__).partition(".")[0] not in sys.stdlib_module_names
-            or type(value) is types.SimpleNamespace
-        ):
-            yield from self._save_attributes(name, value)
+        place = Table(kind.__name__, kind, lambda: dict(vars(kind)), holds_attributes=True)
+        place.origin = _origin_of(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+        self.places.append(place)
+        self._add([*vars(kind).items(), *(("", base) for base in (*kind.__bases__, type(kind)))], place.origin)
 
-    def _save_attributes(self, name: str, value: object) -> Iterator[tuple[str, object]]:
-        with contextlib.suppress(AttributeError):
-            yield name, object.__getattribute__(value, "__dict__")
-        for slot in _slots_of(type(value)):  # type: ignore[arg-type]
-            yield slot.__name__, self._save_slot(slot, value)
-
-    def _save_function(self, function: types.FunctionType, is_root: bool) -> Iterator[tuple[str, object]]:
-        contents = vars(types.CellType)["cell_contents"]
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            yield name, self._save_slot(contents, cell)
-        yield "argument", function.__defaults__
-        for name in _names_in(function.__code__) if is_root else ():
-            value = function.__globals__.get(name)
-            if not isinstance(value, types.FunctionType) or value.__globals__ is function.__globals__:
-                yield name, value
-
-    def _save_slot(self, slot: Any, owner: object) -> object:
-        saved = _read_slot(slot, owner)
-        self._undos.append(functools.partial(_restore_slot, slot, owner, saved))
-        return saved
+    def _follow(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        if id(namespace) not in self._namespaces:
+            place = self._namespaces[id(namespace)] = Table("", namespace, lambda: namespace, holds_attributes=True)
+            place.origin = _origin_of(namespace)
+            self.places.append(place)
+        new = [name for name in names if (id(namespace), name) not in self._followed]
+        self._followed.update((id(namespace), name) for name in new)
+        if new:
+            self._add([(name, namespace.get(name)) for name in new], self._namespaces[id(namespace)].origin)
 
 
-def save_generators() -> Callable[[], None]:
-    """Returns what puts back the default generators of torch, Python and NumPy."""
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    undos = [functools.partial(generator.set_state, generator.get_state()) for generator in generators]
-    undos.append(functools.partial(random.setstate, random.getstate()))  # type: ignore[arg-type]
-    if numpy_random := sys.modules.get("numpy.random"):
-        undos.append(functools.partial(numpy_random.set_state, numpy_random.get_state(legacy=False)))
-
-    def restore() -> None:
-        for undo in undos:
-            undo()
-
-    return restore
+def value_in(state: State, field: Field) -> Any:
+    return state[field] if field in state else field[0].saved(field[1])
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+def difference(a: State, b: State) -> list[Field]:
+    return [field for field in a | b if not field[0].same(value_in(a, field), value_in(b, field))]
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    ours = [os.path.dirname(file) for file in (torch.__file__, __file__)]
-    folders = (*ours, *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    return ("<frozen", *(folder + os.sep for folder in folders))
+def move(current: State, target: State) -> None:
+    writes: dict[Place, Fields] = defaultdict(dict)
+    for field in difference(current, target):
+        writes[field[0]][field[1]] = value_in(target, field)
+    for place, fields in writes.items():
+        place.write(fields)
 
 
-def _is_programs(code: types.CodeType) -> bool:
-    return not code.co_filename.startswith(_library_folders())
+def _is_shared(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_shared()  # which is true of all that is on a GPU
 
 
-@functools.lru_cache(maxsize=256)
-def _slots_of(kind: type) -> list[Any]:
-    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [slot for base in classes for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType)]
-
-
-def _read_slot(slot: Any, owner: object) -> object:
-    try:
-        return slot.__get__(owner)
-    except (AttributeError, ValueError):
-        return _UNSET
-
-
-def _restore_generator(generator: torch.Generator, saved: torch.Tensor) -> bool:
-    generator.set_state(saved)
-    return True
-
-
-def _restore_slot(slot: Any, owner: object, saved: object) -> bool:
-    if _read_slot(slot, owner) is saved:
-        return False
-    slot.__delete__(owner) if saved is _UNSET else slot.__set__(owner, saved)
-    return True
-
-
-def _dict_base(value: dict[Any, Any]) -> Any:
-    """A subclass may forbid changes, as transformers' outputs do."""
-    return OrderedDict if isinstance(value, OrderedDict) else dict
-
-
-def _items(value: dict[Any, Any]) -> list[tuple[Any, Any]]:
-    """Without a module's entry, which is the profile's to manage."""
-    return [item for item in _dict_base(value).items(value) if item[0] is not SLOT] if dict.__len__(value) else []
-
-
-def _restore_dict(value: dict[Any, Any], saved: list[tuple[Any, Any]]) -> bool:
-    now = _items(value)
-    if len(now) == len(saved) and all(a[0] is b[0] and a[1] is b[1] for a, b in zip(now, saved, strict=True)):
-        return False
-    base = _dict_base(value)
-    entry = [item for item in base.items(value) if item[0] is SLOT]
-    base.clear(value)
-    for key, item in saved + entry:
-        base.__setitem__(value, key, item)
-    return True
-
-
-def _restore_sequence(value: Any, saved: list[object]) -> bool:
-    if len(value) == len(saved) and all(map(operator.is_, value, saved)):
-        return False
-    base: Any = next(kind for kind in _SEQUENCES if isinstance(value, kind))
-    base.clear(value)
-    (base.update if base is set else base.extend)(value, saved)
-    return True
+def _origin_of(namespace: dict[str, Any]) -> Origin:
+    return Origin.LIBRARY if _reach.is_library_file(str(namespace.get("__file__"))) else Origin.PROGRAM

@@ -18,6 +18,16 @@ _HAS_NVTX = hasattr(torch._C, "_nvtx")
 listener: ModuleType | None = None
 
 
+@contextlib.contextmanager
+def heard_by(engine: ModuleType) -> Iterator[None]:
+    global listener
+    before, listener = listener, engine
+    try:
+        yield
+    finally:
+        listener = before
+
+
 def signpost(name: str) -> contextlib.AbstractContextManager[None]:
     """Gives the ops inside the `with` block a row of their own in a profile, and a range in NVTX."""
     return _Signpost(_checked_name("signpost", name))

@@ -10,7 +10,7 @@ from torch import nn
 from respool import _api, _budget, _entries
 from respool._entries import SLOT, AcceleratedFunction
 from respool._explain import Explanation
-from respool._saved_state import FoundModule, SavedState
+from respool._reach import FoundModule, Reach
 
 
 class Pace(enum.IntEnum):
@@ -24,7 +24,7 @@ class Pace(enum.IntEnum):
 class Twins:
     """What is accelerated is profiled as it was accelerated. If nothing is, all is profiled as if it were."""
 
-    def __init__(self, target: Callable[..., Any], found: SavedState) -> None:
+    def __init__(self, target: Callable[..., Any], found: Reach) -> None:
         self._models, self._strays = _name_models(target, found.modules)
         self._target = target
         self._engine = _entries.engine()
@@ -36,24 +36,21 @@ class Twins:
         self.is_plain = not self._functions and not any(_entries.entry_of(each.module) for each in found.modules)
         self.call = target
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            done: set[int] = set()
-            for model in self._models.values():
-                session = self._twin_of(_default_session()) if self.is_plain else self._bystander
-                session.budget = _budget.kept_budget(model) if self.is_plain else None
-                self._install(model, session, True, done, undo)
-            for module in self._strays.values():
-                self._install(module, self._bystander, True, done, undo)
-            for function in self._functions:
-                entry: Any = function.entry
-                undo.callback(setattr, function, "entry", entry)
-                function.entry = self._engine.Entry(function.__wrapped__, self._twin_of(entry.session), True, None)
-            if self.is_plain and _entries.models_in(self._target) is None and not self._is_method_of_model():
-                self.call = AcceleratedFunction(self._target, self._twin_of(_default_session()))
-                self._functions.append(self.call)
-            yield
+    def install(self, undo: contextlib.ExitStack) -> None:
+        done: set[int] = set()
+        for model in self._models.values():
+            session = self._twin_of(_default_session()) if self.is_plain else self._bystander
+            session.budget = _budget.kept_budget(model) if self.is_plain else None
+            self._install(model, session, True, done, undo)
+        for module in self._strays.values():
+            self._install(module, self._bystander, True, done, undo)
+        for function in self._functions:
+            entry: Any = function.entry
+            undo.callback(setattr, function, "entry", entry)
+            function.entry = self._engine.Entry(function.__wrapped__, self._twin_of(entry.session), True, None)
+        if self.is_plain and _entries.models_in(self._target) is None and not self._is_method_of_model():
+            self.call = AcceleratedFunction(self._target, self._twin_of(_default_session()))
+            self._functions.append(self.call)
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:

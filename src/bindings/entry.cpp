@@ -64,6 +64,7 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
     const py::object target = entry.module ? calling_module(self) : borrowed(entry.inner);
     const ProfiledCall profiled(target.ptr());
     const auto run_python = [&] {
+      const Profile::PythonPart python;
       return entry.inner ? owned(PyObject_Call(entry.inner, args, kwargs)) : call_module(target.ptr(), args, kwargs);
     };
     if (entry.module && target.ptr() != referent_of(entry.module)) return run_python();
@@ -72,6 +73,14 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
       const Invocation invocation{target.ptr(), args, kwargs, std::ref(run_python)};
       return entry.budgeted ? entry.budgeted->call(*entry.region, invocation) : entry.region->call(invocation);
     });
+  });
+}
+
+PyObject* enter(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return from_python([&] {
+    const auto body = [&] { return call(self, args, kwargs); };
+    const bool is_observed = entry_of(self).module && is_call_observed();
+    return py::reinterpret_steal<py::object>(is_observed ? call_observed(calling_module(self), body) : body());
   });
 }
 
@@ -172,7 +181,7 @@ void add_entry_type(py::module_& module) {
       {"sleepers", get_sleepers, nullptr, nullptr, nullptr}, {"session", get_session, nullptr, nullptr, nullptr},
       {"is_root", get_is_root, nullptr, nullptr, nullptr},   {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
-                                {Py_tp_call, reinterpret_cast<void*>(call)},
+                                {Py_tp_call, reinterpret_cast<void*>(enter)},
                                 {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                                 {Py_tp_methods, methods},

@@ -1,16 +1,24 @@
 #include "bindings/profiling.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
 #include "bindings/code_set.h"
+#include "bindings/compiler.h"
+#include "bindings/region.h"
 #include "bindings/session.h"
+#include "bindings/tensor_state.h"
 #include "bindings/translated.h"
 #include "cuda/call_tracing.h"
+#include "engine/modes.h"
 #include "engine/scope_paths.h"
 
 namespace respool {
 namespace {
+
+// Is given the module, and returns None or what to call afterwards with whether the call succeeded.
+PyObject* call_observer = nullptr;
 
 // A Profile, with what it needs from Python. Its notes go to src/report/capture.cpp as JSON.
 class PythonProfile {
@@ -24,6 +32,18 @@ class PythonProfile {
       caller_ = PyEval_GetFrame();
       body();
     });
+  }
+
+  void begin(int duty) {
+    translated([&] { profile_.begin(static_cast<Profile::Duty>(duty)); });
+    caller_ = nullptr;
+  }
+
+  py::list take_writes() {
+    py::list writes;
+    for (const auto& [bytes, before, count] : profile_.journal().take())
+      writes.append(py::make_tuple(wrap(bytes), before.defined() ? wrap(before) : py::none(), count));
+    return writes;
   }
 
   py::list take_notes() {
@@ -56,7 +76,7 @@ class PythonProfile {
   int number_of(int32_t path) {
     if (path == ScopePaths::kEmpty) return 0;
     if (const auto found = numbers_.find(path); found != numbers_.end()) return found->second;
-    const ScopePaths::Label& label = ScopePaths::global().last_of(path);
+    const ScopePaths::Label label = ScopePaths::global().last_of(path);
     const int parent = number_of(ScopePaths::global().parent_of(path));
     scopes_.append(py::dict(py::arg("parent") = parent, py::arg("name") = label.name,
                             py::arg("kind") = label.is_module ? "module" : "signpost"));
@@ -113,17 +133,39 @@ std::shared_ptr<Session> twin_of(const Session& session) {
 
 }  // namespace
 
+bool is_call_observed() {
+  return call_observer && !Profile::current() && !Region::is_in_call() && !c10::GradMode::is_enabled() &&
+         !blocking_mode() && !is_compiling();
+}
+
+PyObject* call_observed(const py::object& module, c10::function_ref<PyObject*()> call) {
+  const auto end = c10::make_scope_exit([] {
+    if (Profile* profile = Profile::current()) profile->end();  // an interrupt can cut either hook short
+  });
+  const py::object finish = borrowed(call_observer)(module);
+  if (finish.is_none()) return call();
+  auto result = py::reinterpret_steal<py::object>(call());
+  if (result) {
+    finish(true);
+    return result.release().ptr();
+  }
+  py::error_already_set error;
+  finish(false);
+  error.restore();
+  return nullptr;
+}
+
 void add_profiling(py::module_ module) {
+  add_tensor_state(module);
   py::class_<PythonProfile>(module, "Profile", py::module_local())
       .def(py::init())
       .def("name_module", [](PythonProfile& self, const py::handle& module,
                              std::string path) { self.engine().name_module(module.ptr(), std::move(path)); })
       .def("call", &PythonProfile::call)
-      .def("keep_layout",
-           [](PythonProfile& self, const py::handle& tensor) {
-             translated([&] { self.engine().journal().keep_layout(checked_tensor(tensor)); });
-           })
-      .def("undo", [](PythonProfile& self) { translated([&] { self.engine().journal().undo(); }); })
+      .def("begin", &PythonProfile::begin)
+      .def("end", [](PythonProfile& self) { self.engine().end(); })
+      .def("python_us", [](PythonProfile& self) { return self.engine().python_time(); })
+      .def("take_writes", &PythonProfile::take_writes)
       .def("devices",
            [](PythonProfile& self) {
              std::vector<std::string> names;
@@ -134,6 +176,9 @@ void add_profiling(py::module_ module) {
       .def("scopes", &PythonProfile::scopes);
   module.def("trace_only_launches", &cuda::trace_only_launches);
   module.def("trace_no_calls", &cuda::trace_no_calls);
+  module.def("observe_calls", [](const py::handle& observer) {
+    Py_XSETREF(call_observer, observer.is_none() ? nullptr : Py_NewRef(observer.ptr()));
+  });
   module.def("twin_of", &twin_of);
   module.def("set_pace", [](Session& session, int pace) { session.pace = static_cast<Session::Pace>(pace); });
   // The depth is 0 on a thread without a profile.

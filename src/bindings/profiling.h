@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "bindings/python.h"
 #include "engine/profile.h"
 
@@ -21,6 +23,13 @@ class ProfiledCall {
   Profile* profile_;
   size_t depth_ = 0;
 };
+
+// Whether `respool run --profile` wants to hear of the call that this thread is about to make.
+bool is_call_observed();
+
+// Makes the call between the observer's two hooks, which leaves no frame of theirs above the model's. As `call` does,
+// it returns null with an error set if that fails.
+PyObject* call_observed(const py::object& module, c10::function_ref<PyObject*()> call);
 
 // Adds the class `Profile`, the twins of sessions, and signposts.
 void add_profiling(py::module_ module);

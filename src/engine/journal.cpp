@@ -1,57 +1,55 @@
 #include "engine/journal.h"
 
-#include <c10/core/InferenceMode.h>
-
 #include "engine/op_rules.h"
 #include "engine/recorder.h"
 #include "engine/tensor_arguments.h"
 #include "engine/tensors.h"
 
 namespace respool {
+
 namespace {
 
-std::vector<int64_t> view_key(const at::Tensor& tensor) {
-  std::vector<int64_t> key = {reinterpret_cast<int64_t>(tensor.storage().unsafeGetStorageImpl()),
-                              tensor.storage_offset(), static_cast<int64_t>(tensor.scalar_type())};
-  key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
-  key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
-  return key;
+// A kernel can write its result or its scratch before any op has returned that, so a write may prove to be to nothing
+// that existed before the call.
+template <typename Writes, typename Storages>
+void drop_temporaries(Writes& written, const Storages& made) {
+  std::erase_if(written, [&](const auto& entry) {
+    return made.contains(entry.first) || entry.second.bytes.storage().use_count() == 1;
+  });
 }
 
 }  // namespace
 
-void Journal::keep_layout(const at::Tensor& tensor) {
-  if (!unsupported_kind(tensor)) layouts_.emplace_back(tensor, tensor.variable_data());
-}
-
-void Journal::keep_values(const at::Tensor& tensor) {
-  if (unsupported_kind(tensor) || new_.contains(tensor.storage().unsafeGetStorageImpl())) return;
-  if (!kept_.insert(view_key(tensor)).second) return;
-  Recorder::unseen([&] {
-    const c10::InferenceMode mode;
-    at::Tensor alias = tensor.variable_data();
-    for (int64_t dim = 0; dim < alias.dim(); ++dim) {
-      if (alias.stride(dim) == 0 && alias.size(dim) > 1) alias = alias.narrow(dim, 0, 1);
-    }
-    values_.emplace_back(alias, alias.clone());
-  });
+void Journal::note_write(const at::Tensor& tensor) {
+  if (unsupported_kind(tensor)) return;
+  const c10::Storage& storage = tensor.storage();
+  if (new_.contains(storage.unsafeGetStorageImpl())) return;
+  if (!written_.contains(storage.unsafeGetStorageImpl())) drop_temporaries(written_, new_);
+  const auto [place, is_first] = written_.try_emplace(storage.unsafeGetStorageImpl());
+  Written& written = place->second;
+  ++written.writes;
+  if (!is_first) return;
+  written.bytes = bytes_of(storage, 0, static_cast<int64_t>(storage.nbytes()));
+  Recorder::unseen([&] { written.before = written.bytes.to(at::kCPU, written.bytes.scalar_type(), false, true); });
 }
 
 void Journal::before_op(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
   for (size_t position = 0; position < arguments.size(); ++position) {
     if (!writes_argument(handle, arguments, position)) continue;
-    for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) { keep_values(tensor); });
+    for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) { note_write(tensor); });
   }
 }
 
-void Journal::undo() {
+std::vector<Journal::Written> Journal::take() {
+  drop_temporaries(written_, new_);
   new_.clear();
-  for (const auto& [tensor, before] : layouts_) {
-    if (view_key(tensor) != view_key(before)) tensor.set_data(before);
+  std::vector<Written> taken;
+  for (auto& entry : written_) {
+    Written& written = entry.second;
+    if (written.writes == 0) continue;
+    taken.push_back({written.bytes, std::exchange(written.before, {}), std::exchange(written.writes, 0)});
   }
-  const c10::InferenceMode mode;
-  // Where views overlap, the first that was kept has the oldest values.
-  for (auto entry = values_.rbegin(); entry != values_.rend(); ++entry) entry->first.copy_(entry->second);
+  return taken;
 }
 
 }  // namespace respool

@@ -49,9 +49,12 @@ void Profile::name_module(const void* module, std::string path) {
 }
 
 void Profile::begin(Duty duty) {
-  TORCH_CHECK(!taken_.exchange(true), "respool: another profile is running");
+  TORCH_CHECK(!profile_of_thread, "respool: another profile is running");
+  ++running_;
   profile_of_thread = this;
   duty_ = duty;
+  is_paused_ = duty == Duty::MarkPython;
+  inside_ops_ = 0;
   if (sees_ops()) {
     callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_op, after_op)
                                                .needsInputs(true)
@@ -66,7 +69,19 @@ void Profile::end() {
   while (!open_.empty()) open_.pop_back();
   if (sees_ops()) at::removeCallback(callback_);
   profile_of_thread = nullptr;
-  taken_ = false;
+  --running_;
+}
+
+bool Profile::enter_python() {
+  if (!std::exchange(is_paused_, false)) return false;
+  open_.back().span = open_span({.scopes = {open_.back().path}});
+  return true;
+}
+
+void Profile::leave_python(double microseconds) {
+  for (auto scope = open_.rbegin(); scope != open_.rend(); ++scope) scope->span.reset();
+  is_paused_ = true;
+  python_time_ = microseconds;
 }
 
 size_t Profile::enter(int32_t label) {
@@ -112,7 +127,7 @@ const Profile::Operator& Profile::operator_of(const at::RecordFunction& function
 
 std::unique_ptr<at::ObserverContext> Profile::on_op(const at::RecordFunction& function) {
   Profile* profile = profile_of_thread;
-  if (!profile || profile->inside_ops_ > 0 || profile->inside_plans_ > 0) return nullptr;
+  if (!profile || profile->inside_ops_ > 0 || profile->inside_plans_ > 0 || profile->is_paused_) return nullptr;
   auto op = std::make_unique<RunningOp>();
   op->kind = &profile->operator_of(function);
   const std::optional<c10::OperatorHandle>& handle = op->kind->handle;
@@ -122,7 +137,9 @@ std::unique_ptr<at::ObserverContext> Profile::on_op(const at::RecordFunction& fu
   if (profile->duty_ == Duty::Journal) {
     const Mark unseen{Mark::Run()};
     profile->journal_.before_op(*handle, arguments);
-  } else if (!op->kind->is_idle) {
+    return op;  // the ops inside it count too: a tensor subclass or an extension writes through those
+  }
+  if (!op->kind->is_idle) {
     Note note{Note::Kind::Op, function.name(), profile->locate_(), {profile->open_.back().path}};
     note.inputs.reserve(op->storages.size());
     for_each_tensor(arguments, [&](const at::Tensor& tensor) { note.inputs.push_back(operand_of(tensor)); });
@@ -139,7 +156,7 @@ void Profile::after_op(const at::RecordFunction& function, at::ObserverContext* 
 
 void Profile::finish_op(const at::RecordFunction& function, RunningOp& op) {
   op.span.reset();
-  --inside_ops_;
+  if (duty_ != Duty::Journal) --inside_ops_;
   const c10::FunctionSchema& schema = op.kind->handle->schema();
   bool made_any = false;
   for_each_tensor(top_of(function.outputs(), schema.returns().size()), [&](const at::Tensor& tensor) {
@@ -155,7 +172,7 @@ void Profile::finish_op(const at::RecordFunction& function, RunningOp& op) {
 }
 
 void Profile::Mark::open_wait(Profile& profile) {
-  if (profile.duty_ < Duty::Mark) return;
+  if (profile.duty_ < Duty::Mark || profile.is_paused_) return;
   span_ = profile.open_span({.kind = Note::Kind::Wait, .scopes = {profile.open_.back().path}});
 }
 
@@ -165,9 +182,9 @@ void Profile::Mark::open_step(Profile& profile, const Plan& plan, size_t step, F
     if (note.site.file < 0) note.site = profile.locate_();  // a named kernel's plan has no lines
     span_ = profile.open_span(std::move(note));
   }
-  if (profile.duty_ != Duty::Journal || profile.inside_ops_ > 0) return;
+  if (profile.duty_ != Duty::Journal) return;
   for (const BufferId buffer : plan.steps[step].writes(plan.tape)) {
-    if (plan.tape.buffers[buffer].is_external()) profile.journal_.keep_values(frame.bytes(buffer));
+    if (plan.tape.buffers[buffer].is_external()) profile.journal_.note_write(frame.bytes(buffer));
     add_once(profile.devices_, torch_device(plan.tape.buffers[buffer].device));
   }
 }

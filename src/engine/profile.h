@@ -9,6 +9,7 @@
 
 #include "engine/journal.h"
 #include "engine/notes.h"
+#include "engine/stopwatch.h"
 
 namespace respool {
 
@@ -23,7 +24,8 @@ class Profile {
     Journal,   // and keep what ops overwrite
     MarkCall,  // and nothing inside it
     Mark,
-    MarkSteps,  // of plans that would run as graphs
+    MarkSteps,   // of plans that would run as graphs
+    MarkPython,  // and not what the engine does around it to warm up
   };
   // Torch itself uses this kind of span only in TorchScript's static runtime, so the profiler can take it alone.
   static constexpr at::RecordScope kSpanKind = at::RecordScope::STATIC_RUNTIME_OP;
@@ -32,11 +34,11 @@ class Profile {
   explicit Profile(std::function<Site()> locate) : locate_(std::move(locate)) {}
 
   // This thread's, between `begin` and `end`. Without any profile it is one load.
-  static Profile* current() { return taken_.load(std::memory_order_relaxed) ? of_thread() : nullptr; }
+  static Profile* current() { return running_.load(std::memory_order_relaxed) > 0 ? of_thread() : nullptr; }
 
   void name_module(const void* module, std::string path);
 
-  // Around each call of the model.
+  // Around each call of the model. It may be ended early, from inside the call.
   void begin(Duty duty);
   void end();
 
@@ -54,8 +56,11 @@ class Profile {
   std::deque<Note> take_notes() { return std::exchange(notes_, {}); }
   // The devices of the results that the journal has seen.
   const std::vector<c10::Device>& devices() const { return devices_; }
+  // How long the model's Python ran in the last call under MarkPython, in microseconds.
+  double python_time() const { return python_time_; }
 
   class Mark;
+  class PythonPart;
 
  private:
   using Span = std::unique_ptr<at::RecordFunction>;
@@ -78,9 +83,11 @@ class Profile {
   size_t enter(int32_t label);
   Span open_span(Note note);
   bool sees_ops() const { return duty_ == Duty::Journal || duty_ >= Duty::Mark; }
-  bool is_marking() const { return duty_ >= Duty::Mark && inside_ops_ == 0; }
+  bool is_marking() const { return duty_ >= Duty::Mark && inside_ops_ == 0 && !is_paused_; }
+  bool enter_python();
+  void leave_python(double microseconds);
 
-  static inline std::atomic<bool> taken_ = false;
+  static inline std::atomic<int> running_ = 0;
 
   std::function<Site()> locate_;
   Duty duty_ = Duty::Follow;
@@ -90,9 +97,28 @@ class Profile {
   std::vector<Open> open_;
   int inside_ops_ = 0;
   int inside_plans_ = 0;
+  bool is_paused_ = false;  // under MarkPython, outside the model's Python
+  double python_time_ = 0;
   std::deque<Note> notes_;
   Journal journal_;
   std::vector<c10::Device> devices_;
+};
+
+// Tells this thread's profile, if it has one, that a module's own Python is running.
+class Profile::PythonPart {
+ public:
+  PythonPart() {
+    if (Profile* profile = current(); profile && profile->enter_python()) watch_.emplace();
+  }
+  PythonPart(const PythonPart&) = delete;
+  PythonPart& operator=(const PythonPart&) = delete;
+  ~PythonPart() {
+    if (!watch_) return;
+    if (Profile* profile = current()) profile->leave_python(watch_->microseconds());
+  }
+
+ private:
+  std::optional<Stopwatch> watch_;
 };
 
 // Tells this thread's profile, if it has one, about a part of a replay.

@@ -200,10 +200,11 @@ class Serving(Block):
         return super().forward(x)
 
 
-def test_of_the_programs_globals_only_those_of_its_hooks_are_put_back():
+def test_the_programs_globals_are_put_back():
     model, x = nn.Sequential(Serving(8)), torch.randn(4, 8)
     model[0].register_forward_hook(lambda module, arguments, output: FEATURES.append(output))
     respool.profile(model, x)
+    assert (FEATURES, JOBS, is_set_up) == ([], [], False)
     model(x)
     assert (len(FEATURES), JOBS) == (1, ["set up"])
 
