@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from respool import _entries, _places, _reach, _tensor_places, _torch_settings
+from respool import _entries, _places, _reach, _script_places, _tensor_places, _torch_settings
 from respool._places import Fields, Origin, Place, Table
 from respool._reach import Part, is_a
 from respool._tensor_places import Memory, SharedMemory
@@ -120,6 +120,8 @@ class SavedState:
                 self._pending.append(value)
                 continue
             places += _places.places_of(name, value, self._walk.attributes_of)
+            if is_a(value, torch._C.ScriptModule):
+                places += _script_places.places_of(value)
             if _reach.is_cache(value):
                 self._caches.append((name, value, origin))
             if is_a(value, torch.Tensor):

@@ -305,6 +305,29 @@ def test_no_temporary_is_kept_alive():
     assert max(alive.get() for _ in range(alive.qsize())) <= 1
 
 
+class Streaming(nn.Module):
+    chunks: list[torch.Tensor]
+
+    def __init__(self):
+        super().__init__()
+        self.position, self.scale, self.chunks = 0, float("nan"), []
+        self.register_buffer("last", torch.zeros(2))
+
+    def forward(self, x):
+        self.position += 1
+        self.chunks.append(x + self.last)
+        self.last = self.last + x
+        return torch.cat(self.chunks) * self.position
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_the_attributes_of_a_scripted_module_are_put_back():
+    model, twin, x = torch.jit.script(nn.Sequential(Streaming())), Streaming(), torch.ones(2)
+    assert respool.profile(model, x).to_dict()["warnings"] == []
+    for _ in range(2):
+        assert torch.equal(model(x), twin(x))
+
+
 def test_a_hook_for_all_modules_goes_with_its_mark():
     layer, handles = nn.Identity(), []
 
