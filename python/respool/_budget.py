@@ -30,6 +30,7 @@ class TestSettings:
     upload_delay: int = 0  # on the CPU, in microseconds
     pin_failure: int | None = None  # on the CPU: the bytes beyond which pinning fails
     reads_driver: bool = True
+    seals_cpu: bool = False  # the CPU's weights are sealed and written back, as a GPU's are
 
 
 testing = TestSettings()
@@ -89,10 +90,10 @@ class Budget:
     def adopt_new(self, module: nn.Module, native: Any) -> None:
         """Weights that have come to the device since, such as a LoRA's."""
         found = tensors_of([*self.homes, module])
-        weights = [
-            tensor for tensor in found.weights if tensor.device == self.device and tensor.untyped_storage().resizable()
-        ]
-        native.adopt(weights, [])
+        weights = [tensor for tensor in found.weights if tensor.device == self.device]
+        if self.device.type == "cpu":  # one that a collective took out of the budget stays out
+            weights = [tensor for tensor in weights if tensor.untyped_storage().resizable()]
+        native.adopt(_pageable(weights, self.device), [])
 
     def _name_of(self, module: object) -> str:
         paths = (
@@ -117,7 +118,7 @@ def create(request: Request, owner: object, models: list[nn.Module]) -> Any:
     pin_limit = request.host_budget and min(request.host_budget.within(host_total, host_free // 2), host_total)
     front = Budget(size, device, is_automatic=request.budget == _sizes.AUTO, has_host_budget=pin_limit is not None)
     native = _entries.engine().Budget(front, str(device), size, pin_limit, testing)
-    native.check(owner, weights)
+    native.check(owner, _pageable(weights, device))
     return native
 
 
@@ -146,13 +147,13 @@ def attach(native: Any, models: list[nn.Module], home: torch.device | None = Non
     for model in models:
         move_special(model, front.device, lambda arrived: native.adopt(arrived, []))
     found = tensors_of(front.homes)
-    native.adopt([tensor for tensor in found.weights if not tensor.is_meta], found.followers)
+    native.adopt(_pageable([tensor for tensor in found.weights if not tensor.is_meta], front.device), found.followers)
 
 
 def join(native: Any, model: nn.Module) -> None:
     """Puts one more model under a budget, if that has room for its weights."""
     refuse_meta([model])
-    native.check(model, tensors_of([*native.front.homes, model]).weights)
+    native.check(model, _pageable(tensors_of([*native.front.homes, model]).weights, native.front.device))
     attach(native, [model])
 
 
@@ -199,6 +200,11 @@ def kept_budget(model: nn.Module) -> Any:
     if len(budgets) > 1:
         raise ValueError(f"respool: the parts of {type(model).__name__} have budgets of their own. Give it one.")
     return budgets[0] if budgets else None
+
+
+def _pageable(weights: list[Tensor], device: torch.device) -> list[Tensor]:
+    """On the CPU, weights in shared memory stay there, since torch sends them to other processes by that memory."""
+    return [tensor for tensor in weights if not (device.type == "cpu" and tensor.is_cpu and tensor.is_shared())]
 
 
 def _owners(model: nn.Module) -> list[nn.Module]:

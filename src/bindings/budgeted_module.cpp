@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
@@ -53,30 +54,22 @@ bool is_out_of_memory(const py::error_already_set& error) {
 
 py::object BudgetedModule::call(Region& region, const Invocation& call) {
   const std::shared_ptr<ModelBudget> budget = region.session()->budget;
+  Turns& turns = budget->turns();
   // A model may have other threads run its parts, and wait for them.
-  const std::thread::id caller = budget->caller;
-  if (caller == std::this_thread::get_id() || (caller != std::thread::id() && !region.is_root())) {
+  const stream::ThreadId holder = turns.holder();
+  const bool joins = holder == stream::this_thread() || (holder != 0 && !region.is_root());
+  if (joins || !turns.take(budget->residency()->pager())) {
     const RawAccessScope scope;
     return region.call(call);
   }
-  std::unique_lock turn(budget->turn, std::try_to_lock);
-  if (!turn && budget->process != getpid()) {
-    throw std::runtime_error(
-        "respool: this process was forked while another thread was calling a model under this budget, "
-        "so it cannot use that budget. Fork between calls, or spawn the process.");
-  }
-  budget->process = getpid();
-  if (!turn) {
-    const py::gil_scoped_release unlocked;
-    turn.lock();
-  }
-  budget->caller = std::this_thread::get_id();
-  const auto leave = c10::make_scope_exit([&] { budget->caller = std::thread::id(); });
+  const auto leave = c10::make_scope_exit([&] { turns.give_back(); });
   return call_from_outside(region, call, *budget);
 }
 
 // A call that replays has proved that the module has the weights that it had.
 void BudgetedModule::adopt_new_weights(const Region& region, PyObject* module, ModelBudget& budget) {
+  // Under a transform of torch.func, its weights may be wrappers that are gone after the call.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) return;
   const stream::Pager& pager = budget.residency()->pager();
   if (region.replayed_last_call() && pager.usage().weights == paged_bytes_) return;
   if (hash_of_plain_storages(module) != storages_) {

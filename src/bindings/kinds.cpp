@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "bindings/torch_objects.h"
+#include "tape/dtype.h"
 #include "tape/names.h"
 
 namespace respool {

@@ -22,7 +22,8 @@ std::shared_ptr<ModelBudget> make_budget(const py::object& front, const std::str
                                          std::optional<int64_t> pin_limit, const py::handle& testing) {
   const TestSettings settings{{std::chrono::microseconds(testing.attr("upload_delay").cast<int64_t>()),
                                testing.attr("pin_failure").cast<std::optional<int64_t>>().value_or(stream::kUnlimited)},
-                              testing.attr("reads_driver").cast<bool>()};
+                              testing.attr("reads_driver").cast<bool>(),
+                              testing.attr("seals_cpu").cast<bool>()};
   return translated([&] {
     trap_raw_access();
     return std::make_shared<ModelBudget>(

@@ -1,11 +1,7 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <atomic>
-#include <thread>
-
 #include "bindings/python.h"
+#include "bindings/turns.h"
 #include "engine/residency.h"
 
 namespace respool {
@@ -23,14 +19,12 @@ class ModelBudget {
   // Raises or warns if the budget is less than that.
   void check(const py::handle& module, const stream::Minimum& minimum) const;
 
-  // Outermost calls take turns, so that only one has activations.
-  std::mutex turn;
-  std::atomic<std::thread::id> caller;
-  pid_t process = 0;  // in which the last turn began
+  Turns& turns() { return turns_; }
 
  private:
   std::shared_ptr<Residency> residency_;
   py::object front_;
+  Turns turns_;
 };
 
 void add_budget_type(py::module_& module);

@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-// Serves the Python methods that reach a paged weight's memory without an op: `data_ptr`, `tolist`, `numpy`, and
-// those of a storage with which torch saves and copies.
+// Serves the Python methods that reach a paged weight's memory without an op, such as `data_ptr`, `numpy`, DLPack's,
+// and those of a storage with which torch saves it or sends it to another process.
 namespace respool {
 
 // For the rest of the process.

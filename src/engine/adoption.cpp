@@ -2,8 +2,10 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
+#include <map>
 
 #include "engine/loading.h"
 #include "engine/paged_storage.h"
@@ -28,13 +30,20 @@ struct Sharing {
   int64_t footprint() const { return stream::round_up(bytes(), kAlwaysFixed); }
   c10::StorageImpl& impl() const { return *storage.unsafeGetStorageImpl(); }
 
+  // Whether its memory came from another library or process, or has been sent to one.
+  bool is_foreign() const {
+    const c10::DataPtr& memory = pointer_of(impl());
+    return !storage.resizable() || !storage.allocator() ||
+           !(storage.allocator()->is_simple_data_ptr(memory) || c10::impl::cow::is_cow_data_ptr(memory));
+  }
+
   void move_to(const c10::Storage& other) const {
     for (const at::Tensor& tensor : tensors) rebind(tensor, view_like(tensor, other));
   }
 };
 
 // In the model's order.
-std::vector<Sharing> by_storage(const ModelTensors& model) {
+std::vector<Sharing> by_storage(const ModelTensors& model, c10::Device device) {
   std::vector<Sharing> all;
   std::map<const c10::StorageImpl*, size_t> index;
   for (const at::Tensor& tensor : model.weights) {
@@ -58,10 +67,19 @@ std::vector<Sharing> by_storage(const ModelTensors& model) {
   int64_t room = std::min(kMostFixed, total / kShareFixed);
   for (Sharing* sharing : smallest_first) {
     room -= sharing->footprint();
-    sharing->fixed = !is_paged(sharing->impl()) &&
-                     (sharing->bytes() <= kAlwaysFixed || (sharing->bytes() < kLargestFixed && room >= 0));
+    const bool is_small = sharing->bytes() <= kAlwaysFixed || (sharing->bytes() < kLargestFixed && room >= 0);
+    const bool stays_on_gpu = !device.is_cpu() && sharing->storage.device() == device;
+    sharing->fixed = !is_paged(sharing->impl()) && (is_small || (stays_on_gpu && sharing->is_foreign()));
   }
   return all;
+}
+
+// Hides the ops that move a weight from dispatch modes and transforms, which might not run them.
+c10::impl::ExcludeDispatchKeyGuard plain_ops() {
+  using c10::DispatchKey;
+  return c10::impl::ExcludeDispatchKeyGuard(
+      c10::DispatchKeySet({DispatchKey::Python, DispatchKey::PythonTLSSnapshot, DispatchKey::Functionalize,
+                           DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode}));
 }
 
 void copy_bytes(const c10::Storage& to, const c10::Storage& from) {
@@ -81,14 +99,35 @@ c10::DataPtr owning_pointer(const std::shared_ptr<stream::HostCopy>& host) {
   return pointer_owned_by(host, host->address());
 }
 
-std::shared_ptr<stream::HostCopy> host_copy_of(const Sharing& sharing, const ModelTensors& model, c10::Device device) {
-  if (const auto weight = paged_weight(sharing.impl())) return weight->host_copy(false);
+// On its device, with the bytes of its host copy.
+c10::DataPtr memory_with(const std::shared_ptr<stream::HostCopy>& host, c10::Device device) {
+  if (device.is_cpu()) return owning_pointer(host);
+  const c10::Storage uploaded = allocate(device_of(device), host->bytes());
+  copy_bytes(uploaded, storage_over(*host));
+  return uploaded.set_data_ptr({});
+}
+
+// `old_memory` is where the storage's own memory will be kept.
+std::shared_ptr<stream::HostCopy> host_copy_of(const Sharing& sharing, const ModelTensors& model,
+                                               const Residency& residency,
+                                               const std::shared_ptr<c10::DataPtr>& old_memory) {
+  const c10::Device device = residency.device();
+  const bool stays = sharing.storage.device() == device;
+  if (const auto weight = paged_weight(sharing.impl())) {
+    return stays ? weight->host_copy(false) : weight->host_copy(false)->clone();
+  }
   if (const auto stored = model.stored.find(&sharing.impl()); stored != model.stored.end()) {
     return std::make_shared<stream::HostCopy>(sharing.bytes(), 0, stored->second);
   }
-  const auto address = reinterpret_cast<uintptr_t>(address_of(sharing.impl()));
-  const int64_t skew =
-      sharing.storage.device() != device ? 0 : static_cast<int64_t>(address % (device.is_cpu() ? 64 : 256));
+  // The memory of a lazy clone becomes its own first.
+  if (stays && c10::impl::cow::is_cow_data_ptr(pointer_of(sharing.impl()))) sharing.storage.mutable_data();
+  char* address = address_of(sharing.impl());
+  const auto skew =
+      static_cast<int64_t>(stays ? reinterpret_cast<uintptr_t>(address) % (device.is_cpu() ? 64 : 256) : 0);
+  if (stays && device.is_cpu()) {  // anything may have its address
+    return std::make_shared<stream::HostCopy>(sharing.bytes(), skew, std::shared_ptr<char>(old_memory, address),
+                                              !residency.seals_cpu());
+  }
   auto host = std::make_shared<stream::HostCopy>(sharing.bytes(), skew);
   copy_bytes(storage_over(*host), sharing.storage);
   return host;
@@ -106,7 +145,7 @@ void move_plain(const Sharing& sharing, c10::Device device) {
 stream::Minimum minimum_for(const ModelTensors& tensors, Residency& residency) {
   std::vector<stream::Candidate> paged;
   int64_t fixed = 0;
-  for (const Sharing& sharing : by_storage(tensors)) {
+  for (const Sharing& sharing : by_storage(tensors, residency.device())) {
     if (sharing.fixed) fixed += sharing.footprint();
     if (!sharing.fixed) paged.push_back({sharing.footprint()});
   }
@@ -115,14 +154,15 @@ stream::Minimum minimum_for(const ModelTensors& tensors, Residency& residency) {
 
 void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<Residency>& residency) {
   const c10::Device device = residency->device();
-  std::vector<Sharing> all = by_storage(tensors);
+  const auto unseen = plain_ops();
+  std::vector<Sharing> all = by_storage(tensors, device);
   for (Sharing& sharing : all) {
     const std::shared_ptr<PagedWeight> old = paged_weight(sharing.impl());
     if (sharing.fixed || (old && &old->residency() == residency.get())) continue;
-    auto weight = std::make_shared<PagedWeight>(residency, host_copy_of(sharing, tensors, device));
-    // Memory that is not the storage's to resize may be NumPy's too.
-    if (sharing.storage.device() == device && sharing.storage.resizable()) {
-      page(sharing.impl(), std::move(weight));
+    const auto old_memory = std::make_shared<c10::DataPtr>();
+    auto weight = std::make_shared<PagedWeight>(residency, host_copy_of(sharing, tensors, *residency, old_memory));
+    if (sharing.storage.device() == device) {
+      *old_memory = page(sharing.impl(), std::move(weight));
     } else {
       const c10::Storage paged = empty_storage(sharing.bytes(), device);
       page(*paged.unsafeGetStorageImpl(), std::move(weight));
@@ -144,28 +184,31 @@ void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<Residen
 }
 
 void take_out_of_budget(c10::StorageImpl& storage) {
-  unpage(storage, owning_pointer(paged_weight(storage)->host_copy(true)));
+  const std::shared_ptr<PagedWeight> weight = paged_weight(storage);
+  if (!weight) return;
+  const auto unseen = plain_ops();
+  if (storage.device().is_cpu()) weight->share();  // an op may be using it
+  unpage(storage, memory_with(weight->host_copy(true), storage.device()));
+}
+
+void take_out_for_good(c10::StorageImpl& storage) {
+  take_out_of_budget(storage);
+  storage.set_resizable(false);
 }
 
 void take_out_of_budget(const ModelTensors& tensors, c10::Device device) {
-  for (Sharing& sharing : by_storage(tensors)) {
+  const auto unseen = plain_ops();
+  for (Sharing& sharing : by_storage(tensors, device)) {
     const std::shared_ptr<PagedWeight> weight = paged_weight(sharing.impl());
     if (!weight) {
       move_plain(sharing, device);
       continue;
     }
-    const std::shared_ptr<stream::HostCopy> host = weight->host_copy(true);
-    c10::DataPtr memory = owning_pointer(host);
-    if (!device.is_cpu()) {
-      const c10::Storage uploaded = allocate(device_of(device), sharing.bytes());
-      copy_bytes(uploaded, storage_over(*host));
-      memory = uploaded.set_data_ptr({});
-    }
     if (sharing.storage.device() == device) {
-      unpage(sharing.impl(), std::move(memory));
+      take_out_of_budget(sharing.impl());
     } else {
       const c10::Storage plain = empty_storage(sharing.bytes(), device);
-      plain.set_data_ptr_noswap(std::move(memory));
+      plain.set_data_ptr_noswap(memory_with(weight->host_copy(true), device));
       sharing.move_to(plain);
     }
     sharing = {};

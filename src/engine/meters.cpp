@@ -10,6 +10,7 @@
 
 #include "cuda/memory.h"
 #include "engine/tensor_arguments.h"
+#include "stream/forks.h"
 
 namespace respool {
 namespace {
@@ -118,7 +119,7 @@ class CpuMeter final : public stream::Meter {
 
   static inline thread_local CpuMeter* current = nullptr;
 
-  std::mutex mutex_;
+  stream::ForkSafeMutex mutex_;
   CpuMeter* outer_ = nullptr;
   at::CallbackHandle callback_ = 0;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> results_;

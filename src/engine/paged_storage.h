@@ -4,7 +4,7 @@
 #include "engine/residency.h"
 
 // A storage under a budget keeps its identity, its device and its size, so ties and views stay as they are. Between
-// ops it is sealed: it has no address, and whatever asks for one raises.
+// ops it is sealed: it has no address, and whatever asks for one raises. One whose host copy is shared has that.
 namespace respool {
 
 // What stands behind such a storage.
@@ -22,14 +22,19 @@ class PagedWeight {
   std::shared_ptr<stream::HostCopy> host_copy(bool to_edit) const;
   char* host_address() const { return host_->address(); }
 
- private:
-  friend class Exposure;
+  // Whether others can write to its host copy unseen. Only on the CPU.
+  bool is_shared() const { return host_->is_shared(); }
+  void share() const { residency_->pager().share(id_); }
 
+  // Whether a call has given it to an extension's operator, which may write to it whatever its schema says.
+  bool goes_to_extension() const { return goes_to_extension_; }
+  void note_extension() { goes_to_extension_ = true; }
+
+ private:
   std::shared_ptr<Residency> residency_;
   std::shared_ptr<stream::HostCopy> host_;
   stream::WeightId id_;
-  std::mutex mutex_;
-  int exposures_ = 0;
+  std::atomic<bool> goes_to_extension_ = false;
 };
 
 // Null unless it is under a budget.
@@ -43,17 +48,19 @@ char* lasting_address(const c10::StorageImpl& storage);
 // Null unless it is a resident weight.
 char* home_of(const Source& source);
 
-// These free the storage's memory, and give it other memory.
-void page(c10::StorageImpl& storage, std::shared_ptr<PagedWeight> weight);
+// These give the storage other memory. `page` returns what it had.
+c10::DataPtr page(c10::StorageImpl& storage, std::shared_ptr<PagedWeight> weight);
 void unpage(c10::StorageImpl& storage, c10::DataPtr memory);
 
-// Seals it, with another message for whoever touches it next.
+// Seals it unless it is in use, with another message for whoever touches it next.
 void seal_with_error(c10::StorageImpl& storage, const std::string& error);
 
 // Keeps a weight on its device for the work that this thread issues meanwhile.
 class Lease {
  public:
-  explicit Lease(std::shared_ptr<PagedWeight> weight, bool writes = false, double reuse = 0);
+  // For a step of a plan.
+  explicit Lease(const std::shared_ptr<PagedWeight>& weight) : Lease(weight, weight->goes_to_extension(), 0) {}
+  Lease(std::shared_ptr<PagedWeight> weight, bool writes, double reuse);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease();
@@ -67,13 +74,13 @@ class Lease {
   char* address_;
 };
 
-// Gives a paged storage an address for as long as it lives.
+// Gives a paged storage an address for as long as it lives. One that has just left its budget is left alone.
 class Exposure {
  public:
   // On its device.
   Exposure(c10::Storage storage, bool writes, double reuse = 0);
   // For a raw pointer outside a call: where the weight is, without taking any memory of the device. On the CPU the
-  // storage keeps that address until its next op.
+  // weight is shared from then on, so that the pointer stays good.
   struct InPlace {};
   Exposure(c10::Storage storage, InPlace);
   Exposure(const Exposure&) = delete;
@@ -81,7 +88,7 @@ class Exposure {
   ~Exposure();
 
  private:
-  void open(char* address);
+  void open(char* address, bool is_leased);
 
   c10::Storage storage_;
   std::shared_ptr<PagedWeight> weight_;

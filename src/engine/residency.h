@@ -10,6 +10,7 @@ namespace respool {
 struct TestSettings {
   stream::LinkFaults faults;  // on the CPU
   bool reads_driver = true;   // whose figures are of no use while other tests share the GPU
+  bool seals_cpu = false;     // the CPU's weights are sealed and written back, as a GPU's are
 };
 
 // A budget on one of torch's devices. It lives as long as any of its weights.
@@ -19,6 +20,7 @@ class Residency {
   Residency(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings);
 
   c10::Device device() const { return device_; }
+  bool seals_cpu() const { return seals_cpu_; }
   stream::Budget& budget() { return budget_; }
   stream::Pager& pager() { return budget_.pager(); }
 
@@ -27,6 +29,7 @@ class Residency {
 
  private:
   c10::Device device_;
+  bool seals_cpu_;
   stream::Budget budget_;
 };
 

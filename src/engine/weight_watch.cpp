@@ -4,6 +4,7 @@
 
 #include <list>
 
+#include "engine/adoption.h"
 #include "engine/observed_op.h"
 #include "engine/op_rules.h"
 #include "engine/paged_storage.h"
@@ -18,6 +19,12 @@ struct OpWeights final : at::ObserverContext {
   std::list<Exposure> exposures;
 };
 
+// Whether the operator is neither torch's nor respool's, whose schemas are known to be right.
+bool is_extension(const c10::OperatorHandle& handle) {
+  return !starts_with_one_of(handle.operator_name().name,
+                             {"aten::", "respool::", "prims::", "quantized::", "mkl::", "mkldnn::", "onednn::"});
+}
+
 // False where an op of ATen's only looks at the argument's shape, or views it. One that may have to copy, as `to`
 // does, calls another op for that.
 bool touches_values(const c10::OperatorHandle& handle, size_t position) {
@@ -26,19 +33,16 @@ bool touches_values(const c10::OperatorHandle& handle, size_t position) {
   if (name == "set_") return true;  // which asks for the addresses of both storages
   if (name.ends_with("_like") || name.starts_with("new_") || name.starts_with("sym_") ||
       is_one_of(name, {"_has_compatible_shallow_copy_type", "result_type", "is_same_size", "is_set_to", "set_data",
-                       "requires_grad_", "record_stream", "_unsafe_view"})) {
+                       "requires_grad_", "record_stream", "_unsafe_view", "_lazy_clone"})) {
     return false;
   }
   const c10::AliasInfo* alias = handle.schema().arguments()[position].alias_info();
   return !alias || (alias->isWrite() && (!handle.hasTag(at::Tag::inplace_view) || name.starts_with("resize")));
 }
 
-// An extension's schema is often inferred, and then only its name tells.
+// An extension's schema is often inferred or incomplete, and nothing checks it.
 bool may_write(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, size_t position) {
-  const std::string& name = handle.operator_name().name;
-  const bool looks_in_place = name.ends_with('_') || handle.schema().returns().empty();
-  return writes_argument(handle, arguments, position) ||
-         (!name.starts_with("aten::") && !handle.schema().is_mutable() && looks_in_place);
+  return is_extension(handle) || writes_argument(handle, arguments, position);
 }
 
 // The rows of a matmul, or the pixels of a convolution.
@@ -57,10 +61,13 @@ bool is_paged_storage(const c10::IValue& value) {
 void expose(OpWeights& weights, const c10::OperatorHandle& handle, const c10::Storage& storage, bool writes,
             double reuse) {
   try {
-    // It runs on after the op has returned, and does not declare what it writes.
+    // A collective runs on after the op has returned, and does not declare what it writes.
     if (handle.operator_name().name.find("c10d") != std::string::npos) {
-      throw std::runtime_error("a collective cannot take a weight that is under a budget");
+      if (storage.device().is_cpu()) return take_out_for_good(*storage.unsafeGetStorageImpl());
+      throw std::runtime_error("a collective cannot take a weight that is under a budget. Give it a clone");
     }
+    const auto weight = is_extension(handle) ? paged_weight(*storage.unsafeGetStorageImpl()) : nullptr;
+    if (weight && weight->residency().budget().is_in_call()) weight->note_extension();
     weights.exposures.emplace_back(storage, writes, reuse);
   } catch (const std::exception& error) {
     seal_with_error(*storage.unsafeGetStorageImpl(), summary_of(error));
@@ -103,7 +110,7 @@ void release_weights(const at::RecordFunction&, at::ObserverContext* weights) {
 }  // namespace
 
 void count_watched_weights(int change) {
-  static std::mutex mutex;
+  static stream::ForkSafeMutex mutex;
   static int64_t count = 0;
   static at::CallbackHandle callback = 0;
   const std::lock_guard lock(mutex);

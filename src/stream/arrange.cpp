@@ -45,6 +45,7 @@ int64_t Pager::smallest_arena() const {
 
 void Pager::arrange(int64_t capacity, int64_t since, bool giving_way) {
   const std::lock_guard lock(mutex_);
+  drop_lost_holds();
   const int64_t granule = link_->granule();
   capacity = std::max<int64_t>(capacity, 0) / granule * granule;
   const std::pair question(capacity, forecast_.end() - since);
@@ -126,6 +127,7 @@ char* Pager::compact() {
 
 void Pager::close() {
   const std::lock_guard lock(mutex_);
+  drop_lost_holds();
   if (holds_ > 0) return;
   const Demand demand = demand_since(forecast_.end());
   lay_out(demand, {std::vector<bool>(demand.order.size())}, false);

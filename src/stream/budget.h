@@ -52,6 +52,7 @@ class Budget {
   std::optional<Minimum> minimum_for(const Caller& caller, const CallSize& size) const;
 
   void begin(Caller& caller, CallSize size);
+  bool is_in_call() const;
   // The call does not replay whole.
   void before_python();
   // Between ops: makes the weights give way if the call has taken more than was foreseen.
@@ -95,7 +96,7 @@ class Budget {
   int64_t sample();
   void arrange(bool giving_way = false);
 
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   int64_t bytes_;
   std::unique_ptr<Meter> meter_;
   Pager pager_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <memory>
 
@@ -8,7 +9,7 @@
 
 namespace respool::stream {
 
-// A weight's bytes off the device: in pages of their own, in a checkpoint, or in both. The file is never written.
+// A weight's bytes off the device: in memory, in a checkpoint, or in both. The file is never written.
 class HostCopy {
  public:
   // Without `stored`, the caller fills it through `overwrite`. Wherever the weight lies, its address is `skew` bytes
@@ -16,12 +17,32 @@ class HostCopy {
   HostCopy(int64_t bytes, int64_t skew, std::shared_ptr<const weights::StoredTensor> stored = nullptr)
       : pages_(skew + bytes), bytes_(bytes), skew_(skew), stored_(std::move(stored)) {}
 
+  // Takes over the memory in which a weight of the CPU lies, so that pointers to it stay good. The CPU pins nothing,
+  // and its pages are only counted.
+  HostCopy(int64_t bytes, int64_t skew, std::shared_ptr<char> memory, bool is_shared)
+      : pages_(skew + bytes), memory_(std::move(memory)), bytes_(bytes), skew_(skew), is_shared_(is_shared) {}
+
+  // The same bytes, with no memory in common.
+  std::shared_ptr<HostCopy> clone() const {
+    auto copy = std::make_shared<HostCopy>(bytes_, skew_, stored_);
+    if (!stored_) read(0, bytes_, copy->address());
+    return copy;
+  }
+
   int64_t bytes() const { return bytes_; }
   int64_t skew() const { return skew_; }
   const Pages& pages() const { return pages_; }
   // The same for as long as this lives. The bytes are there if it is in memory.
-  char* address() const { return pages_.data() + skew_; }
+  char* address() const { return memory_ ? memory_.get() : pages_.data() + skew_; }
   bool is_in_memory() const { return !stored_ || cached_; }
+  bool is_in_file() const { return stored_ != nullptr; }
+
+  // Whether others can write to its memory unseen, as through a NumPy array. Only where the device is the CPU.
+  bool is_shared() const { return is_shared_; }
+  void share() {
+    edit();
+    is_shared_ = true;
+  }
 
   void read(int64_t first, int64_t count, char* to) const {
     if (!is_in_memory()) return stored_->read(first, count, to);
@@ -51,10 +72,12 @@ class HostCopy {
 
  private:
   Pages pages_;
+  std::shared_ptr<char> memory_;  // in place of the pages
   int64_t bytes_;
   int64_t skew_;
   std::shared_ptr<const weights::StoredTensor> stored_;
   bool cached_ = false;
+  std::atomic<bool> is_shared_ = false;
 };
 
 }  // namespace respool::stream

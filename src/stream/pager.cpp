@@ -1,5 +1,6 @@
 #include "stream/pager.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "tape/add_once.h"
@@ -50,10 +51,11 @@ void Pager::remove(WeightId id) {
 
 char* Pager::acquire(WeightId id, Queue queue, double reuse) {
   const std::lock_guard lock(mutex_);
+  drop_lost_holds();
   Weight& weight = weights_[id];
   add_once(queues_, queue);
-  if (weight.holds == 0 && phase_ != Phase::Idle) note_use(id);
-  if (weight.holds == 0 && reuse > 0) weight.reuse = reuse;
+  if (weight.holders.empty() && phase_ != Phase::Idle) note_use(id);
+  if (weight.holders.empty() && reuse > 0) weight.reuse = reuse;
   if (!weight.place && !fetch(id, true)) spill(weight, queue);
   hold(weight);
   try {
@@ -61,44 +63,59 @@ char* Pager::acquire(WeightId id, Queue queue, double reuse) {
     if (weight.ready_for != queue) link_->delay_queue(queue, weight.upload->issued());
   } catch (...) {
     let_go(weight);
-    if (weight.holds == 0 && !weight.ready_for) drop(weight);
+    if (weight.holders.empty() && !weight.ready_for) drop(weight);
     throw;
   }
   weight.ready_for = queue;
-  return weight.place + weight.host->skew();
+  return current_address(weight);
 }
 
 void Pager::release(WeightId id, Queue queue, bool written) {
   const std::lock_guard lock(mutex_);
   Weight& weight = weights_[id];
   let_go(weight);
-  if (weight.home) {
-    weight.edited |= written;
-    return;
-  }
-  if (written)
-    link_->download(weight.host->overwrite(), weight.place + weight.host->skew(), weight.host->bytes(), queue);
+  weight.edited |= written;
+  if (weight.edited && (!weight.home || weight.host->is_shared())) download(weight, queue);
+  if (weight.holders.empty()) weight.when_shared = std::vector<char>();
+  if (weight.home) return;
   if (weight.done_on != queue) link_->delay_uploads(weight.done);
   weight.done = link_->mark(queue);
   weight.done_on = queue;
   if (weight.spilled) link_->wait(weight.done);  // its memory goes back to the queue that allocated it
-  if (weight.holds > 0) return;
+  if (!weight.holders.empty()) return;
   if (weight.spilled) drop(weight);
   prefetch();
 }
 
 void Pager::hold(Weight& weight) {
   ++holds_;
-  if (weight.holds++ > 0 || weight.home) return;
+  weight.holders.push_back(this_thread());
+  if (weight.holders.size() > 1 || weight.home) return;
   held_bytes_ += weight.footprint;
   if (phase_ == Phase::Idle || held_bytes_ <= std::max(together_, weight.footprint)) return;
   together_ = held_bytes_;
   smallest_arena_ = considered_.first = -1;
 }
 
-void Pager::let_go(Weight& weight) {
+void Pager::let_go(Weight& weight, ThreadId holder) {
   --holds_;
-  if (--weight.holds == 0 && !weight.home) held_bytes_ -= weight.footprint;
+  weight.holders.erase(std::find(weight.holders.begin(), weight.holders.end() - 1, holder));
+  if (weight.holders.empty() && !weight.home) held_bytes_ -= weight.footprint;
+}
+
+// In a forked child. Their ops may have been writing.
+void Pager::drop_lost_holds() {
+  if (std::exchange(forks_, fork_count()) == fork_count()) return;
+  for (Weight& weight : weights_) {
+    for (const ThreadId holder : std::vector(weight.holders)) {
+      if (!is_left_behind(holder)) continue;
+      let_go(weight, holder);
+      download(weight, queues_[0]);
+      if (!weight.holders.empty()) continue;
+      weight.when_shared = std::vector<char>();
+      drop(weight);
+    }
+  }
 }
 
 void Pager::note_use(WeightId id) {
@@ -119,7 +136,7 @@ bool Pager::fetch(WeightId id, bool now) {
     return true;
   }
   const auto stays = [&](WeightId other) {
-    return weights_[other].holds > 0 || (!now && weights_[other].next_use >= forecast_.end());
+    return !weights_[other].holders.empty() || (!now && weights_[other].next_use >= forecast_.end());
   };
   const std::optional<int64_t> offset = ring_.find(weight.footprint, stays, now);
   if (!offset) return false;
@@ -176,13 +193,6 @@ void Pager::drop(Weight& weight) {
   weight.edited = false;
 }
 
-void Pager::write_back(Weight& weight) {
-  if (!weight.edited) return;
-  finish_work();
-  link_->download(weight.host->overwrite(), weight.place + weight.host->skew(), weight.host->bytes(), queues_[0]);
-  weight.edited = false;
-}
-
 void Pager::finish_work() {
   for (Queue queue : queues_) link_->wait(link_->mark(queue));
 }
@@ -215,33 +225,9 @@ char* Pager::home_of(WeightId id) const {
   return weights_[id].home ? weights_[id].home + weights_[id].host->skew() : nullptr;
 }
 
-void Pager::hand_over(WeightId id) {
-  const std::lock_guard lock(mutex_);
-  Weight& weight = weights_[id];
-  write_back(weight);
-  if (weight.holds == 0) drop(weight);
-  link_->wait(weight.sent);
-  unpin(weight);
-}
-
-char* Pager::lend(WeightId id, Queue queue, bool device_will_do) {
-  const std::lock_guard lock(mutex_);
-  add_once(queues_, queue);
-  Weight& weight = weights_[id];
-  const bool is_home = weight.home && weight.place && weight.ready_for;
-  if (weight.holds > 0 || (device_will_do && is_home)) {
-    weight.edited |= is_home;
-    return weight.place + weight.host->skew();
-  }
-  write_back(weight);
-  drop(weight);
-  link_->wait(weight.sent);
-  has_lent_ = true;
-  return weight.host->edit();
-}
-
 void Pager::set_phase(Phase phase) {
   const std::lock_guard lock(mutex_);
+  if (phase != Phase::Idle) end_loans(0);
   phase_ = phase;
 }
 

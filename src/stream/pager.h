@@ -1,7 +1,9 @@
 #pragma once
 
+#include <deque>
 #include <mutex>
 
+#include "stream/forks.h"
 #include "stream/placement.h"
 #include "stream/ring.h"
 #include "stream/uploader.h"
@@ -37,15 +39,18 @@ class Pager {
   // The address at which `queue` finds the weight until it is released. `reuse` is roughly how often the op uses
   // each element, or 0 if unknown.
   char* acquire(WeightId weight, Queue queue, double reuse = 0);
+  // On the thread that acquired it. `written` is true if it may have been.
   void release(WeightId weight, Queue queue, bool written);
 
   // Its address if it is resident, or null.
   char* home_of(WeightId weight) const;
   // Brings its host copy up to date and unpins it, so that it can pass to another owner.
   void hand_over(WeightId weight);
-  // An address through which the weight can be read and written until its next use: on the device if it is there
-  // and `device_will_do`, else on the host.
-  char* lend(WeightId weight, Queue queue, bool device_will_do);
+  // For a GPU. An address through which the weight can be read and written until its next use: on the device if it
+  // is there, else on the host. The last few of those are pinned whatever the limit, until the next call.
+  char* lend(WeightId weight, Queue queue);
+  // For the CPU. From now on the weight is written in its host copy, at any time, and each use checks for that.
+  void share(WeightId weight);
 
   void set_phase(Phase phase);
   // The count of uses so far.
@@ -80,8 +85,9 @@ class Pager {
     Mark done;                       // its last user is done with its place in the ring
     Queue done_on = nullptr;
 
-    int holds = 0;
-    bool edited = false;  // at home, and not on the host
+    std::vector<ThreadId> holders;
+    bool edited = false;            // perhaps, on the device and not on the host
+    std::vector<char> when_shared;  // its bytes on the device, if an op was using them at that moment
     bool pinned = false;
     bool gave_way = false;
   };
@@ -93,7 +99,8 @@ class Pager {
 
   // In pager.cpp: what happens to one weight.
   void hold(Weight& weight);
-  void let_go(Weight& weight);
+  void let_go(Weight& weight, ThreadId holder = this_thread());
+  void drop_lost_holds();
   void note_use(WeightId weight);
   void prepare_anew();
   bool fetch(WeightId weight, bool now);
@@ -101,17 +108,24 @@ class Pager {
   void start_upload(Weight& weight, char* place);
   void prefetch();
   void drop(Weight& weight);
-  void write_back(Weight& weight);
   void pin(Weight& weight);
   void unpin(Weight& weight);
   void finish_work();
+
+  // In edits.cpp: how the host copy and the device's are kept the same.
+  void write_back(Weight& weight);
+  void download(Weight& weight, Queue queue);
+  bool differs_from_file(const Weight& weight, Queue queue);
+  char* current_address(Weight& weight);
+  void pin_for_loan(WeightId weight);
+  void end_loans(size_t kept);
 
   // In arrange.cpp: the layout of the arena.
   Demand demand_since(int64_t since) const;
   void lay_out(const Demand& demand, const Placement& placement, bool giving_way);
   char* compact();
 
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   std::unique_ptr<Link> link_;
   int64_t pin_limit_;
   Spill spill_;
@@ -123,8 +137,10 @@ class Pager {
   Forecast forecast_;
   int64_t prepared_until_ = 0;  // a position
   Phase phase_ = Phase::Idle;
-  bool has_lent_ = false;  // a host copy, since the last upload
+  bool has_lent_ = false;       // a host copy, since the last upload
+  std::deque<WeightId> loans_;  // lent, and pinned beyond the limit; the oldest first
   int holds_ = 0;
+  int64_t forks_ = fork_count();
   int64_t held_bytes_ = 0;  // of streamed weights
   int64_t together_ = 0;    // the most that several have come to in a call
 

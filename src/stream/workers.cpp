@@ -1,7 +1,5 @@
 #include "stream/workers.h"
 
-#include <pthread.h>
-
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -10,39 +8,6 @@
 #include <vector>
 
 namespace respool::stream {
-namespace {
-
-// The jobs of all workers in the process.
-struct AllJobs {
-  std::mutex mutex;
-  std::condition_variable finished;
-  int64_t unfinished = 0;
-  int64_t forks = 0;  // that led to this process
-};
-
-AllJobs& all_jobs();
-
-// The lock is held across the fork.
-void finish_all_jobs() {
-  std::unique_lock lock(all_jobs().mutex);
-  all_jobs().finished.wait(lock, [] { return all_jobs().unfinished == 0; });
-  lock.release();
-}
-
-AllJobs& all_jobs() {
-  static AllJobs* const jobs = [] {
-    const auto in_child = [] {
-      ++all_jobs().forks;
-      all_jobs().mutex.unlock();
-    };
-    pthread_atfork(
-        finish_all_jobs, [] { all_jobs().mutex.unlock(); }, in_child);
-    return new AllJobs;
-  }();
-  return *jobs;
-}
-
-}  // namespace
 
 class Workers::Team {
  public:
@@ -58,12 +23,13 @@ class Workers::Team {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  bool is_of_parent() const { return forks_ != all_jobs().forks; }
+  bool is_of_parent() const { return forks_ != fork_count(); }
 
   void post(Job job, int count) {
     const std::lock_guard lock(mutex_);
     while (std::ssize(threads_) < count) threads_.emplace_back(&Team::work, this, threads_.size());
     jobs_.push_back(std::move(job));
+    delay_forks();
     changed_.notify_one();
   }
 
@@ -71,8 +37,7 @@ class Workers::Team {
   void work(int index) {
     while (const Job job = next_job()) {
       job(index);
-      const std::lock_guard lock(all_jobs().mutex);
-      if (--all_jobs().unfinished == 0) all_jobs().finished.notify_all();
+      allow_forks();
     }
   }
 
@@ -86,7 +51,7 @@ class Workers::Team {
     return job;
   }
 
-  int64_t forks_ = all_jobs().forks;
+  int64_t forks_ = fork_count();
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Job> jobs_;
@@ -99,11 +64,10 @@ Workers::Workers(int count) : count_(count) {}
 Workers::~Workers() { forget_parents_team(); }
 
 void Workers::post(Job job) {
-  const std::lock_guard lock(all_jobs().mutex);
+  const std::lock_guard lock(mutex_);
   forget_parents_team();
   if (!team_) team_ = std::make_unique<Team>();
   team_->post(std::move(job), count_);
-  ++all_jobs().unfinished;
 }
 
 // Its threads do not exist here, and may have held its lock.

@@ -3,6 +3,8 @@
 #include <functional>
 #include <memory>
 
+#include "stream/forks.h"
+
 namespace respool::stream {
 
 // Threads that start jobs in the order in which they were posted, and finish them all before they are destroyed.
@@ -24,6 +26,7 @@ class Workers {
 
   void forget_parents_team();
 
+  ForkSafeMutex mutex_;
   int count_;
   std::unique_ptr<Team> team_;
 };

@@ -356,30 +356,3 @@ def test_a_forked_child_goes_on_streaming(host_budget):
     child.kill()
     assert child.exitcode == 0
     work()
-
-
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-def test_a_child_that_is_forked_during_another_threads_call_gets_an_error():
-    model, inside, forked = stack("cpu"), threading.Event(), threading.Event()
-
-    def pause(module, arguments):
-        inside.set()
-        forked.wait(120)
-
-    model.blocks[1].register_forward_pre_hook(pause)
-    respool.accelerate(model, budget=share_of(model, 0.3, "cpu"), device="cpu")
-
-    def in_child():
-        with pytest.raises(RuntimeError, match="forked while another thread"):
-            model(rows("cpu"))
-
-    with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(model, rows("cpu"))
-        assert inside.wait(120)
-        child = multiprocessing.get_context("fork").Process(target=in_child)
-        child.start()
-        forked.set()
-        assert call.result().isfinite().all()
-    child.join(120)
-    child.kill()
-    assert child.exitcode == 0

@@ -352,7 +352,7 @@ def test_an_access_that_cannot_be_served_raises(device):
     model = stack(device)
     twins = budgeted(model, device)
     with pytest.raises(RuntimeError, match="this weight is under a budget.*respool.restore"):
-        torch.utils.dlpack.to_dlpack(model.blocks[0].up.weight.detach())
+        model.blocks[0].up.weight.untyped_storage()[:512]
     twins(rows(device))
 
 

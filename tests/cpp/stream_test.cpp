@@ -111,6 +111,12 @@ class Streamed {
     for (int i = 0; i < std::ssize(ids_); ++i) use({i}, delay);
   }
 
+  // A kernel that adds 1 to a weight through an address that it was lent.
+  void add_through_pointer(int i) {
+    char* address = pager_.lend(ids_[i], nullptr);
+    link_.compute([=, bytes = hosts_[i]->bytes(), value = ++values_[i]] { std::memset(address, value, bytes); });
+  }
+
   int wrong() {
     link_.finish();
     return wrong_;
@@ -179,6 +185,18 @@ TEST_P(PagerTest, W2W6AnyOrderOfUsesEditsAndLayouts) {
   weights_.use_all();
   EXPECT_EQ(weights_.wrong(), 0);
   EXPECT_GT(pager_.usage().spilled, 0);
+}
+
+TEST_P(PagerTest, TheLastWeightsThatWereLentArePinnedUntilTheNextCall) {
+  weights_.add_through_pointer(2);
+  EXPECT_GE(pager_.usage().pinned, 3 * kUnit);
+  for (int i = 0; i < 30; ++i) weights_.add_through_pointer(i);
+  EXPECT_EQ(pager_.usage().pinned < pager_.usage().weights, GetParam().pin_limit == 0);
+  pager_.set_phase(Pager::Phase::Calling);
+  EXPECT_LE(pager_.usage().pinned, GetParam().pin_limit);
+  pager_.arrange(30 * kUnit, pager_.position());
+  weights_.use_all(GetParam().compute);
+  EXPECT_EQ(weights_.wrong(), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Stream, PagerTest,

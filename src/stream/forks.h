@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+
+// A forked child has only the thread that forked. So a fork waits until no other is halfway through a change, and the
+// child can tell what those others had taken and will never give back.
+namespace respool::stream {
+
+// A fork waits until each `delay_forks` has had its `allow_forks`, on any thread. What lies between the two must not
+// need Python's lock, which the forking thread holds.
+void delay_forks();
+void allow_forks();
+
+// Nobody holds it or waits for it during a fork.
+class ForkSafeMutex {
+ public:
+  void lock() {
+    delay_forks();
+    mutex_.lock();
+  }
+  void unlock() {
+    mutex_.unlock();
+    allow_forks();
+  }
+
+ private:
+  std::mutex mutex_;
+};
+
+// Unlike the system's ids, these are never used again. None is 0.
+using ThreadId = int64_t;
+ThreadId this_thread();
+// Whether the thread was in a process from which this one was forked, and did not come along.
+bool is_left_behind(ThreadId thread);
+
+// The count of forks that led to this process.
+int64_t fork_count();
+
+}  // namespace respool::stream
