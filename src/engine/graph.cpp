@@ -160,7 +160,7 @@ Outcome Graph::run(Frame& frame) const {
     std::list<Lease> leases;
     for (const auto& [b, home] : resident_) {
       std::shared_ptr<PagedWeight> weight = paged_weight(program_.sources()[b]);
-      TORCH_CHECK(weight && leases.emplace_back(weight).address() == home, "a weight has moved");
+      TORCH_CHECK(weight && leases.emplace_back(std::move(weight)).address() == home, "a weight has moved");
     }
     for (BufferId b : copied_in_)
       cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);

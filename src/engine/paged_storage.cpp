@@ -156,7 +156,6 @@ Lease::Lease(std::shared_ptr<PagedWeight> weight, bool writes, double reuse)
   weight_->residency().budget().watch();
   const Profile::Mark mark{Profile::Mark::Wait()};
   address_ = weight_->residency().pager().acquire(weight_->id(), queue_, reuse);
-  if (writes && weight_->is_shared()) address_ = weight_->host_address();
 }
 
 Lease::~Lease() {

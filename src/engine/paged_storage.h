@@ -26,15 +26,10 @@ class PagedWeight {
   bool is_shared() const { return host_->is_shared(); }
   void share() const { residency_->pager().share(id_); }
 
-  // Whether a call has given it to an extension's operator, which may write to it whatever its schema says.
-  bool goes_to_extension() const { return goes_to_extension_; }
-  void note_extension() { goes_to_extension_ = true; }
-
  private:
   std::shared_ptr<Residency> residency_;
   std::shared_ptr<stream::HostCopy> host_;
   stream::WeightId id_;
-  std::atomic<bool> goes_to_extension_ = false;
 };
 
 // Null unless it is under a budget.
@@ -58,9 +53,7 @@ void seal_with_error(c10::StorageImpl& storage, const std::string& error);
 // Keeps a weight on its device for the work that this thread issues meanwhile.
 class Lease {
  public:
-  // For a step of a plan.
-  explicit Lease(const std::shared_ptr<PagedWeight>& weight) : Lease(weight, weight->goes_to_extension(), 0) {}
-  Lease(std::shared_ptr<PagedWeight> weight, bool writes, double reuse);
+  explicit Lease(std::shared_ptr<PagedWeight> weight, bool writes = false, double reuse = 0);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease();

@@ -135,7 +135,7 @@ bool Program::run_step(size_t step, Frame& frame) const {
     std::shared_ptr<PagedWeight> weight = frame.is_bound(b) ? nullptr : paged_weight(recording_.sources[b]);
     if (!weight) continue;
     const Buffer& buffer = plan_.tape.buffers[b];
-    frame.bind(b, borrow(buffer.device, leases.emplace_back(weight).address(), buffer.bytes));
+    frame.bind(b, borrow(buffer.device, leases.emplace_back(std::move(weight)).address(), buffer.bytes));
     bound.push_back(b);
   }
   return launch_step(step, frame);

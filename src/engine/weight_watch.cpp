@@ -66,8 +66,6 @@ void expose(OpWeights& weights, const c10::OperatorHandle& handle, const c10::St
       if (storage.device().is_cpu()) return take_out_for_good(*storage.unsafeGetStorageImpl());
       throw std::runtime_error("a collective cannot take a weight that is under a budget. Give it a clone");
     }
-    const auto weight = is_extension(handle) ? paged_weight(*storage.unsafeGetStorageImpl()) : nullptr;
-    if (weight && weight->residency().budget().is_in_call()) weight->note_extension();
     weights.exposures.emplace_back(storage, writes, reuse);
   } catch (const std::exception& error) {
     seal_with_error(*storage.unsafeGetStorageImpl(), summary_of(error));

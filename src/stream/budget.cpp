@@ -117,11 +117,6 @@ int64_t Budget::sample() {
   return now;
 }
 
-bool Budget::is_in_call() const {
-  const std::lock_guard lock(mutex_);
-  return call_.has_value();
-}
-
 void Budget::before_python() {
   const std::lock_guard lock(mutex_);
   if (!call_ || std::exchange(call_->ran_python, true)) return;

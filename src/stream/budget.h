@@ -52,7 +52,6 @@ class Budget {
   std::optional<Minimum> minimum_for(const Caller& caller, const CallSize& size) const;
 
   void begin(Caller& caller, CallSize size);
-  bool is_in_call() const;
   // The call does not replay whole.
   void before_python();
   // Between ops: makes the weights give way if the call has taken more than was foreseen.

@@ -260,10 +260,11 @@ class Stamping(Stack):
 
 
 @pytest.mark.usefixtures("either_way")
-def test_an_extensions_write_in_a_replay_is_kept(device):
+def test_an_extensions_write_in_a_call_is_kept(device):
     twins = budgeted(Stamping(WIDTH[device]).to(device).eval(), device)
-    twins.settle(lambda: (rows(device), torch.tensor(0)), calls=6)
-    twins.settle(lambda: (rows(device), torch.tensor(0x3C)), calls=1)
+    for byte in [0, 0x3C] * 4:
+        twins(rows(device), torch.tensor(byte))
+    assert_streams(twins.fast)
     assert_same_model(respool.restore(twins.fast), twins.plain)
 
 

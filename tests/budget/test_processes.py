@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore:.*use of fork"), pytest.mark.us
 
 PATIENCE = 120  # seconds
 LIBRARY = torch.library.Library("budget_processes", "DEF")
+LIBRARY.define("pause(Tensor weight) -> Tensor")
 
 
 def run_in_child(work, *args, method="fork"):
@@ -99,7 +100,8 @@ def test_a_collective_takes_a_weight_on_the_cpu(tmp_path, monkeypatch):
 
 
 def assert_healthy(twins):
-    twins.settle(lambda: (rows("cpu", 7),), calls=8)
+    for _ in range(8):
+        twins(rows("cpu", 7))
     assert_streams(twins.fast)
     assert memory(twins.fast)["resident_bytes"] > share_of(twins.plain, 0.1, "cpu")
     assert_same_model(respool.restore(twins.fast), twins.plain)
@@ -114,8 +116,8 @@ def test_a_child_goes_on_though_another_thread_was_inside_an_op_of_a_call():
             assert forked.wait(PATIENCE)
         return weight.sum()
 
-    LIBRARY.define("pause(Tensor weight) -> Tensor")
-    LIBRARY.impl("pause", pause, "CPU")
+    kernels = torch.library.Library("budget_processes", "IMPL")
+    kernels.impl("pause", pause, "CPU")
     twins = budgeted(stack("cpu"), "cpu")
     layer = twins.fast.blocks[1].up
     hook = layer.register_forward_pre_hook(lambda *_: [torch.ops.budget_processes.pause(layer.weight.data), None][1])
@@ -127,6 +129,7 @@ def test_a_child_goes_on_though_another_thread_was_inside_an_op_of_a_call():
         finally:
             forked.set()
         call.result()
+    kernels._destroy()
 
 
 def test_a_child_that_is_forked_within_a_call_finishes_it():
