@@ -229,6 +229,11 @@ void Pager::set_phase(Phase phase) {
   const std::lock_guard lock(mutex_);
   if (phase != Phase::Idle) end_loans(0);
   phase_ = phase;
+  if (phase != Phase::Idle) return;
+  // Between calls the owner of a shared host copy may unmap it, or truncate its file.
+  for (const Weight& weight : weights_) {
+    if (weight.host && weight.host->is_shared()) link_->wait(weight.upload ? weight.upload->issued() : weight.sent);
+  }
 }
 
 int64_t Pager::position() const {

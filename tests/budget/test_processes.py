@@ -11,10 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 import respool
-from budgets import assert_streams, budgeted, memory, rows, share_of, stack
-from checkpoints import assert_same_model
+from budgets import WIDTH, Stack, assert_streams, budgeted, memory, rows, share_of, stack
+from checkpoints import assert_same_model, save
+from respool import _budget
 from twins import Twins, assert_same
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*use of fork"), pytest.mark.usefixtures("either_way")]
@@ -81,6 +83,37 @@ def test_a_queues_thread_sends_weights_while_the_model_runs():
         assert_same(dict(pipe.get(timeout=PATIENCE)), dict(theirs.state_dict()))
         twins(rows("cpu"))
     assert_streams(twins.fast)
+
+
+def test_a_loaders_worker_sends_weights_that_are_in_a_file(tmp_path):
+    plain, x = stack("cpu"), rows("cpu")
+    with respool.meta_init():
+        model = Stack(WIDTH["cpu"]).eval()
+    path = save(plain, tmp_path / "model.safetensors")
+    respool.load_weights(model, path, "cpu", share_of(plain, 0.4, "cpu"), host_budget=0)
+    model(x)
+    ours, theirs = ([block.down.weight.detach() for block in m.blocks] for m in (model, plain))
+    loader = DataLoader(ours, batch_size=None, num_workers=1, timeout=PATIENCE, multiprocessing_context="fork")
+    assert_same(list(loader), theirs)
+    assert_same(model(x), plain(x))
+    assert_streams(model)
+
+
+def test_a_mapped_file_is_not_read_between_calls(tmp_path):
+    def call_and_truncate():
+        _budget.testing = _budget.TestSettings(upload_delay=5000)
+        model = stack("cpu", 4)
+        torch.save(model.state_dict(), tmp_path / "model.pt")
+        model.load_state_dict(torch.load(tmp_path / "model.pt", mmap=True), assign=True)
+        twins = budgeted(model, "cpu", 0.8)
+        for _ in range(2):
+            twins(rows("cpu"))
+        assert_streams(model)
+        model(rows("cpu"))
+        os.truncate(tmp_path / "model.pt", 0)
+        run_in_child(lambda: None)  # a fork waits for the uploads
+
+    run_in_child(call_and_truncate)
 
 
 def test_a_collective_takes_a_weight_on_the_cpu(tmp_path, monkeypatch):

@@ -390,6 +390,33 @@ def test_gradients_reach_streamed_weights(device):
     assert_same(model.blocks[0].up.weight.grad, twins.plain.blocks[0].up.weight.grad)
 
 
+def with_weights(model, x):
+    return lambda weights: torch.func.functional_call(model, weights, (x,)).sum()
+
+
+TRANSFORMS = {
+    "vjp": lambda model, x, weights: torch.func.vjp(with_weights(model, x), weights)[1](x.new_ones(()))[0],
+    "an ensemble": lambda model, x, weights: torch.vmap(with_weights(model, x))(
+        {name: torch.stack([weight, -weight]) for name, weight in weights.items()}
+    ),
+    "per sample": lambda model, x, weights: torch.vmap(lambda row: torch.func.grad(with_weights(model, row))(weights))(
+        x
+    ),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_torch_func_transforms_a_model_by_its_weights(device, transform):
+    twins, x = budgeted(stack(device, 32), device, 0.7), rows(device)
+    results = [
+        TRANSFORMS[transform](model, x, {"blocks.3.up.weight": model.blocks[3].up.weight.detach()})
+        for model in (twins.fast, twins.plain)
+    ]
+    assert_same(*results)
+    twins.settle(lambda: (rows(device),), calls=9)
+    assert_streams(twins.fast)
+
+
 def test_autocast_keeps_no_copies_of_the_weights(device):
     model = stack(device, 32)
     twins = budgeted(model, device, 0.3)
