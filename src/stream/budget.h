@@ -95,7 +95,7 @@ class Budget {
   int64_t sample();
   void arrange(bool giving_way = false);
 
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   int64_t bytes_;
   std::unique_ptr<Meter> meter_;
   Pager pager_;
