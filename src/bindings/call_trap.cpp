@@ -1,9 +1,15 @@
 #include "bindings/call_trap.h"
 
 #include <stdexcept>
+#include <unordered_set>
 
 namespace respool {
 namespace {
+
+std::unordered_set<PyObject*>& trapped_callables() {
+  static auto* const callables = new std::unordered_set<PyObject*>;
+  return *callables;
+}
 
 vectorcallfunc* vectorcall_slot(PyObject* callable) {
   const PyTypeObject* type = Py_TYPE(callable);
@@ -25,7 +31,16 @@ void toggle_shortcut(PyObject* callable) {
 }  // namespace
 
 CallTrap::CallTrap(const py::object& callable, vectorcallfunc handler)
-    : callable_(Py_NewRef(callable.ptr())), handler_(handler), slot_(vectorcall_slot(callable_)), original_(*slot_) {}
+    : callable_(Py_NewRef(callable.ptr())), handler_(handler), slot_(vectorcall_slot(callable_)), original_(*slot_) {
+  trapped_callables().insert(callable_);
+}
+
+bool CallTrap::exists_for(PyObject* callable) { return trapped_callables().contains(callable); }
+
+void CallTrap::discard() {
+  trapped_callables().erase(callable_);
+  Py_CLEAR(callable_);
+}
 
 void CallTrap::hold() {
   if (holds_++ > 0) return;

@@ -16,13 +16,19 @@ class CallTrap {
   void hold();
   void release();
 
+  bool is_held() const { return holds_ > 0; }
+
+  // A callable can have only one trap, which keeps it alive until that is discarded.
+  static bool exists_for(PyObject* callable);
+  void discard();
+
   PyObject* callable() const { return callable_; }
   // Calls what the trap diverts, with one more keyword if `name` is given. That replaces one of the same name.
   PyObject* call(PyObject* const* arguments, size_t count_and_flag, PyObject* keywords, PyObject* name = nullptr,
                  PyObject* value = nullptr) const noexcept;
 
  private:
-  PyObject* callable_;  // kept for good
+  PyObject* callable_;
   vectorcallfunc handler_;
   vectorcallfunc* slot_;
   vectorcallfunc original_;  // null if the callable takes a tuple and a dict

@@ -224,17 +224,6 @@ py::set CodeSet::model_attribute_names() const {
   return names;
 }
 
-py::set CodeSet::library_only_names() const {
-  py::set of_libraries;
-  py::set of_model = computed_names_.attr("copy")();
-  for (const Member& member : members_) {
-    for (const Role role : {Role::Global, Role::Cell, Role::Attribute, Role::Text}) {
-      member.collect(role, member.info->is_model ? of_model : of_libraries);
-    }
-  }
-  return of_libraries - of_model;
-}
-
 void CodeSet::add(const CodeSet& other) {
   modules_ |= other.modules_;
   dict_owners_.insert(other.dict_owners_.begin(), other.dict_owners_.end());

@@ -71,8 +71,6 @@ class CodeSet {
   py::set attribute_names() const;
   // Those that the model's own code spells out.
   py::set model_attribute_names() const;
-  // The globals, cells and attributes that only the code of torch and the standard library names.
-  py::set library_only_names() const;
   // The keys that were looked up in sys.modules.
   const py::set& modules() const { return modules_; }
   // True if any of the object's attributes may have been reached without its name.

@@ -143,7 +143,7 @@ void Region::record(Call& call) {
   if (!expected.members().empty()) before.emplace(call.call_key.roots(), expected);
 
   Tracer tracer(call.inputs);
-  call.result = tracer.run(call.invocation.run_python);
+  call.result = tracer.run(call.invocation.run_python, before ? before->take_unsafe_functions() : std::vector<py::object>());
   ++plans_.stats.recordings;
   plans_.stats.ops = tracer.recorder().op_count();
   first_line_ = tracer.code().entry();
@@ -176,7 +176,7 @@ void Region::add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> b
   const RegionPlans::FirstRecording* repeated = plans_.find_repeated(call.key(), recorder.recording(), differs_at);
   if (before && repeated && expected.contains(tracer.code())) {
     // The state is as it was, so it can be read again for only the code that ran this time.
-    if (!tracer.code().contains(expected)) before.emplace(call.call_key.roots(), tracer.code());
+    if (!tracer.code().contains(expected)) before.emplace(call.call_key.roots(), tracer.code()).take_unsafe_functions();
     auto plan = std::make_shared<Variant>(call, std::move(*before), tracer);
     retries_.note_plan();
     return plans_.add_plan(call, std::move(plan), *repeated, cause_of_miss(call.key(), plans_.diverged_at()));

@@ -40,6 +40,9 @@ class Snapshot {
   // Why the state cannot be guarded, or nothing.
   const std::optional<Refusal>& objection() const { return objection_; }
 
+  // The C functions that it leads to and that a replay must not skip. A recording has to watch for their calls.
+  std::vector<py::object> take_unsafe_functions() { return std::exchange(unsafe_functions_, {}); }
+
   // The object's place in the snapshot, or -1. Valid while it holds.
   int64_t index_of(PyObject* object) const;
   // The tensors on a storage.
@@ -106,6 +109,7 @@ class Snapshot {
   std::vector<int64_t> words_;
   std::vector<NameFilter> filters_;
   std::vector<py::object> held_;
+  std::vector<py::object> unsafe_functions_;
   TensorExtras extras_;
   std::optional<Refusal> objection_;
   std::vector<std::pair<py::object, py::object>> answers_;  // of getters

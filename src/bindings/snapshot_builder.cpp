@@ -55,8 +55,7 @@ class SnapshotBuilder {
       : out_(snapshot),
         code_(code),
         names_(code.attribute_names() | more_names),
-        model_names_(code.model_attribute_names() | more_names),
-        library_names_(code.library_only_names()) {}
+        model_names_(code.model_attribute_names() | more_names) {}
 
   // The names that the attrgetters on its way look up, and that it did not follow.
   const py::set& missed_names() const { return missed_names_; }
@@ -329,19 +328,17 @@ class SnapshotBuilder {
                        name ? code_.find(name.ptr()) : Site{}};
   }
 
-  // The tracer judges the calls of C functions that Python makes. That leaves those that are handed to `map` or
-  // `partial`, and the object of a bound one, such as a list's `append`.
+  // The tracer judges the calls of C functions that Python makes. That leaves those that are handed to C code such as
+  // `map`, and the object of a bound one, such as a list's `append`.
   void add_builtin(const Visit& at) {
     PyObject* self = reinterpret_cast<PyCFunctionObject*>(at.object)->m_self;
     const Kind kind = self ? kind_of(self) : Kind::Token;
-    const int32_t node = kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque
-                             ? add_node(at, Kind::Builtin, Facet::Contents)
-                             : add_contents(at, Kind::Builtin);
-    if (!at.named || !objection_to(at.object)) return;
-    py::object name;
-    out_.path_of(node, &name);
-    // Torch keeps tables of its functions, to compare others with.
-    if (!name || !has_name(library_names_, name.ptr())) object_to(at, node, "which may read or change what respool cannot see");
+    if (kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque) {
+      add_node(at, Kind::Builtin, Facet::Contents);
+    } else {
+      add_contents(at, Kind::Builtin);
+    }
+    if (objection_to(at.object)) out_.unsafe_functions_.push_back(borrowed(at.object));
   }
 
   void add_namespace(const Visit& at, Kind kind) {
@@ -421,7 +418,6 @@ class SnapshotBuilder {
   const CodeSet& code_;
   py::set names_;
   py::set model_names_;
-  py::set library_names_;
   py::set missed_names_;
   py::object numpy_;
   std::vector<py::object> alive_;  // all that it has queued

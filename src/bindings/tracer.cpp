@@ -4,6 +4,7 @@
 
 #include "bindings/builtin_rules.h"
 #include "bindings/compiler.h"
+#include "bindings/function_watch.h"
 #include "bindings/torch_objects.h"
 #include "engine/profile.h"
 
@@ -197,8 +198,9 @@ int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   return 0;
 }
 
-py::object Tracer::run(const std::function<py::object()>& call) {
+py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::object> watched) {
   const Traps traps(*this);
+  const FunctionWatch watch(std::move(watched));
   PyThreadState* thread = PyThreadState_Get();
   // Inside a debugger's or a profiler's own callback, Python reports nothing.
   if (thread->tracing) recorder_.refuse({"it is called from a debugger's prompt", "", {}, true});

@@ -14,7 +14,8 @@ class Tracer final : Traps::Listener {
  public:
   explicit Tracer(std::span<const Input> inputs);
 
-  py::object run(const std::function<py::object()>& call);
+  // `watched` are C functions whose calls count even if C code makes them.
+  py::object run(const std::function<py::object()>& call, std::vector<py::object> watched);
 
   Recorder& recorder() { return recorder_; }
   CodeSet& code() { return code_; }
@@ -29,9 +30,9 @@ class Tracer final : Traps::Listener {
   static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   void watch_for_dispatchers(int event, PyObject* argument);
   void on_call(PyFrameObject* frame);
-  void on_builtin(PyObject* builtin);
 
   bool is_listening() const override { return !recorder_.inside_op() && !recorder_.refusal(); }
+  void on_builtin(PyObject* builtin) override;
   void on_raw_access(std::string_view method, PyObject* tensor) override;
   void on_attribute(PyObject* name) override;
   void on_dict_read(PyObject* owner) override;

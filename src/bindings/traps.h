@@ -16,6 +16,8 @@ class Traps {
     virtual ~Listener() = default;
     // False while what the thread runs is not the model's code.
     virtual bool is_listening() const = 0;
+    // The call of a C function.
+    virtual void on_builtin(PyObject* builtin) = 0;
     // A tensor method that reaches memory behind the dispatcher's back, such as `tolist` or `data_ptr`.
     virtual void on_raw_access(std::string_view method, PyObject* tensor) = 0;
     // getattr and its kin, whose name may have been computed.
