@@ -18,7 +18,7 @@ import torch
 import respool
 from benchmarks import zoo
 from benchmarks.overhead import overhead
-from respool._measure import device_name, snapshot
+from respool._common.measure import device_name, snapshot
 
 WORKLOADS = ("bert", "llama", "vit", "resnet", "flux")
 # Each kind follows each other kind once, from the end of a round to the next one's start too.

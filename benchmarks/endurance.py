@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import respool
-from respool._measure import device_name
+from respool._common.measure import device_name
 
 WIDTH = 64
 RECURRING = ((1, 16), (2, 16), (1, 32))

@@ -24,8 +24,8 @@ from torch import nn
 import respool
 from benchmarks import zoo
 from benchmarks.host_bound import Block, positive
-from respool._entries import entry_of, named_entries
-from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_call
+from respool._model.entries import entry_of, named_entries
+from respool._common.measure import WARM_UP_CALLS, device_name, snapshot, timed_call
 
 ROTATING_INPUTS = 4
 CALLS_TO_GIVE_UP = 50  # for every level of the model that cannot replay

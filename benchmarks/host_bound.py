@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import respool
-from respool._measure import WARM_UP_CALLS, device_name, snapshot, timed_calls
+from respool._common.measure import WARM_UP_CALLS, device_name, snapshot, timed_calls
 
 ROUNDS = 5
 ROUND_SECONDS = 0.3

@@ -25,8 +25,8 @@ from torch.utils._pytree import tree_leaves
 import respool
 from benchmarks import zoo
 from benchmarks.overhead import overhead
-from respool import _reports
-from respool._measure import device_name
+from respool._reports.report import assemble
+from respool._common.measure import device_name
 
 CALLS = 3
 LEAST_ATTRIBUTED, MOST_ADDED = 0.95, 0.10
@@ -69,7 +69,7 @@ def measure_overhead(name: str, args: argparse.Namespace, folder: Path) -> dict[
 
 def shares_of(model: Any, inputs: dict[str, Any], folder: Path) -> dict[str, Any]:
     folder.mkdir()
-    report = _reports.assemble(respool.Profiler(replays=CALLS, eager=False).capture(folder, model, **inputs))
+    report = assemble(respool.Profiler(replays=CALLS, eager=False).capture(folder, model, **inputs))
     report.save(folder / "report.json")
     (folder / "report.txt").write_text(str(report))
     whole = report.to_dict()

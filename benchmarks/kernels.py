@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from respool import kernels
-from respool._measure import device_name
+from respool._common.measure import device_name
 from respool.kernels import _adapters, _definitions, _dispatch
 from respool.kernels._catalog import KERNELS
 

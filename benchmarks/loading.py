@@ -32,7 +32,7 @@ from torch import Tensor, nn
 
 import respool
 from benchmarks.host_bound import positive
-from respool._measure import device_name
+from respool._common.measure import device_name
 
 WIDTH = 2048
 BLOCK_BYTES = 12 * WIDTH * WIDTH * 2

@@ -22,8 +22,8 @@ from torch import Tensor, nn
 import respool
 from benchmarks import zoo
 from benchmarks.forks import in_a_fork
-from respool import _reports
-from respool._measure import WARM_UP_CALLS, Inputs, device_name, timed_call
+from respool._reports.report import assemble
+from respool._common.measure import WARM_UP_CALLS, Inputs, device_name, timed_call
 
 CALLS, TURNS = 5, 3
 SLOW_LAYER = 5
@@ -132,7 +132,7 @@ def measure(name: str, device: torch.device, small: bool, rests: bool, folder: P
 
     plain = usual_time()
     start = time.perf_counter()
-    report = _reports.assemble(respool.Profiler(replays=CALLS).capture(folder, model, **inputs))
+    report = assemble(respool.Profiler(replays=CALLS).capture(folder, model, **inputs))
     seconds = time.perf_counter() - start
     afterwards = usual_time()
     report.save(folder / "report.md")

@@ -80,7 +80,7 @@ def run(code: str, path: Path) -> tuple[float, int, str]:
 
 
 def with_respool(path: Path) -> tuple[float, int, str]:
-    code = "import sys; from respool._cli import main; sys.exit(main(['report', sys.argv[1]]))"
+    code = "import sys; from respool._cli.main import main; sys.exit(main(['report', sys.argv[1]]))"
     return min(run(code, path) for _ in range(3))
 
 

@@ -30,7 +30,7 @@ from pathlib import Path
 
 from benchmarks import turns
 from benchmarks.results import COMPILE_MODES, RUNNERS, Result, header, ratios, row
-from respool._cache_paths import engines_dir
+from respool._loader.cache_paths import engines_dir
 
 # Importing zoo for its names would cost this process an import of torch.
 MODELS = ("bert", "llama", "vit", "resnet", "wan", "flux")

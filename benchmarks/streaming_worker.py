@@ -14,7 +14,7 @@ from torch import nn
 
 import respool
 from benchmarks import zoo
-from respool._measure import device_name, snapshot, timed_call
+from respool._common.measure import device_name, snapshot, timed_call
 
 WARM_UP_CALLS = 12
 TIMING_SECONDS = 1

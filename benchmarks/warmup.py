@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import respool
 from benchmarks.forks import in_a_fork
 from benchmarks.host_bound import Block, positive
-from respool._measure import WARM_UP_CALLS
+from respool._common.measure import WARM_UP_CALLS
 
 Workload = tuple[Callable[..., Any], tuple[Any, ...]]
 

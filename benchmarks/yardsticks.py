@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from respool._measure import Inputs, timed_call
+from respool._common.measure import Inputs, timed_call
 
 _HEAVY_OP = re.compile(r"aten::(mm|addmm|bmm|baddbmm|\w*attention\w*|\w*conv\w*)")
 _LAYOUT_KERNEL = re.compile(r"nchwToNhwc|nhwcToNchw|AddPadding|Memset|Memcpy")  # which those ops also launch

@@ -1,6 +1,6 @@
 # The engine, which is tied to one torch build, and the Python extension around it.
 
-# python/respool/_engine_build.py rebuilds the engine with these same lists, which wheel.cmake hands to it.
+# python/respool/_loader/build.py rebuilds the engine with these same lists, which wheel.cmake hands to it.
 # NDEBUG is not optional: torch's headers must be read as they were when torch was built.
 set(RESPOOL_ENGINE_COMPILE_FLAGS
   -std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -fvisibility-inlines-hidden ${RESPOOL_FLOAT_FLAGS})

@@ -1,4 +1,4 @@
-# What the wheel holds under respool/_native, as python/respool/_bundle.py reads it:
+# What the wheel holds under respool/_native, as python/respool/_loader/bundle.py reads it:
 #   librespool_core.a   the core
 #   _report.so          the extension that reads and writes reports
 #   carried/            libraries of the system's that the core needs; a copy lies beside each engine too

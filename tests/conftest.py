@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from respool import _api
+from respool._accelerate.api import _keys
 
 
 def pytest_collection_modifyitems(items):
@@ -23,4 +23,4 @@ def _inference_defaults():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-    _api._keys.clear()
+    _keys.clear()

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.architectures.catalog import ARCHITECTURES
 from benchmarks.architectures.trial import Result, measure, prepare
-from respool._measure import device_name
+from respool._common.measure import device_name
 
 COLUMNS = (
     "model",

@@ -13,7 +13,7 @@ import torch
 
 import respool
 from benchmarks.architectures.catalog import ARCHITECTURES, Draw
-from respool._measure import snapshot, timed_call
+from respool._common.measure import snapshot, timed_call
 
 # Each level of modules that cannot replay takes a few calls to hand over to the next.
 MOST_WARM_UP_CALLS = 30

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from respool import kernels
-    from respool._api import FallbackError, accelerate, explain, register_key, restore
-    from respool._audit import DeviceAudit, FactorySite, audit_default_device
-    from respool._budget import BudgetError
-    from respool._devices import default_device, keep_default_device
-    from respool._explain import Explanation
-    from respool._holders import take
-    from respool._inspect import Inspection, inspect_compile
-    from respool._memory import clear_memory
-    from respool._meta import meta_init, to_meta
-    from respool._profile import Profiler, profile
-    from respool._reports import Report
-    from respool._signposts import label, signpost
-    from respool._weights import CheckpointError, check_meta, load_weights
+    from respool._accelerate.api import FallbackError, accelerate, explain, register_key, restore
+    from respool._devices.audit import DeviceAudit, FactorySite, audit_default_device
+    from respool._accelerate.budget import BudgetError
+    from respool._devices.default import default_device, keep_default_device
+    from respool._accelerate.explain import Explanation
+    from respool._common.holders import take
+    from respool._inspect.api import Inspection, inspect_compile
+    from respool._weights.memory import clear_memory
+    from respool._weights.meta import meta_init, to_meta
+    from respool._profile.api import Profiler, profile
+    from respool._reports.report import Report
+    from respool._profile.signposts import label, signpost
+    from respool._weights.load import CheckpointError, check_meta, load_weights
 
 __all__ = [
     "BudgetError",

@@ -1,5 +1,5 @@
 import sys
 
-from respool._cli import main
+from respool._cli.main import main
 
 sys.exit(main())

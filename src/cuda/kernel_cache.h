@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/disk_cache.h"
+#include "base/disk_cache.h"
 #include "cuda/driver.h"
 
 namespace respool::cuda {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <map>
 
-#include "kernels/cuda_cluster.h"
+#include "kernels/cuda/cluster.h"
 #include "kernels/space.h"
 #include "kernels/stages.h"
 #include "plan/fusion.h"

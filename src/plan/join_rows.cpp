@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "kernels/cuda_cluster.h"
+#include "kernels/cuda/cluster.h"
 #include "kernels/stages.h"
 #include "plan/fusion.h"
-#include "tape/add_once.h"
+#include "base/add_once.h"
 
 namespace respool {
 namespace {

@@ -6,8 +6,8 @@
 #include <array>
 #include <map>
 
-#include "kernels/cuda_source.h"
-#include "tape/add_once.h"
+#include "kernels/cuda/codegen.h"
+#include "base/add_once.h"
 
 namespace respool {
 namespace {

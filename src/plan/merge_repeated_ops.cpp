@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "plan/passes.h"
-#include "tape/hash.h"
+#include "base/hash.h"
 
 namespace respool {
 namespace {

@@ -6,15 +6,15 @@
 #include <concepts>
 #include <memory>
 
-#include "report/capture.h"
-#include "report/compile_log.h"
-#include "report/compile_records.h"
-#include "report/compile_text.h"
-#include "report/compile_writers.h"
-#include "report/diff.h"
-#include "report/error.h"
-#include "report/load.h"
-#include "report/writers.h"
+#include "report/readers/capture.h"
+#include "report/compile/log.h"
+#include "report/compile/records.h"
+#include "report/compile/generated_code.h"
+#include "report/compile/writers.h"
+#include "report/analysis/diff.h"
+#include "report/io/error.h"
+#include "report/readers/load.h"
+#include "report/writers/writers.h"
 
 namespace respool::report {
 namespace {

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "stream/pager.h"
-#include "tape/add_once.h"
+#include "base/add_once.h"
 #include "weights/error.h"
 
 namespace respool::stream {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "tape/add_once.h"
+#include "base/add_once.h"
 #include "weights/error.h"
 
 namespace respool::stream {

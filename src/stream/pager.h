@@ -3,7 +3,7 @@
 #include <deque>
 #include <mutex>
 
-#include "stream/forks.h"
+#include "base/forks.h"
 #include "stream/placement.h"
 #include "stream/ring.h"
 #include "stream/uploader.h"

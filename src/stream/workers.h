@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "stream/forks.h"
+#include "base/forks.h"
 
 namespace respool::stream {
 

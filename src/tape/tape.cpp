@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tape/hash.h"
+#include "base/hash.h"
 
 namespace respool {
 

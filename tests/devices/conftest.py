@@ -1,7 +1,7 @@
 import pytest
 from torch.utils._device import _device_constructors
 
-from factories import installed
+from tests.support.factories import installed
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import respool
-from budgets import MARGIN
-from checkpoints import save
-from factories import where
-from twins import WARM_UP, Twins, assert_same, summary
+from tests.support.budgets import MARGIN
+from tests.support.checkpoints import save
+from tests.support.factories import where
+from tests.support.twins import WARM_UP, Twins, assert_same, summary
 
 
 class Maker(nn.Module):

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import respool
-from diffusion import make_pipeline
-from factories import CALLS, factory_named, where
-from twins import WARM_UP, assert_same, summary
+from tests.support.diffusion import make_pipeline
+from tests.support.factories import CALLS, factory_named, where
+from tests.support.twins import WARM_UP, assert_same, summary
 
 VARIABLE = "RESPOOL_AUDIT_DEFAULT_DEVICE"
 NAMES = {factory_named(name): name for name in CALLS}

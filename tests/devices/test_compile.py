@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import respool
-from factories import installed, where
+from tests.support.factories import installed, where
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import _device_constructors
 
 import respool
-from checkpoints import save
-from factories import CALLS, factory_named, installed, where
+from tests.support.checkpoints import save
+from tests.support.factories import CALLS, factory_named, installed, where
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.range is deprecated", "ignore:Sparse ", "ignore:.*nested tensors")
 

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "cpp/safetensors_files.h"
-#include "cpp/scratch_folder.h"
+#include "core/support/safetensors_files.h"
+#include "core/support/scratch_folder.h"
 #include "weights/checkpoint.h"
 #include "weights/error.h"
 #include "weights/names.h"

@@ -6,14 +6,14 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "cpp/scratch_folder.h"
-#include "report/compile_log.h"
-#include "report/compile_records.h"
-#include "report/compile_writers.h"
-#include "report/diff.h"
-#include "report/error.h"
-#include "report/load.h"
-#include "report/writers.h"
+#include "core/support/scratch_folder.h"
+#include "report/compile/log.h"
+#include "report/compile/records.h"
+#include "report/compile/writers.h"
+#include "report/analysis/diff.h"
+#include "report/io/error.h"
+#include "report/readers/load.h"
+#include "report/writers/writers.h"
 
 namespace respool::report {
 namespace {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
-from twins import Twins
+from tests.support.twins import Twins
 
 pytestmark = pytest.mark.hub
 

@@ -11,7 +11,7 @@ from diffusers import (
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 import respool
-from diffusion import (
+from tests.support.diffusion import (
     Sampler,
     add_lora,
     denoise_with_dit,
@@ -23,7 +23,7 @@ from diffusion import (
     make_vae,
     noise_source,
 )
-from twins import WARM_UP, Twins, assert_same, summary
+from tests.support.twins import WARM_UP, Twins, assert_same, summary
 
 STEPS = 30
 
@@ -39,7 +39,7 @@ def test_denoising_loop_replays_whole(sampler):
     sampler.run(STEPS, seed=1, whole=STEPS)
 
 
-def test_r2_lora_is_followed_from_load_to_unload(sampler):
+def test_lora_is_followed_from_load_to_unload(sampler):
     def swap(model):
         model.delete_adapters("a")
         add_lora("b", rank=8)(model)
@@ -57,7 +57,7 @@ def test_r2_lora_is_followed_from_load_to_unload(sampler):
         assert not torch.equal(before, after)
 
 
-def test_r2_loaded_loras_are_switched_mixed_and_disabled(sampler):
+def test_loaded_loras_are_switched_mixed_and_disabled(sampler):
     sampler.twins.edit(add_lora("a", rank=4))
     sampler.twins.edit(add_lora("b", rank=8))
     changes = [
@@ -71,7 +71,7 @@ def test_r2_loaded_loras_are_switched_mixed_and_disabled(sampler):
     assert_same(sampler.run_after(lambda model: model.enable_lora()), latents[2])
 
 
-def test_r2_lora_that_is_merged_and_unloaded_between_two_calls_stays_in_the_weights(sampler):
+def test_lora_that_is_merged_and_unloaded_between_two_calls_stays_in_the_weights(sampler):
     def bake(model):
         add_lora("a", rank=4)(model)
         model.fuse_lora()
@@ -81,7 +81,7 @@ def test_r2_lora_that_is_merged_and_unloaded_between_two_calls_stays_in_the_weig
     assert not torch.equal(sampler.run_after(bake), base)
 
 
-def test_r2_lora_scale_is_passed_with_each_call(sampler):
+def test_lora_scale_is_passed_with_each_call(sampler):
     sampler.twins.edit(add_lora("a", rank=4))
     weak, strong = (sampler.run(WARM_UP + 4, whole=2, attention_kwargs={"scale": scale}) for scale in (0.5, 0.8))
     assert not torch.equal(weak, strong)

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 import respool
-from twins import WARM_UP, assert_same, summary
+from tests.support.twins import WARM_UP, assert_same, summary
 
 STRATEGIES = {
     "greedy": dict(do_sample=False),

@@ -5,7 +5,7 @@ import torch
 
 import respool
 from benchmarks import zoo
-from twins import WARM_UP, Twins, summary
+from tests.support.twins import WARM_UP, Twins, summary
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode], ids=lambda mode: mode.__name__)

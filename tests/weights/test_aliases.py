@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import respool
-from budgets import assert_streams, rows, share_of, stack
-from checkpoints import assert_same_model, save
-from twins import WARM_UP, Twins, assert_same
+from tests.support.budgets import assert_streams, rows, share_of, stack
+from tests.support.checkpoints import assert_same_model, save
+from tests.support.twins import WARM_UP, Twins, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:respool")
 

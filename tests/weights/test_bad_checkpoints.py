@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import respool
-from checkpoints import assert_same_model, edit_header, fingerprint, save, save_sharded
+from tests.support.checkpoints import assert_same_model, edit_header, fingerprint, save, save_sharded
 
 
 def layers():
@@ -115,13 +115,13 @@ def test_a_checkpoint_of_another_model(file, change, message, meta):
     ("change", "message"),
     [(lambda file: os.truncate(file, 10), "truncated"), (lambda file: os.utime(file, ns=(0, 0)), "changed")],
 )
-def test_w11_a_file_that_changes_while_it_is_read(file, change, message):
+def test_a_file_that_changes_while_it_is_read(file, change, message):
     assert_refused(
         file, rf"tensor \d\.\w+: the file was {message} after it was opened", progress=lambda *_: change(file)
     )
 
 
-def test_w11_a_file_that_is_replaced_while_it_is_read(tmp_path):
+def test_a_file_that_is_replaced_while_it_is_read(tmp_path):
     source = layers()
     file, newer = save(source, tmp_path / "a.safetensors"), save(layers(), tmp_path / "b.safetensors")
     model = respool.load_weights(layers(), file, progress=lambda done, _: done or newer.replace(file))

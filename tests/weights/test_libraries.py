@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import respool
-from checkpoints import assert_same_model, save, save_sharded
-from twins import Twins, assert_same
+from tests.support.checkpoints import assert_same_model, save, save_sharded
+from tests.support.twins import Twins, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:respool")
 
@@ -35,7 +35,7 @@ def assert_replays(model, reference, make_inputs):
     twins.settle(make_inputs)
 
 
-def test_w12_a_sharded_llama_has_its_rotary_table_and_its_tie_and_replays(transformers, tmp_path):
+def test_a_sharded_llama_has_its_rotary_table_and_its_tie_and_replays(transformers, tmp_path):
     config = transformers.LlamaConfig(**SMALL, tie_word_embeddings=True)
     source = transformers.LlamaForCausalLM(config)
     source.save_pretrained(tmp_path, max_shard_size="5KB")
@@ -46,7 +46,7 @@ def test_w12_a_sharded_llama_has_its_rotary_table_and_its_tie_and_replays(transf
     assert_replays(model, source, lambda: dict(input_ids=torch.randint(64, (1, 7))))
 
 
-def test_w12_swin_has_its_masks_and_the_names_that_transformers_gives_it(transformers, tmp_path):
+def test_swin_has_its_masks_and_the_names_that_transformers_gives_it(transformers, tmp_path):
     config = transformers.SwinConfig(image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4)
     source, x = transformers.SwinForImageClassification(config).eval(), torch.randn(1, 3, 32, 32)
     source.save_pretrained(tmp_path)

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import respool
-from checkpoints import assert_same_model, fingerprint, save, save_sharded
-from respool import _weights
-from twins import Twins, assert_same, raw_bytes
+from tests.support.checkpoints import assert_same_model, fingerprint, save, save_sharded
+from respool._weights import load as weights_load
+from tests.support.twins import Twins, assert_same, raw_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:respool")
 
@@ -30,7 +30,7 @@ def file(tmp_path):
 @pytest.fixture
 def tiny_ring(monkeypatch):
     """Pieces of 192 bytes, which end inside rows."""
-    monkeypatch.setattr(_weights, "_RING_BYTES", 192 * _weights._THREADS)
+    monkeypatch.setattr(weights_load, "_RING_BYTES", 192 * weights_load._THREADS)
 
 
 def holding(**tensors):
@@ -155,7 +155,7 @@ def test_a_counter_that_was_saved_as_a_float_or_not_at_all(file):
 
 
 @pytest.mark.parametrize("stored_dtype", [torch.float32, torch.bfloat16])
-def test_w7_layouts_are_kept(file, device, tiny_ring, stored_dtype):
+def test_layouts_are_kept(file, device, tiny_ring, stored_dtype):
     def build():
         return holding(
             channels_last=torch.zeros(5, 7, 3, 3).contiguous(memory_format=torch.channels_last),
@@ -176,8 +176,8 @@ def test_w7_layouts_are_kept(file, device, tiny_ring, stored_dtype):
         assert torch.equal(raw_bytes(got), raw_bytes(want)), name
 
 
-def test_w11_tensors_larger_than_the_ring(file, device, monkeypatch):
-    monkeypatch.setattr(_weights, "_RING_BYTES", 4 << 20)
+def test_tensors_larger_than_the_ring(file, device, monkeypatch):
+    monkeypatch.setattr(weights_load, "_RING_BYTES", 4 << 20)
     stored = dict(same=torch.randn(1201, 1201), converted=torch.randn(1201, 1201), transposed=torch.randn(1201, 1201))
     meta = torch.empty(1201, 1201, device="meta")
     model = holding(same=meta, converted=meta.bfloat16(), transposed=meta.clone().t())
@@ -186,7 +186,7 @@ def test_w11_tensors_larger_than_the_ring(file, device, monkeypatch):
         assert torch.equal(loaded.cpu(), stored[name].to(loaded.dtype)), name
 
 
-def test_w11_the_model_and_the_file_are_independent_afterwards(file):
+def test_the_model_and_the_file_are_independent_afterwards(file):
     source = convnet()
     model = respool.load_weights(empty(convnet), save(source, file))
     before = file.read_bytes()
@@ -199,7 +199,7 @@ def test_w11_the_model_and_the_file_are_independent_afterwards(file):
 
 
 @pytest.mark.parametrize("names", [["embed.weight"], ["head.weight"], ["embed.weight", "head.weight"]])
-def test_w3_a_tie_is_read_once_under_either_name(file, names):
+def test_a_tie_is_read_once_under_either_name(file, names):
     source, totals = Tied(), []
     save(dict.fromkeys(names, source.embed.weight), file)
     model = respool.load_weights(empty(Tied), file, progress=lambda done, total: totals.append(total))
@@ -208,7 +208,7 @@ def test_w3_a_tie_is_read_once_under_either_name(file, names):
     assert_same_model(model, source)
 
 
-def test_w3_what_save_model_wrote(file, device):
+def test_what_save_model_wrote(file, device):
     source = Tied()
     save_model(source, file)
     model = respool.load_weights(Tied(), file, device)
@@ -216,7 +216,7 @@ def test_w3_what_save_model_wrote(file, device):
     assert_same_model(model, source.to(device))
 
 
-def test_w3_a_tie_that_the_checkpoint_does_not_have_is_undone(file):
+def test_a_tie_that_the_checkpoint_does_not_have_is_undone(file):
     stored = {"embed.weight": torch.randn(11, 6), "head.weight": torch.randn(11, 6)}
     with pytest.warns(UserWarning, match="head.weight is tied in the model.*It is untied"):
         model = respool.load_weights(empty(Tied), save(stored, file))
@@ -224,7 +224,7 @@ def test_w3_a_tie_that_the_checkpoint_does_not_have_is_undone(file):
     assert isinstance(model.head.weight, nn.Parameter) and model.head.weight.requires_grad
 
 
-def test_w3_one_module_cannot_take_two_values(file):
+def test_one_module_cannot_take_two_values(file):
     layer = nn.Linear(2, 2, bias=False)
     save({"0.weight": torch.zeros(2, 2), "1.weight": torch.ones(2, 2)}, file)
     with pytest.raises(respool.CheckpointError, match="tensor 1.weight: it differs from 0.weight"):
@@ -233,7 +233,7 @@ def test_w3_one_module_cannot_take_two_values(file):
 
 @pytest.mark.parametrize("names", [["whole"], ["top", "bottom"], ["whole", "top", "bottom"]])
 @pytest.mark.parametrize("build", [Fused, lambda: empty(Fused), lambda: respool.to_meta(Fused())])
-def test_w3_views_of_one_storage(file, names, build):
+def test_views_of_one_storage(file, names, build):
     source = Fused()
     model = respool.load_weights(build(), save({name: getattr(source, name) for name in names}, file))
     assert_same_model(model, source)
@@ -241,7 +241,7 @@ def test_w3_views_of_one_storage(file, names, build):
     assert len({view.untyped_storage().data_ptr() for view in views}) == 1
 
 
-def test_w3_views_that_are_stored_in_part_or_disagree(file):
+def test_views_that_are_stored_in_part_or_disagree(file):
     with pytest.raises(respool.CheckpointError, match="lacks the model's whole, bottom"):
         respool.load_weights(empty(Fused), save({"top": torch.ones(2, 4)}, file))
     model = Fused()
@@ -357,7 +357,7 @@ def test_progress(file, capsys):
 
 
 @pytest.mark.parametrize("start", [convnet, lambda: empty(convnet)])
-def test_w10_an_interrupt_leaves_the_model_as_it_was(file, tiny_ring, start):
+def test_an_interrupt_leaves_the_model_as_it_was(file, tiny_ring, start):
     source, model = convnet(), start()
     save(source, file)
     before = fingerprint(model)
@@ -374,7 +374,7 @@ def test_w10_an_interrupt_leaves_the_model_as_it_was(file, tiny_ring, start):
 
 
 @pytest.mark.gpu
-def test_w13_a_bare_cuda_is_the_current_device_and_the_callers_stream_is_used(file):
+def test_a_bare_cuda_is_the_current_device_and_the_callers_stream_is_used(file):
     last, source = torch.cuda.device_count() - 1, convnet()
     started = [torch._C._cuda_hasPrimaryContext(index) for index in range(last)]
     with torch.cuda.device(last), torch.cuda.stream(torch.cuda.Stream()):

@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import respool
-from budgets import WIDTH, Stack, assert_streams, rows, share_of, stack
-from checkpoints import assert_same_model, fingerprint, save
-from twins import WARM_UP, assert_same
+from tests.support.budgets import WIDTH, Stack, assert_streams, rows, share_of, stack
+from tests.support.checkpoints import assert_same_model, fingerprint, save
+from tests.support.twins import WARM_UP, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:respool")
 

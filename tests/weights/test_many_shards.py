@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import respool
-from checkpoints import assert_same_model, fingerprint, save, save_sharded
+from tests.support.checkpoints import assert_same_model, fingerprint, save, save_sharded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 

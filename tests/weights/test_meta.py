@@ -12,9 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
 
 import respool
-from checkpoints import assert_same_model, save, tensors_of
-from respool import _entries
-from twins import Twins, assert_same, summary
+from tests.support.checkpoints import assert_same_model, save, tensors_of
+from respool._model import entries
+from tests.support.twins import Twins, assert_same, summary
 
 
 class Marked(nn.Parameter):
@@ -84,7 +84,7 @@ def test_meta_init_does_not_empty_another_model():
     assert on_meta(model) == ["1.weight", "1.bias"] and model.kept[0] is other.weight
 
 
-def test_w12_meta_init_is_local_to_the_thread():
+def test_meta_init_is_local_to_the_thread():
     built = []
     with respool.meta_init():
         thread = threading.Thread(target=lambda: built.append(nn.Linear(2, 2)))
@@ -94,7 +94,7 @@ def test_w12_meta_init_is_local_to_the_thread():
     assert [layer.weight.is_meta for layer in built] == [False, True]
 
 
-def test_w12_a_table_is_never_left_as_junk(tmp_path):
+def test_a_table_is_never_left_as_junk(tmp_path):
     source, file = Odd(), tmp_path / "odd.safetensors"
     save(source, file)
     with pytest.raises(respool.CheckpointError, match=r"table would stay on the meta device.*respool.meta_init\(\)"):
@@ -202,7 +202,7 @@ def test_clear_memory_empties_the_list_and_collects_cycles(devices):
 @pytest.mark.parametrize(
     ("devices", "cleared"), [(None, [1, 2]), ("cuda", [2]), (1, [1]), (["cuda:0", "cuda:1"], [1]), ("cpu", [])]
 )
-def test_w13_clear_memory_touches_only_gpus_that_are_named_and_in_use(monkeypatch, devices, cleared):
+def test_clear_memory_touches_only_gpus_that_are_named_and_in_use(monkeypatch, devices, cleared):
     """Three mock GPUs, of which the first is idle and the last is current."""
     calls = []
     mocks = dict(
@@ -237,10 +237,10 @@ def test_clear_memory_checks_its_arguments_first():
 def test_dropped_plans_are_made_again(target):
     twins = Twins(target, fallback="error")
     twins.settle(lambda: (torch.randn(2, 4),))
-    assert twins.fast in _entries.accelerated
-    _entries.drop_plans(twins.fast, lambda plan: plan["graph"])
+    assert twins.fast in entries.accelerated
+    entries.drop_plans(twins.fast, lambda plan: plan["graph"])
     assert summary(twins.fast)["plans"] == 1
-    _entries.drop_plans(twins.fast, lambda plan: True)
+    entries.drop_plans(twins.fast, lambda plan: True)
     assert summary(twins.fast)["plans"] == 0
     twins.settle(lambda: (torch.randn(2, 4),))
 
@@ -248,7 +248,7 @@ def test_dropped_plans_are_made_again(target):
 @pytest.mark.gpu
 def test_clear_memory_returns_cached_blocks_and_the_memory_of_graphs():
     def graphs():
-        return [plan for plan in _entries.entry_of(twins.fast).describe()["plans"] if plan["graph"]]
+        return [plan for plan in entries.entry_of(twins.fast).describe()["plans"] if plan["graph"]]
 
     def pools():
         return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import respool
-from checkpoints import assert_same_model, save
-from twins import assert_same
+from tests.support.checkpoints import assert_same_model, save
+from tests.support.twins import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:respool")
 

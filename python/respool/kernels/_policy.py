@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from respool._api import _check_choice
-from respool._precisions import PRECISIONS
+from respool._accelerate.api import _check_choice
+from respool._common.precisions import PRECISIONS
 from respool.kernels import _catalog, _dispatch
 from respool.kernels._catalog import KERNELS
 from respool.kernels._checks import FLOATS

@@ -1,0 +1,190 @@
+"""accelerate, explain, restore and register_key."""
+
+import inspect
+import reprlib
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, cast
+
+import torch
+from torch import nn
+
+from respool._accelerate.budget import Amount, Device, Request, attach, budgets_of, create, detach, kept_budget, refuse_meta
+from respool._devices.rules import Rules, remove
+from respool._model import entries
+from respool._accelerate.explain import Explanation, fallback_message
+from respool._loader.load import EngineUnavailable, is_disabled
+from respool._common.precisions import PRECISIONS
+
+_Target = TypeVar("_Target")
+_Key = TypeVar("_Key", bound=Callable[[], object])
+
+_keys: list[Callable[[], object]] = []
+
+
+class FallbackError(RuntimeError):
+    """Under `fallback="error"`: some part of the model would run eager."""
+
+
+def accelerate(
+    target: _Target,
+    precision: Literal["exact", "strict", "fast"] = "exact",
+    *,
+    budget: Amount | None = None,
+    host_budget: Amount | None = None,
+    device: Device | None = None,
+    device_explicit: bool = False,
+    fallback: Literal["eager", "error"] = "eager",
+) -> _Target:
+    """Makes a module, the modules of a pipeline, or a function replay once it has been called a few times.
+
+    A module or a pipeline is changed in place and returned; a function gets a wrapper. "strict" or "fast" becomes the
+    precision of the named kernels during its calls. "exact" gives the untouched model's bits, under any policy.
+    With `fallback="error"`, what would run eager raises FallbackError.
+
+    With a `budget` (bytes, "6GB", "80%" or "auto"), the model computes on `device` in that much memory, and the weights
+    that do not fit are streamed. At most `host_budget` is pinned for that. Either of those two implies "auto".
+
+    With `device_explicit`, its calls and its `generate()` run with no default device, as under `default_device(None)`.
+    """
+    _check_choice("precision", precision, PRECISIONS)
+    _check_choice("fallback", fallback, ("eager", "error"))
+    models = entries.models_in(target)
+    if models is None and (not callable(target) or isinstance(target, type)):
+        raise TypeError(f"respool.accelerate takes a torch.nn.Module, a pipeline or a function, not {_name(target)}")
+    wants_budget = not (budget is None and host_budget is None and device is None)
+    request = Request.of(budget, host_budget, device) if wants_budget else None
+    if request and models is None:
+        raise TypeError(f"a budget is for the weights of a torch.nn.Module or a pipeline, not for {_name(target)}")
+    if is_disabled():
+        return target
+    rules = Rules.of(device_explicit)
+    if request and models:
+        return rules.apply(_accelerate_within(request, target, models, fallback, precision))
+
+    problem = _engine_problem(fallback)
+    if models is None:
+        function = target.__wrapped__ if isinstance(target, entries.AcceleratedFunction) else target
+        session = None if problem else new_session(None, "", fallback, precision)
+        wrapper = entries.AcceleratedFunction(cast(Callable[..., Any], function), session)
+        if problem:
+            entries.unavailable[wrapper] = problem
+        return cast(_Target, rules.apply(wrapper))
+    for name, model in models.items():
+        if problem:
+            entries.unavailable[model] = problem
+        else:
+            install(model, name, fallback, kept_budget(model), precision)
+    return rules.apply(target)
+
+
+def _accelerate_within(
+    request: Request, target: _Target, models: dict[str, nn.Module], fallback: str, precision: str
+) -> _Target:
+    refuse_meta(models.values())
+    native = create(request, target, list(models.values()))
+    try:
+        attach(native, list(models.values()))
+        for name, model in models.items():
+            install(model, name, fallback, native, precision)
+    except BaseException:
+        restore(target)
+        raise
+    return target
+
+
+def install(model: nn.Module, name: str, fallback: str, budget: Any, precision: str = "exact") -> None:
+    session = new_session(model, name, fallback, precision)
+    if budget is not None:
+        if model not in budget.front.homes:
+            attach(budget, [model])  # a wrapper around a model that has one
+        session.budget = budget
+    entries.install(model, session)
+
+
+def explain(target: object) -> Explanation:
+    """What replays, what does not and why, and what it gained. Print it, or call `to_dict()`."""
+    target = target.__func__ if inspect.ismethod(target) else target
+    parts = _parts("explain", target)
+    problem = next((entries.unavailable[part] for part in parts if part in entries.unavailable), None)
+    regions = [(path, entry.is_root, entry.describe()) for path, entry in entries.named_entries(target)]
+    budgets = budgets_of(part for part in parts if isinstance(part, nn.Module))
+    named: Mapping[str, object] = entries.models_in(target) or {"": target}
+    return Explanation(entries.title_of(target), regions, problem, [budget.describe() for budget in budgets], named)
+
+
+def restore(target: _Target) -> _Target:
+    """Undoes `accelerate` and frees its plans. Returns the module or the pipeline, or the original function.
+
+    Weights under a budget go back to where they were, or to the CPU if that device has no room for them.
+    """
+    for part in _parts("restore", target):
+        entries.unavailable.pop(part, None)
+        if isinstance(part, nn.Module):
+            entries.remove(part)
+            detach(part)
+        elif isinstance(part, entries.AcceleratedFunction):
+            part.entry = None
+    remove(target)
+    torch.cuda.empty_cache()  # does nothing if CUDA is not in use
+    return cast(_Target, target.__wrapped__) if isinstance(target, entries.AcceleratedFunction) else target
+
+
+def register_key(key: _Key) -> _Key:
+    """Adds the value of `key()` to the guards of every plan, for state that respool cannot see. Returns `key`."""
+    if not callable(key):
+        raise TypeError(f"respool.register_key takes a function without arguments, not {_name(key)}")
+    try:
+        inspect.signature(key).bind()
+    except TypeError as error:
+        raise TypeError(f"respool.register_key takes a function without arguments, not {_name(key)}: {error}") from None
+    except ValueError:
+        pass  # a built-in function that does not tell its signature
+    if key not in _keys:
+        _keys.append(key)
+    return key
+
+
+def _name(value: object) -> str:
+    return (
+        f"the class {value.__name__}" if isinstance(value, type) else f"{reprlib.repr(value)} ({type(value).__name__})"
+    )
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {reprlib.repr(value)}")
+
+
+def _parts(caller: str, target: object) -> list[object]:
+    if (models := entries.models_in(target)) is not None:
+        return list(models.values())
+    if not callable(target):
+        raise TypeError(f"respool.{caller} takes what respool.accelerate returned, not {_name(target)}")
+    return [target] if isinstance(target, entries.AcceleratedFunction) else []
+
+
+def _engine_problem(fallback: str) -> str | None:
+    try:
+        entries.engine()
+    except EngineUnavailable as error:
+        message = f"respool: the model runs eager: {error}"
+        if fallback == "error":
+            raise FallbackError(message) from error
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return str(error)
+    return None
+
+
+def new_session(model: nn.Module | None, name: str, fallback: str, precision: str) -> Any:
+    root = weakref.ref(model) if model is not None else lambda: None  # the model owns its session
+
+    def raise_error(part: object, reason: str, advice: str, where: str) -> None:
+        owner = root()
+        modules = owner.named_modules(prefix=name) if owner is not None else ()
+        path = next((path for path, module in modules if module is part), "")
+        raise FallbackError("respool: " + fallback_message(path or entries.title_of(part), reason, where, advice))
+
+    number = None if precision == "exact" else PRECISIONS.index(precision)
+    return entries.engine().Session(_keys, entries.adopt, raise_error if fallback == "error" else None, number)

@@ -1,0 +1,197 @@
+"""The engine's account of its regions, as a few lines for people and as a dict for programs."""
+
+import os
+import re
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from respool._common.sizes import show
+
+_MOST_FALLBACK_LINES = 8
+
+Description = dict[str, Any]
+
+
+def fallback_message(name: str, reason: str, where: str, advice: str, others: int = 0) -> str:
+    subject = f"{name} and {others} like it run" if others else f"{name} runs"
+    place = f" ({os.path.basename(where)})" if where else ""
+    return f"{subject} eager: {reason}{place}. {advice}".rstrip()
+
+
+def headline(title: str, replayed: int, calls: int, share: float) -> str:
+    return f"{title} replayed {replayed} of {_count(calls, 'call')} whole, and {share:.0%} of the ops of the last one."
+
+
+def _mode(region: Description) -> str:
+    if region["last_replayed"] and region["plans"]:
+        return "graph" if region["plans"][0]["graph"] else "steps"
+    return "eager" if region["reason"] else "warming"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds / 1000:.2f} ms" if microseconds >= 1000 else f"{microseconds:.0f} us"
+
+
+class Explanation:
+    """The state of an accelerated model at the moment of `respool.explain`."""
+
+    def __init__(
+        self,
+        title: str,
+        regions: list[tuple[str, bool, Description]],
+        problem: str | None,
+        budgets: Sequence[Description] = (),
+        parts: Mapping[str, object] | None = None,
+    ) -> None:
+        # The modules of a pipeline, or one module or function. Their plans die with them.
+        self._parts = {name: weakref.ref(part) for name, part in (parts or {}).items()} if regions else {}
+        self._budgets = budgets
+        self._title = title
+        self._problem = problem
+        self._roots = [region for _, is_root, region in regions if is_root]
+        self._regions = {path: region for path, _, region in regions if region["calls"]}
+        self._all_plans = [plan for region in self._regions.values() for plan in region["plans"]]
+        self._plans = [plan for plan in self._all_plans if plan["trusted"]]
+        # A submodule that took over for a while is of no interest once a module around it replays.
+        replaying = {path for path, region in self._regions.items() if region["last_replayed"]}
+        for path in list(self._regions):
+            names = path.split(".") if path else []
+            if any(".".join(names[:length]) in replaying for length in range(len(names))):
+                del self._regions[path]
+
+    def to_dict(self) -> dict[str, Any]:
+        busiest = max(self._roots, key=lambda root: root["calls"], default=None)
+        launches: Counter[tuple[str, tuple[str, ...]]] = Counter()
+        for plan in self._plans:
+            for name, ops, count in plan["kernels"]:
+                launches[name, tuple(ops)] += count
+        regions = [
+            {"module": path, "mode": _mode(region), "reason": self._reason(region), "where": region["where"]}
+            for path, region in self._regions.items()
+        ]
+        if self._problem:
+            regions = [{"module": "", "mode": "eager", "reason": self._problem, "where": ""}]
+        return {
+            "calls": sum(root["calls"] for root in self._roots),
+            "replayed_calls": sum(root["replayed_calls"] for root in self._roots),
+            "replayed_op_share": busiest["last_share"] if busiest else 0.0,
+            "plans": len(self._plans),
+            "regions": regions,
+            "kernels": [
+                {"name": name, "family": "native", "precision": "exact", "ops": list(ops), "launches": count}
+                for (name, ops), count in launches.most_common()
+            ],
+            "memory": self._memory(),
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes each plan that the model has now: its tape, what each pass left of it, and its kernels' sources.
+
+        Returns the folder, or the `run-N` inside it that was used so as not to replace a file of yours.
+        """
+        from respool._accelerate import explain_files
+
+        parts = {name: part() for name, part in self._parts.items()}
+        if any(part is None for part in parts.values()):
+            raise RuntimeError(f"respool: {self._title} has been deleted, and its plans with it")
+        return explain_files.save(parts, str(self), Path(folder))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy says the same, but has no plans to save."""
+        return vars(self) | {"_parts": {}}
+
+    def _memory(self) -> dict[str, int]:
+        if self._budgets:
+            return {key: sum(budget[key] for budget in self._budgets) for key in self._budgets[0]}
+        resident = sum(max((p["state_bytes"] for p in r["plans"]), default=0) for r in self._regions.values())
+        return {
+            "device_peak_bytes": resident + max((plan["scratch_bytes"] for plan in self._plans), default=0),
+            "resident_bytes": resident,
+            "streamed_bytes": 0,
+            "pinned_bytes": 0,
+        }
+
+    @staticmethod
+    def _reason(region: Description) -> str:
+        return str(region["reason"]) if _mode(region) == "eager" else ""
+
+    def __str__(self) -> str:
+        if self._problem:
+            return f"respool: {self._title} runs eager: {self._problem}"
+        if not self._roots and not self._regions:
+            return f"respool: {self._title} is not accelerated."
+        if not self._regions:
+            return f"respool: {self._title} has not been called yet."
+        summary = self.to_dict()
+        lines = [headline(self._title, summary["replayed_calls"], summary["calls"], summary["replayed_op_share"])]
+        lines += self._gain_lines() + self._budget_lines() + self._fallback_lines()
+        if warming := [path for path, region in self._regions.items() if _mode(region) == "warming"]:
+            subject = f"{warming[0] or self._title} is" if len(warming) == 1 else f"{len(warming)} modules are"
+            lines.append(f"{subject} warming up: replay starts with the fourth call of a kind.")
+        for key, loss in (("fusion_problem", "No ops are fused"), ("graph_problem", "A CUDA graph is not used")):
+            lines += [f"{loss}: {problem}." for problem in sorted({plan[key] for plan in self._plans if plan[key]})]
+        return "\n".join(f"respool: {line}" for line in lines)
+
+    __repr__ = __str__
+
+    def _gain_lines(self) -> list[str]:
+        replaying = {path: r for path, r in self._regions.items() if _mode(r) in ("graph", "steps")}
+        roots = {path: r for path, r in replaying.items() if any(r is root for root in self._roots)}
+        lines = [
+            f"{path or self._title} replays {'as a CUDA graph' if _mode(region) == 'graph' else 'step by step'}: "
+            + self._gain([region["plans"][0]])
+            for path, region in roots.items()
+        ]
+        if parts := [region["plans"][0] for path, region in replaying.items() if path not in roots]:
+            lines.append(
+                f"{_count(len(parts), 'submodule')} replay{'s' if len(parts) == 1 else ''}: {self._gain(parts)}"
+            )
+        return lines
+
+    @staticmethod
+    def _gain(plans: list[Description]) -> str:
+        ops, steps, eager, replay = (sum(p[key] for p in plans) for key in ("ops", "steps", "eager_us", "replay_us"))
+        kernels = sum(count for plan in plans for *_, count in plan["kernels"])
+        return (
+            f"{_count(ops, 'op')} in {_count(steps, 'step')}, {kernels} of them fused kernels; "
+            f"{_time(replay)} where eager took {_time(eager)}."
+        )
+
+    def _budget_lines(self) -> list[str]:
+        lines = []
+        for budget in self._budgets:
+            size = {key.removesuffix("_bytes"): show(count) for key, count in budget.items()}
+            uses = {"resident": "resident weights", "staging": "staging", "activation": "activations",
+                    "library": "CUDA's libraries and graphs"}  # fmt: skip
+            shares = ", ".join(f"{size[key]} {use}" for key, use in uses.items() if budget[key + "_bytes"])
+            lines.append(f"budget {size['budget']}: {shares}; the peak so far is {size['device_peak']}.")
+            if budget["streamed_bytes"]:
+                lines.append(
+                    f"{size['streamed']} of weights are streamed, with {size['pinned']} of pinned memory; "
+                    f"the last call uploaded {size['uploaded']}."
+                )
+        return lines
+
+    def _fallback_lines(self) -> list[str]:
+        alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for path, region in self._regions.items():
+            if _mode(region) == "eager":
+                alike[re.sub(r"\d+", "", region["reason"]), region["where"]].append(path)
+        lines = []
+        advised = {""}
+        for paths in alike.values():
+            region = self._regions[paths[0]]
+            advice = "" if region["advice"] in advised else region["advice"]
+            advised.add(advice)
+            name = paths[0] or self._title
+            lines.append(fallback_message(name, region["reason"], region["where"], advice, len(paths) - 1))
+        if len(lines) > _MOST_FALLBACK_LINES:
+            lines[_MOST_FALLBACK_LINES:] = [f"{len(lines) - _MOST_FALLBACK_LINES} more causes are in to_dict()."]
+        return lines

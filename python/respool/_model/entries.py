@@ -1,0 +1,140 @@
+"""Puts the engine's entries on modules and around functions, finds them again, and takes them off."""
+
+import functools
+import importlib
+import os
+import site
+import sysconfig
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from respool._loader.load import EngineUnavailable, load
+
+# nn.Module.__call__ calls this attribute in place of its own code, and leaves it out of pickles and copies.
+SLOT = "_compiled_call_impl"
+
+# Why a model that `accelerate` was given has no entries.
+unavailable: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+# Every module and function wrapper that has been given a root entry.
+accelerated: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@functools.cache
+def engine() -> ModuleType:
+    """The engine, loaded and tested. Raises EngineUnavailable."""
+    module = load()
+    if problem := module.self_test():
+        raise EngineUnavailable(f"recording does not work with torch {torch.__version__}: {problem}")
+    # torch.jit.script would take an entry for an attribute of the model's, and fail on its type.
+    importlib.import_module("torch.jit._recursive").ignored_attributes.append(SLOT)
+    # The first match decides, and packages are often installed below the standard library.
+    folders = [(os.path.dirname(torch.__file__), True), (os.path.dirname(__file__), True)]
+    folders += [(folder, False) for folder in site.getsitepackages()]
+    folders += [(sysconfig.get_path("stdlib"), True)]
+    module.set_library_folders([(folder + os.sep, is_library) for folder, is_library in folders] + [("<frozen", True)])
+    return module
+
+
+class AcceleratedFunction:
+    """What `accelerate` returns for a function. Without an entry it only calls the function."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], session: Any) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.entry = engine().Entry(function, session, True, None) if session else None
+        accelerated.add(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.entry or self.__wrapped__)(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return types.MethodType(self, instance) if binds else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AcceleratedFunction, (self.__wrapped__, None)
+
+
+def entry_of(module: nn.Module) -> Any:
+    entry = vars(module).get(SLOT)
+    return entry if type(entry).__module__ == "respool._engine" else None
+
+
+def _walk(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module with its path and its entry, or None. A root holds the entries of submodules that gave up."""
+    sleepers: dict[int, Any] = {}
+    for path, module in model.named_modules(prefix=prefix):
+        if (entry := entry_of(module)) is not None:
+            sleepers |= {id(sleeper.module): sleeper for sleeper in entry.sleepers}
+        yield path, module, entry or sleepers.get(id(module))
+
+
+def install(model: nn.Module, session: Any) -> None:
+    remove(model)
+    _add_entry(model, session, is_root=True)
+    adopt(model, session)
+    accelerated.add(model)
+
+
+def adopt(model: nn.Module, session: Any) -> None:
+    """Gives an entry to each submodule without one. The engine calls this before it lets submodules take over."""
+    for _, module, entry in _walk(model):
+        if entry is None:
+            _add_entry(module, session, is_root=False)
+
+
+def _add_entry(module: nn.Module, session: Any, *, is_root: bool) -> None:
+    vars(module)[SLOT] = engine().Entry(module, session, is_root, vars(module).get(SLOT))
+
+
+def remove(model: nn.Module) -> None:
+    for module in model.modules():
+        if (entry := entry_of(module)) is None:
+            continue
+        if entry.inner is None:
+            del vars(module)[SLOT]
+        else:
+            vars(module)[SLOT] = entry.inner
+
+
+def drop_plans(target: object, matches: Callable[[dict[str, Any]], bool]) -> None:
+    """Starts each region afresh that has such a plan. A call in progress finishes with the old entry."""
+    for _, entry in list(named_entries(target)):
+        if not any(map(matches, entry.describe()["plans"])):
+            continue
+        if isinstance(target, AcceleratedFunction):
+            target.entry = engine().Entry(target.__wrapped__, entry.session, True, None)
+        else:
+            vars(entry.module)[SLOT] = engine().Entry(entry.module, entry.session, entry.is_root, entry.inner)
+
+
+def models_in(target: object) -> dict[str, nn.Module] | None:
+    """A module itself, or a pipeline's modules by name. None for anything else."""
+    if isinstance(target, nn.Module):
+        return {"": target}
+    if isinstance(target, type):
+        return None
+    components = getattr(target, "components", None)
+    if not isinstance(components, dict):
+        return None
+    return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+
+
+def title_of(target: object) -> str:
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def named_entries(target: object) -> Iterator[tuple[str, Any]]:
+    """Each entry with its module's path, parents first."""
+    if isinstance(target, AcceleratedFunction) and target.entry is not None:
+        yield "", target.entry
+    for name, model in (models_in(target) or {}).items():
+        yield from ((path, entry) for path, _, entry in _walk(model, name) if entry is not None)

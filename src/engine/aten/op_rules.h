@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "engine/aten/aten_call.h"
+
+// What respool knows about ATen's operators beyond their schemas.
+namespace respool {
+
+// "add" for aten::add.Tensor.
+std::string_view base_name(const c10::OperatorHandle& handle);
+
+// The argument that the schema gives this name, or null.
+const c10::IValue* argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments,
+                            std::string_view name);
+
+// True if the op has a kernel of its own for the device of these keys.
+bool has_device_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
+
+// True if autocast would cast its arguments, and then call it again with autocast off.
+bool has_autocast_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
+
+// True if the op only calls other ops, which are then recorded in its place.
+bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
+
+// True if the op reads a tensor's values, to decide what it calls or for a kernel of its own, where the dispatcher
+// cannot see it.
+bool reads_values_unseen(const c10::OperatorHandle& handle);
+
+// True if the op only allocates. A plan allocates a buffer when it is first used.
+bool only_allocates(const c10::OperatorHandle& handle);
+
+bool writes_argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, size_t position);
+
+// True if the op gives an `out=` argument a shape that depends on values. For an op whose call is filled in.
+bool resizes_by_values(const Op& op);
+
+// For an op whose call and results are filled in.
+Traits traits_of(const Op& op);
+
+}  // namespace respool

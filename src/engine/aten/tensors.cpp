@@ -1,0 +1,158 @@
+#include "engine/aten/tensors.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/equal.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <sys/mman.h>
+
+namespace respool {
+
+Device device_of(c10::Device device) {
+  Device::Kind kind = device.is_cpu() ? Device::Kind::Cpu : Device::Kind::Other;
+  if (device.is_cuda() && !at::Context::hasROCM()) kind = Device::Kind::Cuda;
+  return {kind, static_cast<int8_t>(device.type()), device.index()};
+}
+
+c10::Device torch_device(Device device) { return {static_cast<c10::DeviceType>(device.native_type), device.index}; }
+
+DType dtype_of(c10::ScalarType type) {
+  switch (type) {
+    case at::kBool:
+      return DType::Bool;
+    case at::kByte:
+      return DType::U8;
+    case at::kInt:
+      return DType::I32;
+    case at::kLong:
+      return DType::I64;
+    case at::kHalf:
+      return DType::F16;
+    case at::kBFloat16:
+      return DType::BF16;
+    case at::kFloat:
+      return DType::F32;
+    case at::kDouble:
+      return DType::F64;
+    default:
+      return DType::Other;
+  }
+}
+
+void set_type(View& view, c10::ScalarType type) {
+  view.dtype = dtype_of(type);
+  view.native_type = static_cast<int8_t>(type);
+  view.item_size = static_cast<int8_t>(c10::elementSize(type));
+}
+
+View layout_of(const at::TensorBase& tensor) {
+  View view;
+  set_type(view, tensor.scalar_type());
+  view.offset = tensor.storage_offset();
+  view.sizes = tensor.sizes().vec();
+  view.strides = tensor.strides().vec();
+  return view;
+}
+
+const char* unsupported_kind(const at::TensorBase& tensor) {
+  using c10::DispatchKey;
+  const c10::DispatchKeySet keys = tensor.key_set();
+  if (keys.has(DispatchKey::Python)) return "a tensor subclass with its own dispatch";
+  if (tensor.is_nested()) return "a nested tensor";
+  if (tensor.is_quantized()) return "a quantised tensor";
+  if (tensor.is_meta()) return "a meta tensor";
+  if (!tensor.has_storage() || tensor.layout() != at::kStrided) return "a tensor without strides, such as a sparse one";
+  if (tensor.is_conj() || tensor.is_neg()) return "a lazily conjugated or negated tensor";
+  constexpr c10::DispatchKeySet wrappers({DispatchKey::ZeroTensor, DispatchKey::Functionalize,
+                                          DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper});
+  return keys.has_any(wrappers) ? "a tensor of a functorch transform" : nullptr;
+}
+
+void append_layout(const c10::TensorImpl& impl, std::vector<int64_t>& key) {
+  const c10::DispatchKeySet keys = impl.key_set();
+  key.push_back(static_cast<int64_t>(keys.raw_repr()));
+  // A subclass would answer the other questions with Python code.
+  if (keys.has(c10::DispatchKey::Python) || impl.is_nested()) return;
+  const int64_t device = impl.device().index() & 0xff;
+  key.push_back(impl.dim() << 32 | static_cast<int64_t>(impl.dtype().toScalarType()) << 16 | device << 8 |
+                static_cast<int64_t>(impl.requires_grad()));
+  for (const int64_t size : impl.sizes()) key.push_back(size);
+  if (!keys.has(c10::DispatchKey::Dense)) return;
+  for (const int64_t stride : impl.strides()) key.push_back(stride);
+}
+
+at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& view) {
+  const c10::ScalarType type = torch_type(view);
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(type, at::kStrided, storage.device()));
+  at::Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides, base / view.item_size + view.offset);
+  return tensor;
+}
+
+at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count) {
+  View view;
+  // Whole words compare with an eighth of the scratch memory.
+  const auto address = reinterpret_cast<uintptr_t>(address_of(*storage.unsafeGetStorageImpl()));
+  set_type(view, (address | base | count) % 8 == 0 ? at::kLong : at::kByte);
+  view.sizes = {count / view.item_size};
+  view.strides = {1};
+  return make_tensor(storage, base, view);
+}
+
+c10::Storage allocate(Device device, int64_t bytes) {
+  if (!device.is_cpu()) return at::empty({bytes}, at::TensorOptions(torch_device(device)).dtype(at::kByte)).storage();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true);
+  // malloc maps a block this large afresh, and faulting it in by small pages takes longer than a kernel's work.
+  constexpr int64_t kAlwaysMapped = 32 << 20;
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes >= kAlwaysMapped) {
+    auto* start = static_cast<char*>(storage.mutable_data());
+    const uintptr_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+    madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice, so it may fail
+  }
+  return storage;
+}
+
+std::pair<c10::Storage, int64_t> allocate_like(Device device, const char* address, int64_t bytes) {
+  constexpr uintptr_t kAlignmentThatMatters = 256;
+  const c10::Storage memory = allocate(device, bytes + int64_t{kAlignmentThatMatters});
+  const auto distance = static_cast<uintptr_t>(address - address_of(*memory.unsafeGetStorageImpl()));
+  return {memory, static_cast<int64_t>(distance % kAlignmentThatMatters)};
+}
+
+c10::Storage borrow(Device device, char* address, int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), c10::DataPtr(address, torch_device(device))};
+}
+
+c10::DataPtr pointer_owned_by(std::shared_ptr<void> owner, char* address) {
+  using Owner = std::shared_ptr<void>;
+  return {address, new Owner(std::move(owner)), [](void* held) { delete static_cast<Owner*>(held); }, c10::kCPU};
+}
+
+bool same_bits(const at::Tensor& a, const at::Tensor& b) {
+  if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type() || a.device() != b.device()) return false;
+  const auto raw = [](const at::Tensor& tensor) {
+    const at::Tensor dense = tensor.contiguous();
+    return bytes_of(dense.storage(), dense.storage_offset() * dense.element_size(),
+                    dense.numel() * dense.element_size());
+  };
+  if (a.numel() == 0) return true;
+  const at::Tensor x = raw(a);
+  const at::Tensor y = raw(b);
+  return x.scalar_type() == y.scalar_type() ? at::equal(x, y) : at::equal(x.view(at::kByte), y.view(at::kByte));
+}
+
+cuda::Stream current_stream(Device device) {
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(torch_device(device));
+  return static_cast<cuda::Stream>(stream.native_handle());
+}
+
+void synchronize(Device device) {
+  if (device.is_cpu()) return;
+  const c10::Device target = torch_device(device);
+  c10::impl::VirtualGuardImpl(target.type()).getStream(target).synchronize();
+}
+
+}  // namespace respool

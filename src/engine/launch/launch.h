@@ -1,0 +1,33 @@
+#pragma once
+
+#include "cuda/driver.h"
+#include "engine/launch/frame.h"
+#include "kernels/cuda/codegen.h"
+
+// Running one step on a frame.
+namespace respool {
+
+// Returns false if a value or a shape came out other than it was recorded.
+bool run_op(const Op& op, Frame& frame);
+
+// A fused kernel that is ready for its device.
+class ReadyKernel {
+ public:
+  // Compiles, in parallel, those that need it. Throws cuda::Error.
+  static std::vector<ReadyKernel> prepare(const std::vector<const Kernel*>& kernels, std::span<const Buffer> buffers);
+
+  void run(Frame& frame) const;
+
+ private:
+  void run_cpu(Frame& frame) const;
+  void run_cuda(Frame& frame) const;
+
+  Device device_;
+  Kernel cpu_;  // with buffers renumbered as in `cpu_buffers_`
+  std::vector<BufferId> cpu_buffers_;
+  CudaKernel cuda_;
+  std::shared_ptr<cuda::Module> module_;
+  bool early_ = false;
+};
+
+}  // namespace respool

@@ -1,0 +1,192 @@
+#include "engine/lower/convolutions.h"
+
+#include <ATen/Context.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/lru_cache.h"
+#include "engine/aten/aten_call.h"
+#include "engine/launch/launch.h"
+#include "engine/aten/modes.h"
+#include "engine/aten/op_rules.h"
+#include "engine/lower/samples.h"
+#include "engine/aten/tensors.h"
+#include "engine/lower/trial.h"
+#include "base/forks.h"
+
+namespace respool {
+namespace {
+
+// Positions in the schema of aten::convolution. The first three are also its op's args.
+enum ConvolutionArgument : uint8_t { kInput, kWeight, kBias, kStride, kTransposed = 6, kGroups = 8 };
+
+constexpr int64_t kSmallImage = 1 << 19;  // elements, which any order of accesses moves in about a launch's time
+constexpr size_t kMostConvolutions = 1024;
+
+int64_t positions_of(const View& view) { return view.numel() / view.sizes[0] / view.sizes[1]; }
+
+bool hides_copies(const Tape& tape, const Op& op) {
+  if (op.name != "convolution" || !tape.buffers[op.args[kInput].buffer].device.is_cuda()) return false;
+  const AtenCall& call = aten_call(op);
+  const View& result = op.results[0];
+  if (op.args.size() != call.holes.size() || call.arguments[kTransposed].toBool() ||
+      call.arguments[kGroups].toInt() != 1 || result.buffer < 0 || result.sizes.size() < 4 || !is_half(result.dtype)) {
+    return false;
+  }
+  const auto is_plain = [&](const View& view) {
+    return view.dtype == result.dtype && view.numel() > 0 && view.strides == contiguous_strides(view.sizes) &&
+           tape.buffers[view.buffer].alignment >= 16 && view.begin_byte() % 16 == 0;
+  };
+  const auto transposes_well = [](const View& view) {
+    const int64_t positions = positions_of(view);
+    return view.sizes[1] % 8 == 0 && positions > 1 && (positions % 16 == 0 || view.numel() <= kSmallImage);
+  };
+  if (!std::ranges::all_of(op.args, is_plain) || !is_plain(result)) return false;
+  // With one tap and no stride it is a matmul, in any layout.
+  const bool is_matmul = positions_of(op.args[kWeight]) == 1 && product(call.arguments[kStride].toIntVector()) == 1;
+  return !is_matmul && transposes_well(op.args[kInput]) && transposes_well(result);
+}
+
+// Appends ops to a tape in the place of one convolution.
+class ConvolutionSpeller {
+ public:
+  ConvolutionSpeller(Tape& tape, const Op& convolution) : tape_(tape), convolution_(convolution) {}
+
+  void spell() {
+    const std::vector<View>& args = convolution_.args;
+    const View& result = convolution_.results[0];
+    const View input = copy_channels_last(args[kInput]);
+    const View weight = positions_of(args[kWeight]) == 1 ? args[kWeight] : copy_channels_last(args[kWeight]);
+    View sum = channels_last_like(result);
+    append("convolution", "", {input, weight}, aten_call(convolution_).arguments, sum);
+    if (args.size() > kBias) {
+      View bias = args[kBias];
+      bias.sizes.resize(result.sizes.size() - 1, 1);
+      bias.strides = contiguous_strides(bias.sizes);
+      const View unbiased = std::exchange(sum, channels_last_like(result));
+      append("add", "Tensor", {unbiased, bias}, {{}, {}, 1}, sum);
+    }
+    append("clone", "", {sum}, {{}, at::MemoryFormat::Contiguous}, result);
+  }
+
+ private:
+  View channels_last_like(View view) {
+    std::rotate(view.sizes.begin() + 1, view.sizes.begin() + 2, view.sizes.end());
+    view.strides = contiguous_strides(view.sizes);
+    for (Dims* dims : {&view.sizes, &view.strides}) std::rotate(dims->begin() + 1, dims->end() - 1, dims->end());
+    const Device device = tape_.buffers[view.buffer].device;
+    view.buffer = static_cast<BufferId>(tape_.buffers.size());
+    view.offset = 0;
+    tape_.buffers.push_back({Buffer::Kind::Temporary, device, view.end_byte()});
+    return view;
+  }
+
+  View copy_channels_last(const View& view) {
+    View copy = channels_last_like(view);
+    const auto format = view.sizes.size() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+    append("clone", "", {view}, {{}, format}, copy);
+    return copy;
+  }
+
+  // The tensors are the first arguments.
+  void append(const std::string& name, const std::string& overload, std::vector<View> tensors,
+              torch::jit::Stack arguments, const View& result) {
+    auto call = std::make_shared<AtenCall>(
+        c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name).c_str(), overload.c_str()));
+    call->mode = aten_call(convolution_).mode;
+    call->arguments = std::move(arguments);
+    call->requires_grad.resize(tensors.size());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      call->holes.push_back({i, AtenCall::Hole::Shape::Tensor, {static_cast<int>(i)}});
+    }
+    Op op{
+        overload.empty() ? name : name + "." + overload, call, std::move(tensors), {}, {result}, {}, convolution_.site};
+    op.traits = traits_of(op);
+    tape_.ops.push_back(std::move(op));
+  }
+
+  Tape& tape_;
+  const Op& convolution_;
+};
+
+// Makes the second half of the channels undo the first. Each sum is then nothing but its rounding errors, so another
+// order of summation shows in most results.
+void make_cancelling(Frame& frame, const Op& convolution) {
+  for (const int arg : {kInput, kWeight}) {
+    const at::Tensor tensor = frame.tensor(convolution.args[arg]);
+    const int64_t half = tensor.size(1) / 2;
+    const at::Tensor mirrored = tensor.narrow(1, 0, half).flip(1);
+    tensor.narrow(1, half, half).copy_(arg == kInput ? mirrored : mirrored.neg());
+  }
+  if (convolution.args.size() > kBias) frame.tensor(convolution.args[kBias]).zero_();
+}
+
+// `form` is a convolution in buffers 0, 1 and so on.
+bool is_same_channels_last(const Op& form, Device device) {
+  Tape tape;
+  for (const View& view : form.args) tape.buffers.push_back({Buffer::Kind::Temporary, device, view.end_byte()});
+  tape.buffers.push_back({Buffer::Kind::Temporary, device, form.results[0].end_byte()});
+  ConvolutionSpeller(tape, form).spell();
+  try {
+    for (const bool cancelling : {true, false}) {
+      Frame frame(tape, {}, {});
+      for (const View& view : form.args) {
+        frame.bind(view.buffer, make_row_samples(view, 1, RowSamples::Ordinary, view.buffer, device));
+      }
+      if (cancelling) make_cancelling(frame, form);
+      if (!run_op(form, frame)) return false;
+      const at::Tensor expected = frame.tensor(form.results[0]);
+      for (const Op& op : tape.ops) {
+        if (!run_op(op, frame)) return false;
+      }
+      if (!same_bits(frame.tensor(form.results[0]), expected)) return false;
+    }
+  } catch (const c10::Error&) {  // out of memory
+    return false;
+  }
+  return true;
+}
+
+struct TriedConvolution {
+  Op form;
+  Device device;
+  std::vector<int64_t> settings;  // which cuDNN's choice of a kernel may depend on
+
+  bool operator==(const TriedConvolution& other) const {
+    return device == other.device && settings == other.settings && form.args == other.form.args &&
+           form.call->same_as(*other.form.call);
+  }
+
+  struct Hash {
+    size_t operator()(const TriedConvolution& tried) const { return hash_of(tried.form); }
+  };
+};
+
+bool has_passed_trial(const Op& op, Device device) {
+  static stream::ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
+  // It outlives torch's own statics.
+  static auto* const verdicts = new LruCache<TriedConvolution, bool, TriedConvolution::Hash>(kMostConvolutions);
+  TriedConvolution asked{shape_form({&op, nullptr, device}, false), device, {}};
+  append_kernel_settings(asked.settings);
+  if (const std::lock_guard lock(mutex); const bool* known = verdicts->find(asked)) return *known;
+  const bool is_same = is_same_channels_last(asked.form, device);
+  const std::lock_guard lock(mutex);
+  return verdicts->put(std::move(asked), is_same);
+}
+
+}  // namespace
+
+void convolve_channels_last(Tape& tape) {
+  // In its benchmark mode cuDNN picks a kernel by chance of timing, and anew on each thread.
+  if (!at::globalContext().userEnabledCuDNN() || at::globalContext().benchmarkCuDNN()) return;
+  for (Op& op : std::exchange(tape.ops, {})) {
+    if (hides_copies(tape, op) && has_passed_trial(op, tape.buffers[op.results[0].buffer].device)) {
+      ConvolutionSpeller(tape, op).spell();
+    } else {
+      tape.ops.push_back(std::move(op));
+    }
+  }
+}
+
+}  // namespace respool

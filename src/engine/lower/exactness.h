@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine/lower/formulas.h"
+
+namespace respool {
+
+struct Candidate {
+  const Op* op;
+  const Formula* formula;
+  Device device;
+};
+
+// For each op, the spelling of its formula that gives ATen's bits on its device, or nothing. Each form of an op
+// is run beside ATen once in a process; trial.h says how.
+std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates);
+
+// About the most memory that checking the kernels of this tape takes at once.
+int64_t trial_bytes(const Tape& tape);
+
+}  // namespace respool

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string_view>
+
+#include "engine/lower/operands.h"
+
+namespace respool {
+
+// How an ATen op computes its result, rounding for rounding.
+struct Formula {
+  enum class Kind : uint8_t {
+    Moves,       // copies, fills or converts, which IEEE 754 defines
+    Computes,    // must be checked against ATen
+    PerChannel,  // likewise, and its other arguments run along dimension 1 of the first
+    Whole,       // writes its own kernels, and must be checked at its own shape, on which ATen's order may depend
+  };
+  Kind kind;
+  int (*element)(Operands&) = nullptr;
+  void (*whole)(Operands&) = nullptr;
+};
+
+// By the op's name without overload and trailing underscore. Null if there is none. Each has a file of its own.
+const Formula* find_formula(std::string_view name);
+const Formula* find_row_formula(std::string_view name);
+const Formula* find_complex_formula(std::string_view name);
+
+}  // namespace respool

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "engine/lower/formulas.h"
+#include "plan/plan.h"
+
+namespace respool {
+
+// The kernels for each op that has a formula and on whose device that formula gives ATen's bits.
+Lowerings lower(Tape& tape);
+
+struct Lowered {
+  std::vector<Kernel> kernels;
+  int variants;  // the spellings that the op's formula offers
+};
+
+// One spelling of one op, unchecked. Nothing if the formula does not cover this form of the op.
+// The temporaries that it needs are added to `buffers`.
+std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device device, int variant,
+                                std::vector<Buffer>& buffers);
+
+}  // namespace respool

@@ -1,0 +1,159 @@
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <unordered_map>
+
+#include "engine/profile/undo_log.h"
+#include "engine/profile/notes.h"
+#include "base/stopwatch.h"
+
+namespace respool {
+
+class Frame;
+
+// Follows one thread through its modules, signposts, ops and steps. While it is marking, it wraps each of them in a
+// span of torch's profiler, named "respool#N", and keeps the Nth note about it. The profiler ties kernels to spans.
+class Profile {
+ public:
+  enum class Duty : uint8_t {
+    Follow,    // only the scopes
+    Journal,   // and keep what ops overwrite
+    MarkCall,  // and nothing inside it
+    Mark,
+    MarkSteps,   // of plans that would run as graphs
+    MarkPython,  // and not what the engine does around it to warm up
+  };
+  // Torch itself uses this kind of span only in TorchScript's static runtime, so the profiler can take it alone.
+  static constexpr at::RecordScope kSpanKind = at::RecordScope::STATIC_RUNTIME_OP;
+
+  // `locate` gives the line that is running. It is called without the GIL.
+  explicit Profile(std::function<Site()> locate) : locate_(std::move(locate)) {}
+
+  // This thread's, between `begin` and `end`. Without any profile it is one load.
+  static Profile* current() { return running_.load(std::memory_order_relaxed) > 0 ? of_thread() : nullptr; }
+
+  void name_module(const void* module, std::string path);
+
+  // Around each call of the model. It may be ended early, from inside the call.
+  void begin(Duty duty);
+  void end();
+
+  // These return the depth that `leave` goes back to.
+  size_t enter_module(const void* module);
+  size_t enter_signpost(std::string name);
+  void leave(size_t depth);
+
+  bool allows_graphs() const { return duty_ != Duty::MarkSteps; }
+  size_t depth() const { return open_.size(); }
+  // The ScopePaths number of the scopes that were entered since then.
+  int32_t path_below(size_t depth) const;
+
+  Journal& journal() { return journal_; }
+  std::deque<Note> take_notes() { return std::exchange(notes_, {}); }
+  // The devices of the results that the journal has seen.
+  const std::vector<c10::Device>& devices() const { return devices_; }
+  // How long the model's Python ran in the last call under MarkPython, in microseconds.
+  double python_time() const { return python_time_; }
+
+  class Mark;
+  class PythonPart;
+
+ private:
+  using Span = std::unique_ptr<at::RecordFunction>;
+  struct Open {
+    int32_t label;  // -1 for the call itself
+    int32_t path;
+    Span span;
+  };
+  struct Operator {
+    std::optional<c10::OperatorHandle> handle;
+    bool is_idle = false;  // it only ever views or allocates
+  };
+  struct RunningOp;
+
+  static Profile* of_thread();
+  static std::unique_ptr<at::ObserverContext> on_op(const at::RecordFunction& function);
+  static void after_op(const at::RecordFunction& function, at::ObserverContext* context);
+  const Operator& operator_of(const at::RecordFunction& function);
+  void finish_op(const at::RecordFunction& function, RunningOp& op);
+  size_t enter(int32_t label);
+  Span open_span(Note note);
+  bool sees_ops() const { return duty_ == Duty::Journal || duty_ >= Duty::Mark; }
+  bool is_marking() const { return duty_ >= Duty::Mark && inside_ops_ == 0 && !is_paused_; }
+  bool enter_python();
+  void leave_python(double microseconds);
+
+  static inline std::atomic<int> running_ = 0;
+
+  std::function<Site()> locate_;
+  Duty duty_ = Duty::Follow;
+  at::CallbackHandle callback_ = 0;
+  std::unordered_map<const void*, int32_t> modules_;     // their labels
+  std::unordered_map<const char*, Operator> operators_;  // by the address of the schema's name
+  std::vector<Open> open_;
+  int inside_ops_ = 0;
+  int inside_plans_ = 0;
+  bool is_paused_ = false;  // under MarkPython, outside the model's Python
+  double python_time_ = 0;
+  std::deque<Note> notes_;
+  Journal journal_;
+  std::vector<c10::Device> devices_;
+};
+
+// Tells this thread's profile, if it has one, that a module's own Python is running.
+class Profile::PythonPart {
+ public:
+  PythonPart() {
+    if (Profile* profile = current(); profile && profile->enter_python()) watch_.emplace();
+  }
+  PythonPart(const PythonPart&) = delete;
+  PythonPart& operator=(const PythonPart&) = delete;
+  ~PythonPart() {
+    if (!watch_) return;
+    if (Profile* profile = current()) profile->leave_python(watch_->microseconds());
+  }
+
+ private:
+  std::optional<Stopwatch> watch_;
+};
+
+// Tells this thread's profile, if it has one, about a part of a replay.
+class Profile::Mark {
+ public:
+  struct Run {};
+  struct Wait {};
+
+  // The ops that a run needs for itself are not the model's.
+  explicit Mark(Run) {
+    if (Profile* profile = current()) ++*(counter_ = &profile->inside_plans_);
+  }
+  explicit Mark(Wait) {
+    if (Profile* profile = current()) open_wait(*profile);
+  }
+  Mark(const Plan& plan, size_t step, Frame& frame) {
+    if (Profile* profile = current()) open_step(*profile, plan, step, frame);
+  }
+  // The launch of a graph that holds a step for each slot, from `first` on.
+  Mark(const Plan& plan, size_t first, const Schedule& slots) {
+    if (Profile* profile = current()) open_graph(*profile, plan, first, slots);
+  }
+  Mark(const Mark&) = delete;
+  Mark& operator=(const Mark&) = delete;
+  ~Mark() {
+    if (counter_) --*counter_;
+  }
+
+ private:
+  void open_wait(Profile& profile);
+  void open_step(Profile& profile, const Plan& plan, size_t step, Frame& frame);
+  void open_graph(Profile& profile, const Plan& plan, size_t first, const Schedule& slots);
+
+  int* counter_ = nullptr;
+  Span span_;
+};
+
+}  // namespace respool

@@ -1,0 +1,263 @@
+#include "engine/record/recorder.h"
+
+#include <ATen/ops/linear.h>
+#include <ATen/ops/ones.h>
+#include <ATen/record_function.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include "engine/aten/cached_casts.h"
+#include "engine/aten/compat.h"
+#include "engine/aten/modes.h"
+#include "engine/aten/op_rules.h"
+#include "engine/aten/private_generators.h"
+#include "engine/record/tape_writer.h"
+#include "base/names.h"
+
+namespace respool {
+namespace {
+
+constexpr c10::DispatchKeySet kBelowRecorder(c10::DispatchKeySet::FULL_AFTER, compat::kRecorderKey);
+
+thread_local Recorder::Impl* active = nullptr;
+
+}  // namespace
+
+class Recorder::Impl {
+ public:
+  Impl(std::span<const Input> inputs, std::function<Site()> locate) : writer(inputs), locate(std::move(locate)) {
+    append_kernel_settings(settings_);
+  }
+
+  // Runs a step of the recording with the recorder out of the way. A failure becomes the refusal.
+  template <typename Action>
+  void attempt(Action&& action) {
+    if (refusal) return;
+    const Hidden hidden(*this);
+    try {
+      action();
+    } catch (const Unrecordable& error) {
+      refusal = {error.reason, error.advice, locate(), error.inherited};
+    } catch (const std::exception& error) {
+      refusal = {std::string("recording failed: ") + c10::GetExceptionString(error), "", locate()};
+    }
+  }
+
+  void intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+    const auto run = [&] { handle.redispatchBoxed(keys & kBelowRecorder, &stack); };
+    if (reads_values_unseen(handle)) {
+      attempt([&] { throw Unrecordable{std::string(base_name(handle)) + " reads a tensor's values on the host", ""}; });
+    }
+    // A named kernel is recorded as the ops that it calls.
+    if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"})) return run();
+    if (is_casting_ && base_name(handle) == "_to_copy" && take_cached_cast(handle, stack)) return;
+    if (!decomposes(handle, keys)) return record(handle, stack, run);
+
+    // With its cache off, autocast shows each cast, also one that the cache holds.
+    std::optional<AutocastCache> cache;
+    if (cache_outlives_call && has_autocast_kernel(handle, keys) && at::autocast::is_autocast_cache_enabled() &&
+        !c10::GradMode::is_enabled()) {
+      cache.emplace(false);
+    }
+    const auto restore = c10::make_scope_exit([&, was = is_casting_] { is_casting_ = was; });
+    is_casting_ |= cache.has_value();
+    if (std::exchange(in_composite, true)) return run();
+    const auto leave = c10::make_scope_exit([&] { in_composite = false; });
+    writer.begin_composite();
+    run();
+    const auto results = torch::jit::last(stack, handle.schema().returns().size());
+    attempt([&] { writer.finish_composite(handle, results); });
+    if (on_results) attempt([&] { on_results(results); });
+  }
+
+  void record(const c10::OperatorHandle& handle, torch::jit::Stack& stack, c10::function_ref<void()> run) {
+    const auto as_in_a_replay = no_autocast_cache_without_grad();
+    ++op_count;
+    const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
+    std::optional<TapeWriter::Pending> pending;
+    attempt([&] {
+      check_settings();
+      if (base_name(handle) == "lift_fresh") return writer.add_literal(arguments[0].toTensor(), locate());
+      pending = writer.begin(handle, arguments, locate());
+    });
+    try {
+      const Hidden hidden(*this);
+      run();
+    } catch (...) {
+      attempt([&] { throw Unrecordable{"it catches an error from " + std::string(base_name(handle)), ""}; });
+      throw;
+    }
+    const auto results = torch::jit::last(stack, handle.schema().returns().size());
+    if (pending) attempt([&] { writer.finish(std::move(*pending), results); });
+    if (on_results) attempt([&] { on_results(results); });
+  }
+
+  // Puts the cast from autocast's cache in place of the op's result. False if autocast would not cache it.
+  bool take_cached_cast(const c10::OperatorHandle& handle, torch::jit::Stack& stack) {
+    const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
+    const c10::IValue& type = *argument(handle, arguments, "dtype");
+    const at::Tensor weight = arguments[0].toTensor();
+    at::Tensor cast;
+    if (!type.isNone()) hide([&] { cast = cached_cast_of(weight, type.toScalarType()); });
+    if (!cast.defined()) return false;
+    ++op_count;
+    attempt([&] { writer.add_cached_cast(weight, type.toScalarType(), cast, locate()); });
+    torch::jit::drop(stack, arguments.size());
+    torch::jit::push(stack, std::move(cast));
+    return true;
+  }
+
+  void hide(const std::function<void()>& action) {
+    const Hidden hidden(*this);
+    action();
+  }
+
+  TapeWriter writer;
+  std::function<Site()> locate;
+  std::function<void(c10::ArrayRef<c10::IValue>)> on_results;
+  const bool cache_outlives_call = autocast_cache_outlives_call();
+  bool in_composite = false;
+  std::optional<Refusal> refusal;
+  int64_t op_count = 0;
+  int depth = 0;  // of Hidden scopes
+  std::optional<c10::impl::IncludeDispatchKeyGuard> included;
+  at::CallbackHandle callback = 0;
+
+ private:
+  class Hidden {
+   public:
+    explicit Hidden(Impl& recorder) : recorder_(recorder) { ++recorder_.depth; }
+    Hidden(const Hidden&) = delete;
+    Hidden& operator=(const Hidden&) = delete;
+    ~Hidden() { --recorder_.depth; }
+
+   private:
+    Impl& recorder_;
+    c10::impl::ExcludeDispatchKeyGuard excluded_{compat::kRecorderKey};
+  };
+
+  void check_settings() {
+    now_.clear();
+    append_kernel_settings(now_);
+    if (now_ == settings_) return;
+    throw Unrecordable{"it changes a global setting of torch, such as TF32 or cuDNN, while it runs",
+                       "Change the setting outside the model."};
+  }
+
+  std::vector<int64_t> settings_;
+  std::vector<int64_t> now_;
+  bool is_casting_ = false;  // inside an autocast kernel whose casts would go to the cache
+};
+
+namespace {
+
+void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (PrivateGenerators* own = PrivateGenerators::current()) return own->redispatch(handle, keys & kBelowRecorder, *stack);
+  if (active && active->depth == 0) return active->intercept(handle, keys, *stack);
+  handle.redispatchBoxed(keys & kBelowRecorder, stack);  // a worker thread that inherited the key
+}
+
+// torch.tensor([t, t]) switches the recorder's key off, and then reads the tensors.
+std::unique_ptr<at::ObserverContext> on_any_op(const at::RecordFunction& function) {
+  if (active && active->depth == 0 && c10::impl::tls_is_dispatch_key_excluded(compat::kRecorderKey) &&
+      std::string_view(function.name()) == "aten::_local_scalar_dense") {
+    active->attempt([] {
+      throw Unrecordable{"it builds a tensor from the values of other tensors", "Use torch.stack."};
+    });
+  }
+  return nullptr;
+}
+
+bool claim_key() {
+  static const bool claimed = [] {
+    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(compat::kRecorderKey)) return false;
+    static auto* const library =
+        new torch::Library(torch::Library::IMPL, "_", compat::kRecorderKey, __FILE__, __LINE__);
+    library->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+    return true;
+  }();
+  return claimed;
+}
+
+}  // namespace
+
+Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate)
+    : impl_(std::make_unique<Impl>(inputs, std::move(locate))) {
+  TORCH_CHECK(claim_key(), "another library has taken the dispatch key ", compat::kRecorderKey);
+  impl_->callback =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
+  impl_->included.emplace(compat::kRecorderKey);
+  active = impl_.get();
+}
+
+Recorder::~Recorder() { stop(); }
+
+void Recorder::stop() {
+  if (!impl_->included) return;
+  active = nullptr;
+  impl_->included.reset();
+  at::removeCallback(impl_->callback);
+}
+
+void Recorder::look_away(bool is_away) { c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, !is_away); }
+
+void Recorder::refuse(Refusal refusal) {
+  if (!impl_->refusal) impl_->refusal = std::move(refusal);
+}
+
+const std::optional<Refusal>& Recorder::refusal() const { return impl_->refusal; }
+
+void Recorder::note_read(const at::Tensor& tensor) {
+  impl_->attempt([&] { impl_->writer.add_read(tensor, impl_->locate()); });
+}
+
+std::optional<size_t> Recorder::add_output(const at::Tensor& tensor) {
+  std::optional<size_t> index;
+  impl_->attempt([&] { index = impl_->writer.add_output(tensor); });
+  return index;
+}
+
+int64_t Recorder::op_count() const { return impl_->op_count; }
+
+bool Recorder::inside_op() const { return impl_->depth > 0; }
+
+bool Recorder::inside_composite_op() const { return impl_->in_composite; }
+
+void Recorder::set_paused(bool is_paused) { impl_->depth += is_paused ? 1 : -1; }
+
+bool Recorder::shares_autocast_cache() const { return impl_->cache_outlives_call; }
+
+void Recorder::watch_results(std::function<void(c10::ArrayRef<c10::IValue>)> watcher) {
+  impl_->on_results = std::move(watcher);
+}
+
+const Recording& Recorder::recording() const { return impl_->writer.recording(); }
+
+Recording Recorder::take() { return impl_->writer.take(); }
+
+bool Recorder::is_recording() { return active != nullptr; }
+
+void Recorder::unseen(const std::function<void()>& action) { active ? active->hide(action) : action(); }
+
+std::optional<std::string> Recorder::self_test() {
+  try {
+    // The caller may be under any mode; the test runs under none.
+    const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
+    for (const bool inference : {false, true}) {
+      const c10::InferenceMode mode(inference);
+      Recorder recorder({}, [] { return Site{}; });
+      const at::Tensor x = at::ones({2, 2}, at::kFloat);
+      at::linear(x, x).add_(x);
+      recorder.stop();
+      std::string seen;
+      for (const Op& op : recorder.take().tape.ops) seen += op.name + " ";
+      if (seen != "ones mm add_.Tensor ") return "a test recording gave the ops \"" + seen + "\"";
+    }
+  } catch (const c10::Error& error) {
+    return error.msg();
+  }
+  return std::nullopt;
+}
+
+}  // namespace respool

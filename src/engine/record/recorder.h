@@ -1,0 +1,74 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "engine/aten/recording.h"
+
+namespace respool {
+
+// Writes down the ATen ops that this thread runs between construction and `stop`. The ops run as they would have,
+// and nothing that cannot be recorded raises: it becomes the refusal.
+class Recorder {
+ public:
+  // `locate` says where the model is. It is called without the GIL.
+  Recorder(std::span<const Input> inputs, std::function<Site()> locate);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder();
+
+  void stop();
+
+  // After a refusal: takes its dispatch key off the thread, or puts it back. The ops in between are not counted.
+  static void look_away(bool is_away);
+
+  // The first refusal is kept.
+  void refuse(Refusal refusal);
+  const std::optional<Refusal>& refusal() const;
+
+  // Python has read all of the tensor's values.
+  void note_read(const at::Tensor& tensor);
+
+  // Declares a tensor that the call returns. Returns its index among the outputs, or nothing after a refusal.
+  std::optional<size_t> add_output(const at::Tensor& tensor);
+
+  // Views count, and so do the ops after a refusal.
+  int64_t op_count() const;
+
+  // True while an op's kernel runs. Whatever happens in there is repeated by replaying the op.
+  bool inside_op() const;
+
+  // True while an op runs that is recorded as the ops that it calls.
+  bool inside_composite_op() const;
+
+  // While it is paused, what runs counts as inside an op. Each pause needs its end.
+  void set_paused(bool is_paused);
+
+  // True if the call found autocast's cache in use, and leaves its casts there.
+  bool shares_autocast_cache() const;
+
+  // The watcher gets the results of each op from now on.
+  void watch_results(std::function<void(c10::ArrayRef<c10::IValue>)> watcher);
+
+  const Recording& recording() const;
+  Recording take();
+
+  static bool is_recording();
+
+  // Runs something that is no part of the model, out of the sight of this thread's recorder if it has one.
+  static void unseen(const std::function<void()>& action);
+
+  // Why recording does not work with this torch, or nothing.
+  static std::optional<std::string> self_test();
+
+  class Impl;
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace respool

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <c10/core/GradMode.h>
+
+#include "engine/aten/aten_call.h"
+#include "engine/record/uninitialized.h"
+#include "engine/record/buffer_table.h"
+#include "engine/record/packed_tape.h"
+#include "base/numbering.h"
+
+namespace respool {
+
+// Turns calls of ATen ops into the ops of a recording. Throws Unrecordable.
+class TapeWriter {
+ public:
+  // An op whose kernel has yet to run.
+  struct Pending {
+    Op op;
+    std::shared_ptr<AtenCall> call;
+    c10::SmallVector<at::Tensor, 4> tensors;  // by arg
+    Numbering numbers;                        // of those
+    std::vector<bool> is_written;             // by arg
+  };
+
+  explicit TapeWriter(std::span<const Input> inputs) : buffers_(recording_, inputs) {}
+
+  Pending begin(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, Site site);
+  void finish(Pending pending, c10::ArrayRef<c10::IValue> results);
+
+  // Around an op that is recorded as the ops that it calls, unless another such op calls it.
+  void begin_composite();
+  void finish_composite(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> results);
+
+  // A tensor that torch.tensor made from Python data, outside the dispatcher.
+  void add_literal(const at::Tensor& tensor, Site site);
+  void add_read(const at::Tensor& tensor, Site site);
+  void add_cached_cast(const at::Tensor& weight, c10::ScalarType type, const at::Tensor& result, Site site);
+  size_t add_output(const at::Tensor& tensor);
+
+  // Both are for after the last op: they end the saving that PackedTape makes.
+  const Recording& recording();
+  Recording take();
+
+ private:
+  int add_argument(Pending& pending, const at::Tensor& tensor, bool written);
+  void add_generator(const Op& op);
+
+  Recording recording_;  // without the ops and constants that are packed
+  PackedTape packed_;
+  BufferTable buffers_;
+  BlankBuffers blanks_;
+  std::vector<BufferId> written_state_;
+  bool caller_has_grad_ = c10::GradMode::is_enabled();
+};
+
+}  // namespace respool

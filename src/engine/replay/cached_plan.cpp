@@ -1,0 +1,101 @@
+#include "engine/replay/cached_plan.h"
+
+#include <algorithm>
+#include <map>
+
+#include "engine/profile/notes.h"
+
+namespace respool {
+namespace {
+
+std::vector<PlanStats::FusedKernel> fused_kernels_of(const Plan& plan) {
+  std::map<std::pair<std::vector<std::string>, std::string>, int64_t> launches;  // by ops and name
+  for (const Step& step : plan.steps) {
+    if (!step.kernel) continue;
+    std::vector<std::string> ops;
+    for (int op : step.kernel->ops) ops.push_back(plan.tape.ops[op].name.substr(0, plan.tape.ops[op].name.find('.')));
+    ++launches[{ops, fused_name(*step.kernel, plan.tape)}];
+  }
+  std::vector<PlanStats::FusedKernel> kernels;
+  kernels.reserve(launches.size());
+  for (const auto& [kernel, count] : launches) kernels.push_back({kernel.second, kernel.first, count});
+  return kernels;
+}
+
+}  // namespace
+
+void CachedPlan::compile(PlannedCall& call, Recording recording, int64_t op_count, const PlanOptions& options,
+                         std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency) {
+  op_count_ = op_count;
+  try {
+    call.unlocked([&] {
+      replayer_ = std::make_unique<Replayer>(std::move(recording), call.inputs, options, std::move(pools), std::move(residency));
+    });
+  } catch (const std::exception& error) {
+    throw Refusal{"planning failed: " + summary_of(error), "", {}};
+  }
+  if (program().has_hidden_aliases(call.inputs)) {
+    throw Refusal{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
+  }
+}
+
+bool CachedPlan::is_obsolete() const {
+  return std::ranges::any_of(program().sources(), [](const Source& s) { return s.address && s.state.expired(); });
+}
+
+Outcome CachedPlan::run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result) {
+  Frame frame = program().frame(call.inputs);
+  const bool is_timed = payoff_.wants_replay_time();
+  Outcome outcome;
+  call.unlocked([&] {
+    outcome = replayer_->run(frame);
+    if (is_timed && outcome.done()) program().wait();
+  });
+  if (!outcome.done()) return outcome;
+  build_result(frame);
+  count_replay(call, is_timed);
+  return outcome;
+}
+
+void CachedPlan::count_replay(const PlannedCall& call, bool has_waited) {
+  payoff_.replayed(std::max(call.clock.microseconds(), has_waited ? 0 : replayer_->device_time()));
+}
+
+double CachedPlan::run_timed(PlannedCall& call) const {
+  const auto wait = [&] { call.unlocked([&] { program().wait(); }); };
+  wait();
+  const Stopwatch watch;
+  call.run_eagerly();
+  wait();
+  return watch.microseconds();
+}
+
+Verdict CachedPlan::verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare) {
+  const auto within_budget = [&](c10::function_ref<void()> dry_run) {
+    call.unlocked([&] {
+      TORCH_CHECK(replayer_->make_room_for_dry_run(), "the budget has no room to verify it");
+      dry_run();
+    });
+  };
+  Verdict verdict = respool::verify(program(), call.inputs, [&] { payoff_.verified(run_timed(call)); }, compare, within_budget);
+  is_verified_ = verdict.has_passed();
+  return verdict;
+}
+
+PlanStats CachedPlan::stats() const {
+  const Plan& plan = program().plan();
+  return {.is_verified = is_verified_,
+          .uses_graph = replayer_->uses_graph(),
+          .graph_problem = replayer_->device_time() > 0 ? replayer_->graph_problem() : "",
+          .fusion_problem = program().fusion_problem(),
+          .ops = op_count_,
+          .steps = std::ssize(plan.steps),
+          .kernels = fused_kernels_of(plan),
+          .replays = payoff_.replays(),
+          .eager_us = payoff_.eager_time(),
+          .replay_us = payoff_.replay_time(),
+          .scratch_bytes = peak_scratch(plan),
+          .state_bytes = state_bytes(plan.tape)};
+}
+
+}  // namespace respool

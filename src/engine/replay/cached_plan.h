@@ -1,0 +1,51 @@
+#pragma once
+
+#include "engine/replay/planned_call.h"
+#include "engine/replay/replayer.h"
+#include "engine/replay/stats.h"
+#include "engine/replay/verify.h"
+#include "tuning/payoff.h"
+
+namespace respool {
+
+// A compiled recording in a PlanCache, with its verdict and its times. A front end's subclass adds the guards and
+// builds the result.
+class CachedPlan {
+ public:
+  bool is_verified() const { return is_verified_; }
+  // True once a weight that the plan reads has been freed.
+  bool is_obsolete() const;
+  const Payoff& payoff() const { return payoff_; }
+  int64_t op_count() const { return op_count_; }
+  const Program& program() const { return replayer_->program(); }
+  PlanStats stats() const;
+
+  // Runs the call eagerly, to learn the time that the plan has to beat.
+  void time_eager(PlannedCall& call) { payoff_.ran_eager(run_timed(call)); }
+
+ protected:
+  // Plans and compiles. `op_count` includes the view ops, which leave nothing on the tape. Throws Refusal.
+  void compile(PlannedCall& call, Recording recording, int64_t op_count, const PlanOptions& options,
+               std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency = nullptr);
+
+  // `build_result` is called if the run is done.
+  Outcome run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result);
+
+  // See respool::verify.
+  Verdict verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare);
+
+  // For a replay that did not go through `run`.
+  void count_replay(const PlannedCall& call, bool has_waited);
+
+  Replayer& replayer() const { return *replayer_; }
+
+ private:
+  double run_timed(PlannedCall& call) const;
+
+  std::unique_ptr<Replayer> replayer_;
+  int64_t op_count_ = 0;
+  bool is_verified_ = false;
+  Payoff payoff_;
+};
+
+}  // namespace respool

@@ -1,0 +1,66 @@
+#include "engine/replay/capture_streams.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/StreamGuard.h>
+
+#include <map>
+
+#include "engine/aten/tensors.h"
+
+namespace respool {
+
+Lanes& Lanes::of(Device device) {
+  static std::mutex mutex;
+  static std::map<int, Lanes*> all;  // never destroyed: the driver may be gone by then
+  const std::lock_guard lock(mutex);
+  Lanes*& lanes = all[device.index];
+  if (!lanes) {
+    cuda::use_device(device.index);
+    lanes = new Lanes(device);
+  }
+  return *lanes;
+}
+
+Lanes::Lanes(Device device) : device_(device) {
+  for (cuda::Stream& stream : streams_) stream = cuda::create_stream();
+}
+
+// Torch's id for a stream that it did not make is the stream's address.
+c10::Stream Lanes::stream(int lane) const {
+  return c10::Stream(c10::Stream::UNSAFE, torch_device(device_), reinterpret_cast<c10::StreamId>(streams_[lane]));
+}
+
+void Lanes::pin_workspaces(int count, MemoryPools& pools) const {
+  with_pool(*pools.permanent(device_.index), [&] {
+    for (int lane = 0; lane < count; ++lane) {
+      const c10::StreamGuard guard(stream(lane));
+      const at::Tensor square = at::zeros({8, 8}, at::TensorOptions(torch_device(device_)).dtype(at::kFloat));
+      square.mm(square);
+      at::addmm(square[0], square, square);  // with a bias it goes to cuBLASLt
+      cuda::synchronize(streams_[lane]);
+    }
+  });
+}
+
+void Lanes::begin_turn(cuda::Stream stream) {
+  if (last_stream_ && *last_stream_ != stream) last_turn_.block(stream);
+}
+
+void Lanes::end_turn(cuda::Stream stream) {
+  last_turn_.record(stream);
+  last_stream_ = stream;
+}
+
+void with_pool(MemoryPool& pool, c10::function_ref<void()> body) {
+  pool.begin();
+  try {
+    body();
+  } catch (...) {
+    pool.end();
+    throw;
+  }
+  pool.end();
+}
+
+}  // namespace respool

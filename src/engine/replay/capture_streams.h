@@ -1,0 +1,50 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+#include <c10/util/FunctionRef.h>
+
+#include <array>
+#include <mutex>
+#include <optional>
+
+#include "cuda/driver.h"
+#include "engine/replay/memory_pools.h"
+#include "tuning/stream_choices.h"
+#include "plan/plan.h"
+
+namespace respool {
+
+// The streams on which a device's graphs are captured. Graphs share these streams' cuBLAS workspaces and their
+// model's scratch, so on one device they take turns.
+class Lanes {
+ public:
+  static Lanes& of(Device device);
+
+  // Held while capturing, and while launching a graph and copying in and out of it. Never wait for it with the GIL.
+  std::recursive_mutex mutex;
+  LaneChoices choices;  // guarded by it
+
+  cuda::Stream native(int lane) const { return streams_[lane]; }
+  c10::Stream stream(int lane) const;
+
+  // Has cuBLAS allocate its workspaces for this thread's first `count` lanes where they stay valid for any graph,
+  // even after torch.compile tells torch to free them.
+  void pin_workspaces(int count, MemoryPools& pools) const;
+
+  // Bracket a graph's turn on the caller's stream. They order it after the last turn if that was on another stream.
+  void begin_turn(cuda::Stream stream);
+  void end_turn(cuda::Stream stream);
+
+ private:
+  explicit Lanes(Device device);
+
+  Device device_;
+  std::array<cuda::Stream, kLanes> streams_{};
+  cuda::Event last_turn_;
+  std::optional<cuda::Stream> last_stream_;
+};
+
+// Routes this thread's allocations to a pool for a scope.
+void with_pool(MemoryPool& pool, c10::function_ref<void()> body);
+
+}  // namespace respool

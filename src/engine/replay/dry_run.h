@@ -1,0 +1,55 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/aten/private_generators.h"
+#include "engine/replay/program.h"
+
+namespace respool {
+
+// A run of a program's steps on private copies of the buffers that it writes and of its generators. No other thread
+// can tell that it happened.
+class DryRun {
+ public:
+  using Way = c10::function_ref<Outcome(Frame&)>;
+
+  DryRun(const Program& program, std::span<const Input> inputs);
+  DryRun(const DryRun&) = delete;
+  DryRun& operator=(const DryRun&) = delete;
+
+  const Outcome& outcome() const { return outcome_; }
+
+  // Holds the outputs, and no scratch. An output that views an input or state is on the real one.
+  Frame& results() { return results_; }
+
+  // True if the real buffers and generators are now as the run left their copies.
+  bool matches_real_state();
+
+  // Frees the outputs on the device, which leaves only what follows to use.
+  void move_results_to_host();
+
+  // A frame on the copies, which are set back to the real state.
+  Frame new_frame();
+
+  // Runs again in another way. Needs the results on the host. True if it gives and writes the same bits.
+  bool is_repeated_by(Way run);
+
+  // The shortest time of a few more runs, until the device is done, in microseconds.
+  double time(Way run);
+
+ private:
+  void copy_written_buffers();
+
+  const Program& program_;
+  Frame real_;
+  std::vector<c10::Storage> memory_;  // of the copies
+  std::vector<Input> inputs_;
+  std::vector<Source> sources_;
+  PrivateGenerators generators_;
+  Frame results_;
+  StateBackup written_;
+  Outcome outcome_;
+  std::vector<at::Tensor> host_results_;  // the new outputs, and then the written parts
+};
+
+}  // namespace respool

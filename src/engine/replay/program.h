@@ -1,0 +1,110 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "engine/aten/autocast.h"
+#include "engine/aten/errors.h"
+#include "engine/launch/launch.h"
+#include "engine/launch/state_backup.h"
+#include "plan/listing.h"
+#include "plan/plan.h"
+
+namespace respool {
+
+// What every run of ops needs around it. Their warnings are dropped: eager gave them when they were recorded.
+class ReplayScope {
+  class Silence final : public c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  };
+  Silence silence_;
+  c10::WarningUtils::WarningHandlerGuard warnings_{&silence_};
+  AutocastCache no_autocast_cache_{false};
+};
+
+// How a run ended. Unless it is Done, it has left no trace, and Python can take the call.
+struct Outcome {
+  enum class Kind : uint8_t { Done, Diverged, Failed };
+  Kind kind = Kind::Done;
+  Site site;
+  std::string error;
+
+  bool done() const { return kind == Kind::Done; }
+};
+
+// How far a run has come.
+struct Progress {
+  size_t step = 0;
+  bool is_final = false;  // it has written what it did not save
+  SignalPoll poll_signals;
+};
+
+// A recording, planned and compiled. It does not change, so any number of threads may run it.
+class Program {
+ public:
+  // With a reason `not_to_fuse`, it has only ATen's kernels.
+  Program(Recording recording, PlanOptions options, std::string not_to_fuse = "");
+
+  Frame frame(std::span<const Input> inputs) const { return {plan_.tape, recording_.sources, inputs}; }
+
+  // Gives a frame the inputs that come from autocast's cache, which it needs before a run.
+  Outcome add_cached_casts(Frame& frame) const;
+
+  // Runs the steps one by one on the current stream.
+  Outcome run(Frame& frame) const;
+  Outcome run(Frame& frame, StateBackup& backup) const;
+
+  // Runs `body`, which returns false if the step that it is on diverged. A divergence, an error or an interrupt is
+  // undone, so that the model's own handlers can get the error when Python takes the call.
+  Outcome run_with_rollback(Frame& frame, StateBackup& backup, c10::function_ref<bool(Progress&)> body) const;
+
+  // Saves what the step changes, if there is a backup, and runs it. It brings the step's paged weights to the device,
+  // except for those that the frame has bound.
+  bool run_step(size_t step, Frame& frame, StateBackup* backup) const;
+
+  // The weights under a budget that a step reads.
+  const std::vector<BufferId>& paged_weights(size_t step) const { return paged_[step]; }
+
+  // Until its devices have done all that this thread's streams hold.
+  void wait() const;
+
+  // True if two of its storages share memory, as those from NumPy or DLPack can, and it writes to any.
+  bool has_hidden_aliases(std::span<const Input> inputs) const;
+
+  // Its tape, what each pass makes of that, and its kernels. It plans again.
+  std::vector<ListedFile> list(const std::function<std::string(Site)>& where) const;
+
+  const Plan& plan() const { return plan_; }
+  const std::vector<View>& outputs() const { return recording_.outputs; }
+  const std::vector<Source>& sources() const { return recording_.sources; }
+  const std::vector<BufferId>& changed_buffers() const { return changed_; }
+  const std::vector<at::Generator>& generators() const { return recording_.generators; }
+  bool has_cached_casts() const { return !recording_.casts.empty(); }
+  // The devices other than the CPU that it uses.
+  const std::vector<Device>& accelerators() const { return accelerators_; }
+  // Why it has no fused kernels although it should, or nothing.
+  const std::string& fusion_problem() const { return fusion_problem_; }
+
+ private:
+  void compile();
+  void run_prologue();
+  void find_effects();
+  void find_paged_weights();
+  bool launch_step(size_t step, Frame& frame, StateBackup* backup) const;
+
+  Recording recording_;  // its tape is kept only for `list`
+  PlanOptions options_;
+  Plan plan_;
+  std::vector<ReadyKernel> kernels_;
+  std::vector<int> kernel_of_;                // by step
+  std::vector<std::vector<BufferId>> paged_;  // by step
+  std::vector<Device> accelerators_;
+  std::vector<BufferId> changed_;                  // inputs and state that it writes
+  std::vector<std::vector<WrittenPart>> written_;  // by step
+  size_t saving_steps_ = 0;                        // the leading steps, in or after which a run can fail
+  std::string fusion_problem_;
+};
+
+// The first line of an error's message.
+std::string summary_of(const std::exception& error);
+
+}  // namespace respool

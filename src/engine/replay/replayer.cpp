@@ -1,0 +1,219 @@
+#include "engine/replay/replayer.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+
+#include "engine/replay/dry_run.h"
+#include "engine/lower/exactness.h"
+#include "engine/replay/captured_program.h"
+#include "engine/weights/paged_storage.h"
+#include "engine/aten/tensors.h"
+#include "tuning/graph_choice.h"
+
+namespace respool {
+namespace {
+
+constexpr int kMostUncapturable = 4;
+constexpr int64_t kRunsThatRepayCapture = 32;
+// Before a pool takes the place of eager's activations, the allocator's cache of those is dropped. That is slow, so
+// it is left out for the small plans of which a model can have hundreds.
+constexpr int64_t kLargeScratch = 1 << 20;
+
+Program make_program(Recording recording, const PlanOptions& options, Residency* residency) {
+  const bool has_room = !residency || residency->budget().make_room(trial_bytes(recording.tape), 0);
+  return {std::move(recording), options, has_room ? "" : "the budget has no room to check the fused kernels"};
+}
+
+}  // namespace
+
+Replayer::Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
+                   std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency)
+    : residency_(std::move(residency)),
+      program_(make_program(std::move(recording), options, residency_.get())),
+      pools_(std::move(pools)) {
+  note_addresses(inputs);
+  // Another thread may run the program on another stream, and must find its constants there.
+  program_.wait();
+}
+
+Replayer::~Replayer() = default;
+
+bool Replayer::caller_is_capturing(Device device) {
+  return device.is_cuda() && cuda::is_capturing(current_stream(device));
+}
+
+void Replayer::note_addresses(std::span<const Input> inputs) {
+  last_addresses_.clear();
+  for (const Input& input : inputs) last_addresses_.push_back(input.address());
+}
+
+// A dry run keeps its results and its copies of the state while the call runs again.
+bool Replayer::make_room_for_dry_run() const {
+  if (!residency_) return true;
+  const Plan& plan = program_.plan();
+  int64_t kept = 0;
+  for (const Buffer& buffer : plan.tape.buffers) kept += buffer.escapes ? buffer.bytes : 0;
+  for (BufferId b : program_.changed_buffers()) kept += plan.tape.buffers[b].bytes;
+  return residency_->budget().make_room(peak_scratch(plan), kept + kept / 8);
+}
+
+Plan Replayer::plan_to_capture() const {
+  Plan plan = program_.plan();
+  bool changed = false;
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const std::vector<BufferId>& weights = program_.paged_weights(i);
+    const bool streams =
+        std::any_of(weights.begin(), weights.end(), [&](BufferId b) { return !home_of(program_.sources()[b]); });
+    if (!streams && !std::count(uncapturable_.begin(), uncapturable_.end(), plan.tape.ops[plan.steps[i].op].name))
+      continue;
+    plan.steps[i].on_host = changed = true;
+  }
+  if (changed) reschedule(plan, kLanes);
+  return plan;
+}
+
+// The pool's memory is taken from the weights, which is worth it only while few steps wait for an upload.
+bool Replayer::budget_allows_graph() {
+  if (!residency_) return true;
+  const std::vector<Step> steps = plan_to_capture().steps;
+  const auto on_host = std::count_if(steps.begin(), steps.end(), [](const Step& step) { return step.on_host; });
+  claim_ = on_host * 4 <= std::ssize(steps) ? residency_->budget().claim_for_graphs() : nullptr;
+  return claim_ != nullptr;
+}
+
+Outcome Replayer::run(Frame& frame) {
+  if (Outcome outcome = program_.add_cached_casts(frame); !outcome.done()) return outcome;
+  const std::vector<Device>& devices = program_.accelerators();
+  if (devices.size() != 1 || !devices[0].is_cuda() || (device_time_ > 0 && !uses_graph_)) return program_.run(frame);
+
+  const c10::DeviceGuard guard(torch_device(devices[0]));
+  cuda::use_device(devices[0].index);
+  std::unique_lock lock(Lanes::of(devices[0]).mutex);
+  if (device_time_ == 0) {
+    if (Outcome outcome = tune(frame); !outcome.done()) return outcome;
+  }
+  if (graph_ && !graph_->accepts(frame.inputs()) && ++misses_ >= patience_) recapture(frame);
+  if (graph_ && graph_->accepts(frame.inputs())) {
+    misses_ = 0;
+    ++graph_runs_;
+    return graph_->run(frame);
+  }
+  note_addresses(frame.inputs());
+  lock.unlock();
+  return program_.run(frame);
+}
+
+bool Replayer::launch_whole(Frame& frame) {
+  if (!uses_graph_) return false;
+  const Device device = program_.accelerators()[0];
+  const c10::DeviceGuard guard(torch_device(device));
+  cuda::use_device(device.index);
+  const std::lock_guard lock(Lanes::of(device).mutex);
+  if (!graph_ || graph_->has_host_steps() || !graph_->accepts(frame.inputs())) return false;
+  misses_ = 0;
+  ++graph_runs_;
+  return graph_->run(frame).done();
+}
+
+Outcome Replayer::tune(const Frame& real) {
+  const auto by_steps = [&](Frame& frame) { return program_.run(frame); };
+  const Plan& plan = program_.plan();
+  double best = 0;
+  try {
+    if (!make_room_for_dry_run()) {
+      device_time_ = 1;  // unknown, and not to be tuned again
+      return {};
+    }
+    DryRun reference(program_, real.inputs());
+    if (!reference.outcome().done()) return reference.outcome();
+    reference.move_results_to_host();
+    best = reference.time(by_steps);
+    LaneChoices& choices = Lanes::of(program_.accelerators()[0]).choices;
+    const std::optional<bool> earlier = residency_ ? std::nullopt : choices.find(plan);
+    GraphContest contest(best, {.steps = plan.steps.size(),
+                                .graph_is_sure = earlier.has_value() || is_launch_bound(plan),
+                                .has_budget = residency_ != nullptr});
+    if (contest.is_worth_capturing() && budget_allows_graph()) {
+      if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
+      const bool branches = lanes_used(plan.parallel) > 1 && !residency_;  // each stream has a workspace
+      const std::optional<bool> known = branches ? earlier : false;
+      std::unique_ptr<Graph> fastest;
+      for (const bool parallel : {false, true}) {
+        if (known && parallel != *known) continue;
+        std::unique_ptr<Graph> graph = checked_graph(parallel, real, reference);
+        if (!contest.offer(reference.time([&](Frame& frame) { return graph->run(frame); }))) continue;
+        fastest = std::move(graph);
+        parallel_ = parallel;
+      }
+      if (fastest) keep(std::move(fastest), real);
+      best = contest.best_time();
+      if (graph_ && !residency_ && !earlier) choices.note(plan, parallel_);
+    }
+  } catch (const std::exception& error) {
+    if (best == 0) return {Outcome::Kind::Failed, {}, summary_of(error)};
+    graph_problem_ = summary_of(error);
+  }
+  uses_graph_ = graph_ != nullptr;
+  if (!graph_) claim_.reset();
+  device_time_ = best;
+  return {};
+}
+
+std::vector<bool> Replayer::inputs_to_read_in_place(std::span<const Input> inputs) const {
+  const std::vector<BufferId>& changed = program_.changed_buffers();
+  std::vector<bool> in_place;
+  for (BufferId b = 0; b < std::ssize(inputs); ++b) {
+    const bool is_kept = inputs[b].in_object || std::count(changed.begin(), changed.end(), b) > 0;
+    // Before the first run, nothing is known of where autocast's casts lie.
+    in_place.push_back(is_kept && (b >= std::ssize(last_addresses_) || inputs[b].address() == last_addresses_[b]));
+  }
+  return in_place;
+}
+
+std::unique_ptr<Graph> Replayer::capture(bool parallel, const Frame& memory, const std::vector<bool>& in_place) {
+  for (int attempt = 0;; ++attempt) {
+    const Plan plan = plan_to_capture();
+    try {
+      return std::make_unique<Graph>(program_, plan, parallel ? plan.parallel : plan.serial, memory, in_place, *pools_);
+    } catch (const Uncapturable& failure) {
+      const std::string name = plan.tape.ops[plan.steps[failure.step].op].name;
+      TORCH_CHECK(attempt < kMostUncapturable, name, " cannot be captured: ", failure.error);
+      uncapturable_.push_back(name);
+    }
+  }
+}
+
+std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, const Frame& real, DryRun& reference) {
+  std::unique_ptr<Graph> graph = capture(parallel, reference.new_frame(), inputs_to_read_in_place(real.inputs()));
+  TORCH_CHECK(reference.is_repeated_by([&](Frame& frame) { return graph->run(frame); }),
+              "the graph gave other bits than its steps");
+  return graph;
+}
+
+// A graph holds addresses, and the checked one writes to a dry run's copies.
+void Replayer::keep(std::unique_ptr<Graph> checked, const Frame& real) {
+  graph_ = program_.changed_buffers().empty() ? std::move(checked)
+                                              : capture(parallel_, real, inputs_to_read_in_place(real.inputs()));
+}
+
+void Replayer::recapture(const Frame& real) {
+  patience_ = graph_runs_ >= kRunsThatRepayCapture ? 2 : patience_ * 4;
+  misses_ = graph_runs_ = 0;
+  try {
+    if (!make_room_for_dry_run() || !budget_allows_graph()) {
+      graph_.reset();
+      claim_.reset();
+      uses_graph_ = false;
+      return;
+    }
+    DryRun reference(program_, real.inputs());
+    if (!reference.outcome().done()) return;
+    reference.move_results_to_host();
+    keep(checked_graph(parallel_, real, reference), real);
+  } catch (const std::exception&) {
+    patience_ *= 4;  // the old graph stays, and the steps serve the inputs that it does not accept
+  }
+}
+
+}  // namespace respool

@@ -1,0 +1,33 @@
+#include "engine/replay/verify.h"
+
+#include "engine/replay/dry_run.h"
+
+namespace respool {
+
+Verdict verify(const Program& program, std::span<const Input> inputs, c10::function_ref<void()> run_reference,
+               c10::function_ref<bool(Frame&)> compare, Unlocked unlocked) {
+  std::optional<DryRun> dry_run;
+  Outcome outcome;
+  try {
+    unlocked([&] { outcome = dry_run.emplace(program, inputs).outcome(); });
+  } catch (const std::exception& error) {
+    outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
+  }
+  if (outcome.kind == Outcome::Kind::Diverged) return {.has_diverged = true};
+  if (!outcome.done()) dry_run.reset();
+  run_reference();
+  if (!dry_run) return {.failure = Refusal{"its plan failed: " + outcome.error, "", outcome.site}};
+  try {
+    if (compare(dry_run->results()) && dry_run->matches_real_state()) return {};
+  } catch (const Refusal& refusal) {
+    return {.failure = refusal};
+  } catch (const c10::Error& error) {
+    return {.failure = Refusal{"checking its plan failed: " + summary_of(error), "", {}}};
+  }
+  return {.failure = Refusal{"a replay gave other bits than eager: an op is not deterministic, reads memory that no op "
+                             "wrote, or gave another NaN",
+                             "Try torch.use_deterministic_algorithms(True).",
+                             {}}};
+}
+
+}  // namespace respool

@@ -1,0 +1,245 @@
+#include "frontend/cpython/object_kind.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <unordered_map>
+
+#include "frontend/cpython/torch_objects.h"
+#include "tape/dtype.h"
+#include "base/names.h"
+
+namespace respool {
+namespace {
+
+constexpr Py_ssize_t kLargestBuffer = 64 << 10;
+constexpr Py_ssize_t kLongestValueTuple = 256;
+
+std::unordered_map<PyTypeObject*, Kind>& native_kinds() {
+  static auto* const kinds = new std::unordered_map<PyTypeObject*, Kind>;
+  return *kinds;
+}
+
+// Every class statement gives its class these two functions; a C type with state of its own has others.
+bool is_written_in_python(const PyTypeObject* type) {
+  static const PyTypeObject* const sample = type_named("argparse", "Namespace");
+  return type->tp_dealloc == sample->tp_dealloc && type->tp_traverse == sample->tp_traverse;
+}
+
+Kind kind_by_name(std::string_view name) {
+  using enum Kind;
+  static const std::map<Kind, std::vector<std::string_view>> names = {
+      {Value, {"NoneType", "bool", "int", "float", "complex", "str", "bytes", "range", "torch.device", "torch.Size"}},
+      {Token,
+       {"ellipsis",
+        "NotImplementedType",
+        "code",
+        "method_descriptor",
+        "classmethod_descriptor",
+        "wrapper_descriptor",
+        "getset_descriptor",
+        "member_descriptor",
+        "instancemethod",
+        "re.Pattern",
+        "_thread.lock",
+        "_thread.RLock",
+        "types.GenericAlias",
+        "types.UnionType",
+        "_abc._abc_data",
+        "pybind11_static_property",
+        "_collections._tuplegetter",
+        "collections._tuplegetter",
+        "operator.itemgetter",
+        "operator.attrgetter",
+        "Token.MISSING",
+        "torch.dtype",
+        "torch.layout",
+        "torch.memory_format",
+        "torch.qscheme",
+        "torch.finfo",
+        "torch.iinfo",
+        "torch._C._VariableFunctionsClass",
+        "numpy.ufunc",
+        "numpy._ArrayFunctionDispatcher"}},
+      {Plain, {"object", "types.SimpleNamespace", "typing.Generic", "Generic"}},
+      {Holder,
+       {"method", "method-wrapper", "property", "staticmethod", "classmethod", "cell", "slice", "mappingproxy",
+        "dict_keys", "dict_values", "dict_items", "functools.partial", "collections.deque"}},
+      {Memo, {"functools._lru_cache_wrapper"}},
+      {MemoLink, {"functools._lru_list_elem"}},
+      {ContextVar, {"_contextvars.ContextVar"}},
+      {WeakRef, {"weakref.ReferenceType", "weakref.ProxyType", "weakref.CallableProxyType"}},
+      {ThreadLocal, {"_thread._local"}},
+  };
+  for (const auto& [kind, members] : names) {
+    if (std::find(members.begin(), members.end(), name) != members.end()) return kind;
+  }
+  return name.starts_with("typing.") || name.starts_with("numpy.dtype") ? Token : Opaque;
+}
+
+Kind classify(PyTypeObject* native) {
+  if (const Kind named = kind_by_name(native->tp_name); named != Kind::Opaque) return named;
+  const std::pair<PyTypeObject*, Kind> bases[] = {
+      {&PyTuple_Type, Kind::Tuple},       {&PyList_Type, Kind::List},  {&PySet_Type, Kind::Set},
+      {&PyFrozenSet_Type, Kind::Set},     {&PyDict_Type, Kind::Dict},  {&PyFunction_Type, Kind::Function},
+      {&PyCFunction_Type, Kind::Builtin}, {&PyType_Type, Kind::Class}, {&PyModule_Type, Kind::Module}};
+  for (auto [base, kind] : bases) {
+    if (PyType_IsSubtype(native, base)) return kind;
+  }
+  // Their bytes lack their unit.
+  if (is_one_of(native->tp_name, {"numpy.timedelta64", "numpy.datetime64"})) return Kind::Opaque;
+  if (is_generator_type(native)) return Kind::Generator;
+  if (_PyType_Lookup(native, py::str("__entries").ptr())) return Kind::Token;  // an enum of pybind11's
+  return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? Kind::Bytes : Kind::Opaque;
+}
+
+}  // namespace
+
+PyTypeObject* native_base(PyTypeObject* type) {
+  while (is_written_in_python(type)) type = type->tp_base;
+  return type;
+}
+
+Kind kind_of(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  const bool is_heap = type->tp_flags & Py_TPFLAGS_HEAPTYPE;
+  if (is_heap && is_tensor_type(type)) return Kind::Tensor;
+  PyTypeObject* native = is_heap ? native_base(type) : type;
+  auto found = native_kinds().find(native);
+  if (found == native_kinds().end()) {
+    Py_INCREF(native);
+    found = native_kinds().emplace(native, classify(native)).first;
+  }
+  const Kind kind = found->second;
+  if (kind == Kind::Class) {
+    const auto flags = reinterpret_cast<PyTypeObject*>(object)->tp_flags;
+    return (flags & Py_TPFLAGS_HEAPTYPE) && !(flags & Py_TPFLAGS_IMMUTABLETYPE) ? kind : Kind::Token;
+  }
+  // A member of an int or str enum is one of a kind. So are a sentinel and a logger.
+  if (kind == Kind::Value && native != type) return Kind::Token;
+  if (kind == Kind::Plain && (type == &PyBaseObject_Type || is_logging_type(type))) return Kind::Token;
+  return kind;
+}
+
+bool has_attributes(PyObject* object, Kind kind) {
+  if (kind == Kind::Plain) return true;
+  if (PyType_Check(object) || kind == Kind::Module || kind == Kind::ThreadLocal) return false;
+  PyTypeObject* type = Py_TYPE(object);
+  if ((type->tp_flags & Py_TPFLAGS_HEAPTYPE) && is_written_in_python(type)) return true;
+  if (kind == Kind::Function || kind == Kind::Holder || kind == Kind::Opaque) return false;
+  return type->tp_dictoffset != 0 || (type->tp_flags & Py_TPFLAGS_MANAGED_DICT);
+}
+
+bool has_slots(PyObject* object) {
+  bool found = false;
+  for_each_slot(object, [&](const char*, PyObject*) { found = true; });
+  return found;
+}
+
+PyObject* dict_of(PyObject* object) {
+  PyObject** dict = _PyObject_GetDictPtr(object);
+  return dict ? *dict : nullptr;
+}
+
+bool is_value(PyObject* object) {
+  if (!PyTuple_CheckExact(object)) return kind_of(object) == Kind::Value;
+  PyObject** items = &PyTuple_GET_ITEM(object, 0);
+  return PyTuple_GET_SIZE(object) <= kLongestValueTuple &&
+         std::all_of(items, items + PyTuple_GET_SIZE(object), is_value);
+}
+
+bool same_value(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (!a || !b || Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyFloat_CheckExact(a)) return same_double(PyFloat_AS_DOUBLE(a), PyFloat_AS_DOUBLE(b));
+  if (PyComplex_CheckExact(a)) {
+    return same_double(PyComplex_RealAsDouble(a), PyComplex_RealAsDouble(b)) &&
+           same_double(PyComplex_ImagAsDouble(a), PyComplex_ImagAsDouble(b));
+  }
+  if (PyTuple_CheckExact(a)) {
+    PyObject** x = &PyTuple_GET_ITEM(a, 0);
+    PyObject** y = &PyTuple_GET_ITEM(b, 0);
+    return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b), same_value);
+  }
+  if (PyRange_Check(a)) {  // `==` compares only their items
+    const auto agree = [&](const char* bound) { return py::getattr(a, bound).equal(py::getattr(b, bound)); };
+    return agree("start") && agree("stop") && agree("step");
+  }
+  return py::handle(a).equal(py::handle(b));
+}
+
+std::vector<PyObject*> held_by(PyObject* holder) {
+  std::vector<PyObject*> held;
+  const auto collect = [](PyObject* object, void* list) {
+    static_cast<std::vector<PyObject*>*>(list)->push_back(object);
+    return 0;
+  };
+  native_base(Py_TYPE(holder))->tp_traverse(holder, collect, &held);
+  return held;
+}
+
+bool append_bytes(PyObject* object, std::vector<int64_t>& key) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(object, &view, PyBUF_RECORDS_RO) != 0) {
+    clear_error();
+    return false;
+  }
+  const std::string_view format = view.format ? view.format : "B";
+  const bool readable = view.len <= kLargestBuffer && format.find('O') == std::string_view::npos;
+  if (readable) {
+    key.insert(key.end(), format.begin(), format.end());
+    key.insert(key.end(), {-1 - view.ndim, view.readonly});
+    key.insert(key.end(), view.shape, view.shape + view.ndim);
+    if (view.strides) key.insert(key.end(), view.strides, view.strides + view.ndim);
+    const size_t start = key.size();
+    key.resize(start + (view.len + sizeof(int64_t) - 1) / sizeof(int64_t));
+    PyBuffer_ToContiguous(key.data() + start, &view, view.len, 'C');
+  }
+  PyBuffer_Release(&view);
+  return readable;
+}
+
+PyObject* table_of_memo(PyObject* wrapper) {
+  // The wrapper lists the key and the result of each link, then its table, and its own attributes last.
+  const std::vector<PyObject*> held = held_by(wrapper);
+  const auto table = std::find_if(held.rbegin(), held.rend(),
+                                  [&](PyObject* o) { return PyDict_CheckExact(o) && o != dict_of(wrapper); });
+  return table == held.rend() ? nullptr : *table;
+}
+
+bool is_logging_type(PyTypeObject* type) {
+  static PyTypeObject* const logger = type_named("logging", "Logger");
+  static const PyTypeObject* const manager = type_named("logging", "Manager");
+  return type == manager || PyType_IsSubtype(type, logger);
+}
+
+bool is_defaultdict(PyObject* dict) {
+  return !PyDict_CheckExact(dict) && std::string_view(native_base(Py_TYPE(dict))->tp_name) == "collections.defaultdict";
+}
+
+// Iterating over an OrderedDict would hash its keys, which can run Python, and so other threads.
+std::vector<PyObject*> ordered_keys(PyObject* dict) {
+  struct OrderedNode {
+    PyObject* key;
+    Py_hash_t hash;
+    const OrderedNode* next;
+  };
+  struct OrderedDict {
+    PyDictObject dict;
+    const OrderedNode* first;
+  };
+  std::vector<PyObject*> keys;
+  if (PyODict_Check(dict)) {
+    for (const OrderedNode* node = reinterpret_cast<OrderedDict*>(dict)->first; node; node = node->next) {
+      keys.push_back(node->key);
+    }
+    return keys;
+  }
+  PyObject* key = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, nullptr);) keys.push_back(key);
+  return keys;
+}
+
+void register_holder(PyTypeObject* type) { native_kinds()[type] = Kind::Holder; }
+
+}  // namespace respool

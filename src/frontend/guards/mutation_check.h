@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "frontend/guards/state_reader.h"
+
+namespace respool {
+
+// An object from which a call's state is reached.
+struct Root {
+  PyObject* object;
+  const char* name;
+};
+
+// The way to an object that a recorded call changed. It shows whether a later call still changes that object, at a
+// small share of the cost of a recording. No replay rests on it: it only spares recordings that would be refused.
+class Witness {
+ public:
+  struct Link {
+    PyObject* object;  // not kept alive, so it is read only once the link before has led to it
+    PyTypeObject* type;
+    Kind kind;
+    Facet facet;
+    NameFilter filter;
+  };
+
+  struct State {
+    Reading reading;
+    std::vector<py::object> values;  // for each object: the same, owned, if it is compared by value
+  };
+
+  // The first link is a root, or else `globals`.
+  Witness(std::vector<Link> links, py::object globals, TensorExtras extras)
+      : links_(std::move(links)), globals_(std::move(globals)), extras_(extras) {}
+
+  // The object as it is now. Nothing if the way no longer leads to it.
+  std::optional<State> read(const std::vector<Root>& roots) const;
+
+  static bool differ(const State& a, const State& b);
+
+ private:
+  std::vector<Link> links_;
+  py::object globals_;
+  TensorExtras extras_;
+};
+
+}  // namespace respool

@@ -1,0 +1,440 @@
+#include <algorithm>
+#include <deque>
+
+#include "frontend/cpython/attribute_paths.h"
+#include "frontend/trace/builtin_rules.h"
+#include "frontend/guards/fields.h"
+#include "frontend/guards/snapshot.h"
+#include "base/names.h"
+
+namespace respool {
+namespace {
+
+using Role = CodeInfo::Use::Role;
+
+constexpr size_t kMostNodes = 1 << 21;
+
+// Which entries of a dict are compared. From kGlobals on, there is a filter for each dict of globals.
+enum Filter : uint16_t { kAllEntries, kNamedEntries, kAllButCaches, kOldEntries, kLoggerLevels, kGlobals };
+
+// What a dict is to the object that it was reached from.
+enum class Use : uint8_t {
+  Container,
+  Attributes,
+  Namespace,
+  Exposed,  // attributes that the code can reach without their names, as through `vars`
+};
+
+// Every nn.Module has these, and a forward hardly ever reads them.
+bool is_bookkeeping(std::string_view name) {
+  return is_one_of(name, {"_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks",
+                          "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"});
+}
+
+// Every nn.Module has several. To probe each for attributes of its own would multiply the time of a check.
+bool is_hook_table(PyObject* object, const py::object& name) {
+  return PyODict_CheckExact(object) && text_of(name.ptr()).find("_hooks") != std::string_view::npos && !dict_of(object);
+}
+
+// The entries of these are attributes of the module, and users know them as such.
+bool holds_attributes(std::string_view name) { return is_one_of(name, {"_modules", "_parameters", "_buffers"}); }
+
+py::set set_of(std::initializer_list<const char*> names) {
+  py::set set;
+  for (const char* name : names) set.add(name);
+  return set;
+}
+
+}  // namespace
+
+// Walks outwards from the roots and from the globals that the code names. It follows every attribute of an instance.
+// Of a module or a class, which lead to most of the process, it follows only the names that the code used.
+class SnapshotBuilder {
+ public:
+  SnapshotBuilder(Snapshot& snapshot, const CodeSet& code, const py::set& more_names)
+      : out_(snapshot),
+        code_(code),
+        names_(code.attribute_names() | more_names),
+        model_names_(code.model_attribute_names() | more_names) {}
+
+  // The names that the attrgetters on its way look up, and that it did not follow.
+  const py::set& missed_names() const { return missed_names_; }
+
+  void build(const std::vector<Root>& roots) {
+    names_ |= set_of({"__getattr__", "__dir__", "__array_interface__"});  // C code looks these up
+    if (may_warn()) names_.add("filters");
+    if (names_.contains("apply")) names_ |= set_of({"forward", "setup_context"});  // of an autograd.Function
+    out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
+                    names_.contains("_base") || names_.contains("is_leaf") || names_.contains("grad_fn")};
+    py::set caches = set_of({"__slotnames__", "__warningregistry__"});
+    if (!names_.contains("__annotations__")) caches.add("__annotations__");
+    py::set of_loggers = set_of({"level", "disabled", "parent", "manager", "_disable"}) | model_names_;
+    of_loggers.attr("discard")("_cache");
+    out_.filters_ = {{},
+                     {names_},
+                     {caches, NameFilter::Mode::Except},
+                     {{}, NameFilter::Mode::Oldest},
+                     {of_loggers}};
+    for (const Root& root : roots) follow(-1, root.object, {-1, py::str(root.name), true}, true);
+    static PyTypeObject* const tensor = type_named("torch", "Tensor");  // which a factory can give from nothing
+    follow(-1, as_object(tensor), {-1, py::str("Tensor"), true}, true);
+    add_globals();
+    // What the code names is visited first, so that an object counts as named if any way to it is.
+    while ((!named_.empty() || !unnamed_.empty()) && out_.nodes_.size() < kMostNodes) {
+      std::deque<Visit>& queue = named_.empty() ? unnamed_ : named_;
+      const Visit next = std::move(queue.front());
+      queue.pop_front();
+      visit(next);
+    }
+    if (out_.nodes_.size() >= kMostNodes) {
+      out_.objection_ = {"it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
+    }
+    if (!out_.objection_) check_closures();
+    out_.watch_dicts();
+    // A thread-local's `__init__` or a getter can let another thread change what was read before.
+    out_.must_check_all_ = true;
+    for (const py::object& getter : code_.getters()) add_answer(getter);
+    if (numpy_) add_answer(numpy_.attr("geterr"));
+  }
+
+ private:
+  struct Visit {
+    PyObject* object;
+    Snapshot::Origin origin;
+    bool named;  // the code that ran used every attribute on the way to it
+    Use use = Use::Container;
+    int32_t holder = -1;
+  };
+
+  bool may_warn() const { return names_.contains("warn") || code_.modules().contains("warnings"); }
+
+  void add_answer(const py::object& getter) {
+    if (py::object value = ask(getter)) {
+      out_.answers_.emplace_back(getter, std::move(value));
+    } else if (getter.ptr() == handled_exception_getter() && !out_.objection_) {
+      out_.objection_ = {"it reads the exception that its caller is handling", "", {}};
+    }
+  }
+
+  // Whether NumPy raises on an overflow is a setting of its own.
+  void note_numpy(const Visit& at) {
+    const bool is_numpy = PyModule_Check(at.object)
+                              ? text_of(PyDict_GetItemString(PyModule_GetDict(at.object), "__name__")) == "numpy"
+                              : std::string_view(Py_TYPE(at.object)->tp_name).starts_with("numpy.");
+    if (is_numpy && at.named) numpy_ = borrowed(PyDict_GetItemString(PyImport_GetModuleDict(), "numpy"));
+  }
+
+  Use use_of_attributes(PyObject* owner, Use usual = Use::Attributes) const {
+    return code_.has_read_dict_of(owner) ? Use::Exposed : usual;
+  }
+
+  // `inspect` and `typing` read annotations, which lead to most of the process. Only what each one is counts.
+  void add_annotations(int32_t holder, PyObject* dict, const py::object& name) {
+    if (!dict || !PyDict_CheckExact(dict)) return;
+    add_node({dict, {holder, name, true}, false, Use::Container, holder}, Kind::Dict, Facet::Entries);
+  }
+
+  void add_globals() {
+    std::vector<std::pair<PyObject*, py::set>> by_dict;
+    const auto names_in = [&](PyObject* dict) -> py::set& {
+      const auto found = std::find_if(by_dict.begin(), by_dict.end(), [&](const auto& e) { return e.first == dict; });
+      return found != by_dict.end() ? found->second : by_dict.emplace_back(dict, py::set()).second;
+    };
+    static const py::handle builtins = py::module_::import("builtins").release();
+    for (const CodeSet::Member& member : code_.members()) {
+      member.collect(Role::Global, names_in(member.globals.ptr()));
+      member.collect(Role::Global, names_in(PyModule_GetDict(builtins.ptr())));
+    }
+    names_in(PyImport_GetModuleDict()) |= code_.modules();
+    if (may_warn()) names_in(PyImport_GetModuleDict()).add("warnings");  // its filters decide what a warning does
+    for (const auto& [dict, names] : by_dict) {
+      out_.held_.push_back(borrowed(dict));
+      out_.filters_.push_back({names});
+      add_entries({dict, {-1, {}, false}, true, Use::Attributes}, out_.filters_.size() - 1);
+    }
+  }
+
+  void follow(int32_t holder, PyObject* object, Snapshot::Origin origin, bool named, Use use = Use::Container) {
+    if (!object || is_value(object) || out_.index_.contains(object)) return;
+    alive_.push_back(borrowed(object));
+    (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use, holder});
+  }
+
+  // C code can call a function that no name leads to. One that the call itself has made needs no guard.
+  void check_closures() {
+    for (const CodeSet::Member& member : code_.members()) {
+      for (const py::handle constant : member.info->code.attr("co_consts")) known_code_.insert(constant.ptr());
+    }
+    for (const CodeSet::Member& member : code_.members()) {
+      const py::object& code = member.info->code;
+      if (!member.info->is_model || known_code_.contains(code.ptr())) continue;
+      for (const py::handle variable : code.attr("co_freevars")) {
+        if (text_of(variable.ptr()) == "__class__") continue;
+        out_.objection_ = {"it runs " + std::string(text_of(code.attr("co_qualname").ptr())) +
+                               ", a closure that it reaches where respool cannot look",
+                           "Call it by a name, or pass what it needs as an argument.",
+                           {-1, member.info->file, code.attr("co_firstlineno").cast<int>()}};
+        return;
+      }
+    }
+  }
+
+  // Adds a node, and returns its index. What it read stays in `reading_`.
+  int32_t add_node(const Visit& at, Kind kind, Facet facet, size_t filter = kAllEntries) {
+    read_facet(at.object, kind, facet, out_.filters_[filter], out_.extras_, reading_);
+    const auto size = [](const auto& items) { return static_cast<uint32_t>(items.size()); };
+    out_.nodes_.push_back({at.object, Py_TYPE(at.object), 0, at.holder, size(out_.objects_),
+                           size(out_.objects_) + size(reading_.objects), size(out_.words_),
+                           size(out_.words_) + size(reading_.words), static_cast<uint16_t>(filter), kind, facet});
+    out_.origins_.push_back(at.origin);
+    out_.words_.insert(out_.words_.end(), reading_.words.begin(), reading_.words.end());
+    for (PyObject* object : reading_.objects) {
+      out_.objects_.push_back(object);
+      out_.values_.push_back(object && is_value(object) ? borrowed(object) : py::object());
+      if (out_.values_.back()) out_.note_ids(object);
+    }
+    return static_cast<int32_t>(out_.nodes_.size()) - 1;
+  }
+
+  // C code calls special methods, and a few others such as `keys`, without a name in the model's code.
+  bool may_have_run(std::string_view name, PyObject* method) const {
+    const bool is_special = name.starts_with("__");
+    if (PyFunction_Check(method)) {
+      // A decorator's closures all have the same code. `check_closures` sees to one of those.
+      return (is_special || !PyFunction_GET_CLOSURE(method)) && code_.ran(PyFunction_GET_CODE(method));
+    }
+    if (!is_special || (!PyCallable_Check(method) && !Py_TYPE(method)->tp_descr_get)) return false;
+    const Kind kind = kind_of(method);
+    // Nothing tells whether one that Cython has compiled ran.
+    return kind == Kind::Opaque ? PyCallable_Check(method) != 0 : kind != Kind::Token;
+  }
+
+  void add_entries(const Visit& at, size_t filter) {
+    const int32_t node = add_node(at, Kind::Dict, Facet::Entries, filter);
+    const std::vector<PyObject*> entries = reading_.objects;
+    for (size_t i = 0; i < entries.size(); i += 2) {
+      PyObject* key = entries[i];
+      PyObject* value = entries[i + 1];
+      const bool is_plain_key = is_value(key);
+      if (!is_plain_key) follow(node, key, {node, {}, false}, at.named);
+      if (at.use == Use::Container || !PyUnicode_CheckExact(key)) {
+        follow(node, value, {node, is_plain_key ? borrowed(key) : py::ellipsis(), false}, at.named);
+        continue;
+      }
+      const std::string_view name = text_of(key);
+      if (name == "__annotations__" && !has_name(model_names_, key)) {
+        add_annotations(node, value, borrowed(key));
+        continue;
+      }
+      const bool used = filter >= kGlobals || at.use == Use::Exposed || has_name(names_, key);
+      const bool is_called = may_have_run(name, value);
+      if (!used && (at.use == Use::Namespace ? !is_called : is_bookkeeping(name))) continue;
+      const bool is_flattened = holds_attributes(name) && PyDict_Check(value);
+      follow(node, value, {node, is_flattened ? py::object() : borrowed(key), true},
+             at.named && (used || is_called || is_module_type(Py_TYPE(value))),
+             is_flattened ? Use::Attributes : Use::Container);
+    }
+  }
+
+  void add_dict(const Visit& at) {
+    if (at.object == PyImport_GetModuleDict()) return;  // add_globals has the part that counts
+    add_entries(at, kAllEntries);
+    if (PyODict_Check(at.object) && PyDict_GET_SIZE(at.object) > 1) add_node(at, Kind::Dict, Facet::Order);
+    if (is_defaultdict(at.object)) add_contents(at, Kind::Dict);
+  }
+
+  int32_t add_slots(const Visit& at, Kind kind) {
+    const int32_t node = add_node(at, kind, Facet::Attributes);
+    for_each_slot(at.object, [&](const char* name, PyObject* value) {
+      follow(node, value, {node, py::str(name), true}, at.named && names_.contains(name));
+    });
+    return node;
+  }
+
+  void add_attributes(const Visit& at, Kind kind) {
+    const int32_t node = add_slots(at, kind);
+    PyObject* dict = dict_of(at.object);
+    // A logger leads to every other logger and its streams. Only whether it would emit matters.
+    if (dict && is_logging_type(Py_TYPE(at.object)))
+      return add_entries({dict, {node, {}, false}, false, Use::Attributes, node}, kLoggerLevels);
+    follow(node, dict, {node, {}, false}, at.named, use_of_attributes(at.object));
+  }
+
+  void add_fields(const Visit& at, Kind kind) {
+    const std::vector<Field> fields = named_fields(at.object, kind, names_);
+    if (fields.empty()) return;
+    const int32_t node = add_node(at, kind, Facet::Fields, kNamedEntries);
+    for (const auto& [name, slot] : fields) {
+      const bool by_model = model_names_.contains(name);
+      if (!by_model && name == std::string_view("__annotations__")) add_annotations(node, *slot, py::str(name));
+      // `inspect.signature` names these two, which lead to most of the process.
+      if (!by_model && is_one_of(name, {"__globals__", "__annotations__"})) continue;
+      follow(node, *slot, {node, py::str(name), true}, at.named && by_model);
+    }
+  }
+
+  void add_token(const Visit& at) {
+    out_.held_.push_back(borrowed(at.object));
+    for (const py::str& name : attributes_read_by(at.object)) {
+      if (!model_names_.contains(name)) missed_names_.add(name);
+    }
+    if (!is_one_of(Py_TYPE(at.object)->tp_name, {"operator.itemgetter", "numpy.ufunc"})) return;
+    // These use objects that they do not show: a key, or the function of `frompyfunc`.
+    for (PyObject* hidden : PyObject_IS_GC(at.object) ? held_by(at.object) : std::vector<PyObject*>()) {
+      out_.held_.push_back(borrowed(hidden));
+      follow(-1, hidden, at.origin, at.named);
+    }
+  }
+
+  void add_function(const Visit& at) {
+    const auto* function = reinterpret_cast<PyFunctionObject*>(at.object);
+    const bool ran = code_.ran(function->func_code);
+    const int32_t node = add_node(at, Kind::Function, ran ? Facet::Contents : Facet::Attributes);
+    follow(node, function->func_dict, {node, {}, false}, at.named || ran, use_of_attributes(at.object));
+    if (!ran) return;
+    out_.held_.push_back(borrowed(function->func_code));
+    known_code_.insert(function->func_code);
+    const py::object variables = borrowed(function->func_code).attr("co_freevars");
+    for (size_t i = 2; i < reading_.objects.size(); ++i) {
+      const py::object label = i < kFirstCell ? py::str("defaults") : py::object(variables[py::int_(i - kFirstCell)]);
+      follow(node, reading_.objects[i], {i < kFirstCell ? node : -1, label, true}, true);
+    }
+  }
+
+  int32_t add_contents(const Visit& at, Kind kind) {
+    const int32_t node = add_node(at, kind, Facet::Contents);
+    if (!reading_.readable) {
+      object_to(at, node, std::string("a ") + Py_TYPE(at.object)->tp_name + " whose state respool cannot read");
+    }
+    out_.has_buffers_ |= kind == Kind::Bytes;
+    const bool has_positions = kind == Kind::List || kind == Kind::Tuple;
+    const bool calls_from_c = kind == Kind::Holder || kind == Kind::Dict;
+    for (size_t i = 0; i < reading_.objects.size(); ++i) {
+      PyObject* item = reading_.objects[i];
+      // The tracer does not see what a partial calls.
+      if (calls_from_c && objection_to(item))
+        object_to(at, node, "which calls a C function that respool cannot see into");
+      follow(node, item, {node, has_positions ? py::int_(i) : py::object(), false}, at.named,
+             kind == Kind::Tensor ? use_of_attributes(at.object) : Use::Container);
+    }
+    return node;
+  }
+
+  void object_to(const Visit& at, int32_t node, const std::string& what) {
+    if (!at.named || out_.objection_) return;
+    py::object name;
+    const std::string path = out_.path_of(node, &name);
+    out_.objection_ = {"it uses " + path + ", " + what, "Pass what the forward needs from it as an argument.",
+                       name ? code_.find(name.ptr()) : Site{}};
+  }
+
+  // The tracer judges the calls of C functions that Python makes. That leaves those that are handed to C code such as
+  // `map`, and the object of a bound one, such as a list's `append`.
+  void add_builtin(const Visit& at) {
+    PyObject* self = reinterpret_cast<PyCFunctionObject*>(at.object)->m_self;
+    const Kind kind = self ? kind_of(self) : Kind::Token;
+    if (kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque) {
+      add_node(at, Kind::Builtin, Facet::Contents);
+    } else {
+      add_contents(at, Kind::Builtin);
+    }
+    if (objection_to(at.object)) out_.unsafe_functions_.push_back(borrowed(at.object));
+  }
+
+  void add_namespace(const Visit& at, Kind kind) {
+    const int32_t node = add_contents(at, kind);
+    PyObject* dict =
+        kind == Kind::Class ? reinterpret_cast<PyTypeObject*>(at.object)->tp_dict : PyModule_GetDict(at.object);
+    // Torch and the standard library rebind their own globals as they please.
+    const std::string file(kind == Kind::Module ? text_of(PyDict_GetItemString(dict, "__file__")) : "");
+    const Use use = use_of_attributes(at.object, Use::Namespace);
+    const bool is_stable = kind == Kind::Class || use == Use::Exposed || (!file.empty() && !is_library(file));
+    add_entries({dict, {node, {}, false}, at.named, use, node}, is_stable ? kAllButCaches : kNamedEntries);
+  }
+
+  // An lru_cache may grow, but what it held must still be there.
+  void add_memo(const Visit& at) {
+    out_.held_.push_back(borrowed(at.object));
+    if (PyObject* function = dict_of(at.object) ? PyDict_GetItemString(dict_of(at.object), "__wrapped__") : nullptr) {
+      out_.held_.push_back(borrowed(function));
+      follow(-1, function, at.origin, at.named);
+    }
+    PyObject* table = table_of_memo(at.object);
+    if (!table) return;
+    const int32_t node = add_node({table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
+    for (PyObject* entry : reading_.objects) follow(node, entry, {node, py::ellipsis(), false}, at.named);
+  }
+
+  void visit(const Visit& at) {
+    PyObject* object = at.object;
+    if (!out_.index_.emplace(object, out_.index_.size()).second) return;
+    const Kind kind = kind_of(object);
+    note_numpy(at);
+    if (kind == Kind::ThreadLocal || kind == Kind::MemoLink) out_.held_.push_back(borrowed(object));
+    if (kind == Kind::ThreadLocal) out_.thread_locals_.push_back(object);
+    const auto first_node = static_cast<int32_t>(out_.nodes_.size());
+    const bool is_instance = has_attributes(object, kind) && (!is_hook_table(object, at.origin.label) || has_name(model_names_, at.origin.label.ptr()));
+    if (is_instance && kind != Kind::Tensor) {
+      add_attributes(at, kind);
+    } else if (has_slots(object)) {
+      add_slots(at, kind);  // its dict is among its contents
+    }
+    switch (kind) {
+      case Kind::Value:
+      case Kind::Plain:
+        break;
+      case Kind::Token:
+        add_token(at);
+        break;
+      case Kind::Memo:
+        add_memo(at);
+        break;
+      case Kind::Dict:
+        add_dict(at);
+        break;
+      case Kind::Function:
+        add_function(at);
+        break;
+      case Kind::Builtin:
+        add_builtin(at);
+        break;
+      case Kind::Class:
+      case Kind::Module:
+        add_namespace(at, kind);
+        break;
+      default:
+        add_contents(at, kind);
+    }
+    add_fields(at, kind);
+    if (kind == Kind::Tensor) out_.storages_.emplace(storage_identity(object), object);
+    if (kind == Kind::Generator) out_.generators_.insert(generator_identity(object));
+    PyTypeObject* type = Py_TYPE(object);
+    if (is_instance || (kind != Kind::Token && kind != Kind::Opaque && native_base(type) != type)) {
+      follow(first_node, as_object(type), {-1, py::str(type->tp_name), true}, at.named);
+    }
+  }
+
+  Snapshot& out_;
+  const CodeSet& code_;
+  py::set names_;
+  py::set model_names_;
+  py::set missed_names_;
+  py::object numpy_;
+  std::vector<py::object> alive_;  // all that it has queued
+  std::deque<Visit> named_;
+  std::deque<Visit> unnamed_;
+  std::unordered_set<PyObject*> known_code_;  // of the functions that are guarded, or made by the code that ran
+  Reading reading_;
+};
+
+Snapshot::Snapshot(const std::vector<Root>& roots, const CodeSet& code) {
+  const CollectorPause pause;
+  for (py::set more_names;; *this = Snapshot()) {
+    SnapshotBuilder builder(*this, code, more_names);
+    builder.build(roots);
+    if (builder.missed_names().empty()) return;
+    more_names |= builder.missed_names();
+  }
+}
+
+}  // namespace respool

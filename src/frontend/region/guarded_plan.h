@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+
+#include "frontend/region/output_template.h"
+#include "frontend/region/python_call.h"
+#include "frontend/trace/tracer.h"
+#include "engine/replay/speculative_launch.h"
+#include "engine/replay/plan_cache.h"
+#include "tuning/recent_times.h"
+
+namespace respool {
+
+// A plan for a region, with the guards under which it may stand in for the Python.
+class Variant final : public CachedPlan {
+ public:
+  using Key = Signature;
+  using Call = PythonCall;
+
+  // Plans and compiles what the tracer holds. `state` has held since before the recorded call. Throws Refusal.
+  Variant(PythonCall& call, Snapshot state, Tracer& tracer);
+
+  // What PlanCache asks for.
+  const Signature& key() const { return signature_; }
+  bool accepts(const PythonCall& call) { return accepts(call.call_key); }
+  Outcome replay(PythonCall& call);
+  Verdict verify(PythonCall& call);
+  // Checks most guards while the device already runs the plan, where there are many and that is harmless.
+  // False if the call must go through `accepts`.
+  bool replay_speculatively(PythonCall& call);
+
+  // For a call with the plan's signature: whether the other guards hold.
+  bool accepts(const CallKey& key);
+
+  // For a call with the plan's signature: the path of some state that has changed since it was recorded.
+  std::optional<std::string> changed_state();
+
+  // True if the code has taken the id() or the hash() of an argument, so that the plan serves only that object.
+  bool needs_same_arguments() const { return std::ranges::count(is_identified_, true) > 0; }
+
+  int traverse(visitproc visit, void* arg) const;
+
+  struct GuardStats {
+    RecentTimes time;       // up to the start of a replay's first op
+    RecentTimes late_time;  // after a speculative launch
+    int64_t speculative_launches = 0;
+  };
+  const GuardStats& guard_stats() const { return guard_stats_; }
+
+ private:
+  std::vector<int64_t> relation_to_state(const CallKey& key) const;
+  void check_sources(const Recording& recording) const;
+  void bump_versions(const CallKey& key) const;
+  py::object build_result(const PythonCall& call, Frame& frame) const;
+
+  Signature signature_;
+  Snapshot state_;
+  OutputTemplate template_;
+  std::vector<bool> is_identified_;  // by object of the arguments
+  std::vector<int64_t> relation_;
+  std::vector<PyObject*> written_state_;  // tensors
+  std::optional<HeadStart> head_start_;   // until one is wasted
+  GuardStats guard_stats_;
+};
+
+// A first recording comes with the code that it ran.
+using RegionPlans = PlanCache<Variant, CodeSet>;
+
+}  // namespace respool

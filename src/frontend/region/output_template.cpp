@@ -1,0 +1,251 @@
+#include "frontend/region/output_template.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace respool {
+
+int OutputTemplate::Part::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(constant.ptr());
+  for (const std::vector<Part>* parts : {&items, &attributes, &slots}) {
+    for (const Part& part : *parts) {
+      if (const int status = part.traverse(visit, arg)) return status;
+    }
+  }
+  return 0;
+}
+
+class OutputTemplate::Reader {
+ public:
+  Reader(const Flattened& arguments, const Snapshot& state, Recorder& recorder)
+      : arguments_(arguments), state_(state), recorder_(recorder) {
+    for (PyObject* tensor : arguments.tensors) arguments_on_[storage_identity(tensor)].push_back(tensor);
+  }
+
+  Part read(PyObject* object, int depth) {
+    constexpr int kDeepest = 64;
+    Part part;
+    if (!object) return part;
+    if (const int index = arguments_.index_of(object); index >= 0) {
+      part.source = Part::Source::Argument;
+      part.index = index;
+    } else if (state_.index_of(object) >= 0) {
+      part.source = Part::Source::State;
+      part.state = object;
+      state_objects.push_back(object);
+    } else if (const Kind kind = kind_of(object); is_value(object) || kind == Kind::Token || kind == Kind::Class) {
+      part.constant = borrowed(object);
+    } else if (const auto [entry, is_new] = ids_.emplace(object, ids_.size()); !is_new) {
+      part.source = Part::Source::Earlier;
+      part.id = entry->second;
+      if (open_tuples_.contains(object)) refuse("a tuple that contains itself");
+    } else {
+      part.id = entry->second;
+      part.kind = kind;
+      if (depth > kDeepest) {
+        refuse("objects that are nested too deeply");
+      } else if (kind == Kind::Tensor) {
+        read_tensor(object, part, depth + 1);
+      } else {
+        read_object(object, part, depth + 1);
+      }
+    }
+    return part;
+  }
+
+  size_t made() const { return ids_.size(); }
+
+  std::vector<PyObject*> state_objects;
+
+ private:
+  void refuse(const std::string& what) {
+    recorder_.refuse(
+        {"it returns " + what + ", which respool cannot make again", "Return tensors in plain containers.", {}});
+  }
+
+  void read_tensor(PyObject* object, Part& part, int depth) {
+    const at::Tensor& tensor = tensor_of(object);
+    if (!is_exactly_tensor(object)) return refuse(std::string("a new ") + Py_TYPE(object)->tp_name);
+    part.source = Part::Source::Output;
+    part.index = recorder_.add_output(tensor).value_or(0);
+    part.inference = tensor.is_inference();
+    const std::vector<PyObject*> older = older_tensors_on(storage_identity(object));
+    if (!older.empty()) part.items = {read(older.back(), 0)};
+    // Results on one new storage share its version counter.
+    if (const auto [first, is_new] = first_on_storage_.emplace(storage_identity(object), object); !is_new && part.items.empty()) {
+      part.items = {read(first->second, 0)};
+    }
+    if (tensor.is_view() && !tensor.is_inference()) read_base(tensor, older, part);
+    part.requires_grad = tensor.requires_grad();
+    if (part.requires_grad && c10::GradMode::is_enabled()) refuse("a tensor that requires grad");
+    if (tensor.is_leaf() && tensor.grad().defined()) refuse("a new tensor with a gradient");
+    read_attributes(object, part, depth);
+  }
+
+  // A view of an argument or of the state is made as a view of that again.
+  void read_base(const at::Tensor& view, const std::vector<PyObject*>& older, Part& part) {
+    const auto found = std::ranges::find_if(older, [&](PyObject* candidate) {
+      const at::Tensor& tensor = tensor_of(candidate);
+      const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+      return base.is_same(view._base()) && tensor.dtype() == view.dtype() && tensor.key_set() == view.key_set() &&
+             tensor.requires_grad() == view.requires_grad();
+    });
+    part.is_view = found != older.end();
+    if (part.is_view) part.items = {read(*found, 0)};
+  }
+
+  // The arguments and the state on a storage.
+  std::vector<PyObject*> older_tensors_on(const void* storage) {
+    std::vector<PyObject*> tensors = arguments_on_[storage];
+    for (PyObject* tensor : state_.tensors_on(storage)) tensors.push_back(tensor);
+    return tensors;
+  }
+
+  void read_entries(PyObject* dict, std::vector<Part>& parts, int depth) {
+    for (PyObject* key : ordered_keys(dict)) {
+      parts.push_back(read(key, depth));
+      PyObject* value = PyDict_GetItemWithError(dict, key);  // the key's hash may be Python's
+      if (PyErr_Occurred()) clear_error();
+      if (!value) return refuse("a dict with a key that it cannot find");
+      parts.push_back(read(value, depth));
+    }
+  }
+
+  void read_attributes(PyObject* object, Part& part, int depth) {
+    if (PyObject* attributes = dict_of(object)) read_entries(attributes, part.attributes, depth);
+  }
+
+  void read_object(PyObject* object, Part& part, int depth) {
+    PyTypeObject* type = Py_TYPE(object);
+    const bool is_dict = part.kind == Kind::Dict && !is_defaultdict(object);
+    const bool is_sequence = part.kind == Kind::Tuple || part.kind == Kind::List;
+    if ((!is_dict && !is_sequence && part.kind != Kind::Plain) || type->tp_finalize) {
+      return refuse(std::string("a new ") + type->tp_name);
+    }
+    part.source = Part::Source::New;
+    part.constant = borrowed(as_object(type));
+    if (part.kind == Kind::Tuple) open_tuples_.insert(object);
+    if (is_dict) read_entries(object, part.items, depth);
+    for (Py_ssize_t i = 0; is_sequence && i < PySequence_Fast_GET_SIZE(object); ++i) {
+      part.items.push_back(read(PySequence_Fast_GET_ITEM(object, i), depth));
+    }
+    open_tuples_.erase(object);
+    read_attributes(object, part, depth);
+    for_each_slot(object, [&](const char*, PyObject* value) { part.slots.push_back(read(value, depth)); });
+  }
+
+  const Flattened& arguments_;
+  const Snapshot& state_;
+  Recorder& recorder_;
+  std::unordered_map<PyObject*, size_t> ids_;
+  std::unordered_map<const void*, std::vector<PyObject*>> arguments_on_;  // by storage
+  std::unordered_map<const void*, PyObject*> first_on_storage_;
+  std::unordered_set<PyObject*> open_tuples_;
+};
+
+class OutputTemplate::Builder {
+ public:
+  Builder(const Flattened& arguments, Frame& frame, const std::vector<View>& outputs, size_t count)
+      : arguments_(arguments), frame_(frame), outputs_(outputs), made_(count) {}
+
+  py::object build(const Part& part) {
+    switch (part.source) {
+      case Part::Source::Constant:
+        return part.constant;
+      case Part::Source::State:
+        return borrowed(part.state);
+      case Part::Source::Argument:
+        return borrowed(arguments_.objects[part.index]);
+      case Part::Source::Earlier:
+        return made_[part.id];
+      case Part::Source::Output:
+        made_[part.id] = build_tensor(part);
+        fill_attributes(part);
+        return made_[part.id];
+      default:
+        return build_object(part);
+    }
+  }
+
+ private:
+  py::object build_tensor(const Part& part) {
+    std::optional<c10::InferenceMode> mode;
+    if (part.inference != c10::InferenceMode::is_enabled()) mode.emplace(part.inference);
+    const at::Tensor tensor = frame_.tensor(outputs_[part.index]);
+    const at::Tensor base = part.items.empty() ? at::Tensor() : tensor_of(build(part.items[0]).ptr());
+    if (part.is_view && base.is_alias_of(tensor)) {
+      return wrap(base.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset()));
+    }
+    if (part.requires_grad) tensor.unsafeGetTensorImpl()->set_requires_grad(true);
+    // Autograd must learn of a write through a view of a tensor that it has saved.
+    if (base.defined() && !base.is_inference() && !part.inference) {
+      tensor.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+    }
+    return wrap(tensor);
+  }
+
+  static void check(int status) {
+    if (status != 0) throw py::error_already_set();
+  }
+
+  void fill(PyObject* dict, const std::vector<Part>& entries) {
+    for (size_t i = 0; i < entries.size(); i += 2) {
+      const py::object key = build(entries[i]);
+      check((PyODict_Check(dict) ? PyODict_SetItem : PyDict_SetItem)(dict, key.ptr(), build(entries[i + 1]).ptr()));
+    }
+  }
+
+  // The object is already among those that are made, since its attributes may lead back to it.
+  void fill_attributes(const Part& part) {
+    if (part.attributes.empty()) return;
+    fill(owned(PyObject_GenericGetDict(made_[part.id].ptr(), nullptr)).ptr(), part.attributes);
+  }
+
+  // No `__new__` or `__init__` of a Python class runs: the recorded call ran them, and this copies what they left.
+  py::object build_object(const Part& part) {
+    auto* type = reinterpret_cast<PyTypeObject*>(part.constant.ptr());
+    py::tuple arguments;
+    if (part.kind == Kind::Tuple) {
+      py::tuple items(part.items.size());
+      for (size_t i = 0; i < part.items.size(); ++i) items[i] = build(part.items[i]);
+      arguments = py::make_tuple(items);
+    }
+    py::object object = made_[part.id] = owned(native_base(type)->tp_new(type, arguments.ptr(), nullptr));
+    if (part.kind == Kind::Dict) fill(object.ptr(), part.items);
+    for (size_t i = 0; part.kind == Kind::List && i < part.items.size(); ++i) {
+      check(PyList_Append(object.ptr(), build(part.items[i]).ptr()));
+    }
+    fill_attributes(part);
+    auto slot = part.slots.begin();
+    for_each_slot(object.ptr(), [&](const char*, PyObject*& value) { value = build(*slot++).release().ptr(); });
+    return object;
+  }
+
+  const Flattened& arguments_;
+  Frame& frame_;
+  const std::vector<View>& outputs_;
+  std::vector<py::object> made_;
+};
+
+OutputTemplate::OutputTemplate(PyObject* result, const Flattened& arguments, const Snapshot& state,
+                               Recorder& recorder) {
+  Reader reader(arguments, state, recorder);
+  root_ = reader.read(result, 0);
+  made_ = reader.made();
+  state_ = std::move(reader.state_objects);
+}
+
+std::vector<py::object> OutputTemplate::hold_state() const {
+  std::vector<py::object> held(state_.size());
+  std::transform(state_.begin(), state_.end(), held.begin(), borrowed);
+  return held;
+}
+
+py::object OutputTemplate::build(const Flattened& arguments, Frame& frame, const std::vector<View>& outputs) const {
+  return Builder(arguments, frame, outputs, made_).build(root_);
+}
+
+}  // namespace respool

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "frontend/guards/arguments.h"
+#include "engine/launch/frame.h"
+#include "engine/record/recorder.h"
+
+namespace respool {
+
+// How to make a call's result again without running its code. What existed before the call is returned as it is;
+// containers, plain objects and tensors that the call made are made anew, with the same sharing among them.
+class OutputTemplate {
+ public:
+  // Declares the new tensors to the recorder, and refuses there what it could not make again.
+  OutputTemplate(PyObject* result, const Flattened& arguments, const Snapshot& state, Recorder& recorder);
+
+  // Keeps alive the objects of the state that the result holds. The state must hold now.
+  std::vector<py::object> hold_state() const;
+
+  // Lists the objects that it keeps alive, for the garbage collector.
+  int traverse(visitproc visit, void* arg) const { return root_.traverse(visit, arg); }
+
+  // What `hold_state` returned must still be there.
+  py::object build(const Flattened& arguments, Frame& frame, const std::vector<View>& outputs) const;
+
+ private:
+  struct Part {
+    enum class Source : uint8_t { Constant, State, Argument, Output, Earlier, New };
+    Source source = Source::Constant;
+    py::object constant;         // or the class of a new object
+    PyObject* state = nullptr;   // borrowed
+    size_t index = 0;            // of the argument or the output
+    size_t id = 0;               // among the objects that are made
+    bool inference = false;      // of an output
+    bool requires_grad = false;  // of an output: a view of a weight does, even without grad
+    bool is_view = false;  // of an output: autograd knows it as a view of its item
+    Kind kind = Kind::Plain;
+    std::vector<Part> items;       // of a dict: key, value, key, value; of an output: the tensor that it views
+    std::vector<Part> attributes;  // name, value, name, value
+    std::vector<Part> slots;
+
+    int traverse(visitproc visit, void* arg) const;
+  };
+  class Reader;
+  class Builder;
+
+  Part root_;
+  size_t made_ = 0;
+  std::vector<PyObject*> state_;
+};
+
+}  // namespace respool

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+
+#include "frontend/region/detached_entries.h"
+#include "frontend/region/retry_filter.h"
+
+namespace respool {
+
+// A module or a function that can replay on its own. It decides what becomes of each call: a plan serves it, it is
+// recorded, or it runs eager. While a region warms up, the regions inside it are bypassed. During its cooldown they
+// take over.
+class Region {
+ public:
+  Region(std::shared_ptr<Session> session, bool is_root) : session_(std::move(session)), is_root_(is_root) {}
+
+  py::object call(const Invocation& call);
+
+  // Whether a verified plan would take the call. It runs nothing, which lets a benchmark time the guards alone.
+  bool would_replay(const Invocation& call);
+
+  // True while this thread is inside the call of any region.
+  static bool is_in_call() { return CallContext::current().depth > 0; }
+
+  // Lists, for the garbage collector, the references that could lead back to the model.
+  int traverse(visitproc visit, void* arg) const;
+
+  const std::shared_ptr<Session>& session() const { return session_; }
+  const RegionPlans& plans() const { return plans_; }
+  const std::vector<py::object>& sleepers() const { return detached_.entries(); }
+  // Where the model's own code starts.
+  Site first_line() const { return first_line_; }
+  bool replayed_last_call() const { return plans_.stats.last_replayed; }
+  bool audited_last_call() const { return last_audited_; }
+  bool is_root() const { return is_root_; }
+
+ private:
+  class Call;
+
+  py::object dispatch(const Invocation& invocation);
+  bool warm_up(Call& call);
+  void record(Call& call);
+  void add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> before, const CodeSet& expected);
+  Refusal cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const;
+  py::object run_with_parts(const Invocation& call);
+  void detach_from(PyObject* module);
+  void report(const Invocation& call, Refusal cause);
+
+  std::shared_ptr<Session> session_;
+  bool is_root_;
+  RegionPlans plans_;
+  RetryFilter retries_;
+  DetachedEntries detached_;  // of a root's submodules
+  Site first_line_;
+  bool last_audited_ = false;
+};
+
+}  // namespace respool

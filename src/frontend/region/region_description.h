@@ -1,0 +1,13 @@
+#pragma once
+
+#include "frontend/region/region.h"
+
+// What a region tells `explain`.
+namespace respool {
+
+py::dict describe_region(const Region& region);
+
+// For each plan, pairs of a file's name and its text.
+py::list list_plans_of(const Region& region);
+
+}  // namespace respool

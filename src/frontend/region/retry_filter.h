@@ -1,0 +1,42 @@
+#pragma once
+
+#include "frontend/region/guarded_plan.h"
+
+namespace respool {
+
+// Spares a region that has given up the recordings that would be refused again. A recording costs several eager calls,
+// and its submodules cannot replay during it.
+class RetryFilter {
+ public:
+  // After a refused recording.
+  void note_refusal(bool starts_cooldown, bool changes_arguments);
+  // The recording was refused because it changed the state that the witness finds.
+  void note_mutation(const Signature& signature, Witness witness, const Refusal& cause);
+  // The region has given up because its arguments keep changing.
+  void wait_for_a_repeat() { seen_.emplace(); }
+  void note_plan() { seen_.reset(); }
+
+  // Runs the call eagerly to see if it still mutates its arguments or its state. False if that is not in question,
+  // and nothing has run.
+  bool check_mutations(PythonCall& call, RegionPlans& plans);
+
+  // True if the call is not to be recorded, because its kind has not come before. `on_too_many` is then called for
+  // every few such kinds.
+  bool is_first_of_its_kind(const Signature& signature, const RegionPlans& plans, c10::function_ref<void()> on_too_many);
+
+ private:
+  struct Mutation {
+    Signature signature;
+    Witness witness;
+    Refusal cause;
+  };
+
+  void check_arguments(PythonCall& call, RegionPlans& plans);
+  bool check_state(PythonCall& call, RegionPlans& plans);
+
+  bool changes_arguments_ = false;
+  std::shared_ptr<const Mutation> mutation_;
+  std::optional<std::vector<Signature>> seen_;
+};
+
+}  // namespace respool

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "frontend/cpython/python.h"
+#include "engine/aten/fallback_reason.h"
+
+namespace respool {
+
+// Why a call of this C function cannot be skipped, or nothing if all that it reads and changes is guarded.
+// A function that is not known to be harmless is refused.
+std::optional<Refusal> objection_to(PyObject* builtin);
+
+// The same for an object that calling a class has made, and for reading a property that is written in C.
+std::optional<Refusal> objection_to_new(PyObject* made);
+std::optional<Refusal> objection_to_property(PyObject* owner, std::string_view name, PyObject* value);
+
+bool clears_autocast_cache(PyObject* builtin);
+
+// True for the function by which Python learns the dispatch keys that its thread has switched on.
+bool reads_dispatch_keys(PyObject* builtin);
+
+// The getter that tells the setting of torch or Python which this function reads, or null. A guard can ask it again.
+PyObject* getter_for(PyObject* builtin);
+PyObject* handled_exception_getter();
+// Its answer changes with each `ABC.register`.
+PyObject* abc_registry_getter();
+
+// A getter's answer if it needs no argument and gives a plain value, else null.
+py::object ask(const py::object& getter);
+
+}  // namespace respool

@@ -1,0 +1,285 @@
+#include "frontend/trace/executed_code.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/lru_cache.h"
+#include "frontend/cpython/bytecode.h"
+
+namespace respool {
+namespace {
+
+using Role = CodeInfo::Use::Role;
+
+constexpr size_t kMostCached = 1 << 14;
+
+struct Tables {
+  std::vector<std::pair<std::string, bool>> library_folders;
+  std::vector<std::string> files;
+  std::unordered_map<std::string, int32_t> file_index;
+  LruCache<PyCodeObject*, std::shared_ptr<const CodeInfo>> infos{kMostCached};
+};
+
+Tables& tables() {
+  static auto* const shared = new Tables;  // holds Python objects, so it must not be destroyed at exit
+  return *shared;
+}
+
+// The name that an instruction reads or writes, or null.
+PyObject* name_in(PyCodeObject* code, int opcode, int argument) {
+  constexpr int kAttributeShift = PY_VERSION_HEX >= 0x030c0000 ? 1 : 0;
+  switch (opcode) {
+    case LOAD_GLOBAL:
+      return PyTuple_GET_ITEM(code->co_names, argument >> 1);
+    case LOAD_ATTR:
+      return PyTuple_GET_ITEM(code->co_names, argument >> kAttributeShift);
+#if PY_VERSION_HEX >= 0x030c0000
+    case LOAD_SUPER_ATTR:
+      return PyTuple_GET_ITEM(code->co_names, argument >> 2);
+    case LOAD_FROM_DICT_OR_GLOBALS:
+#else
+    case LOAD_METHOD:
+#endif
+    case LOAD_NAME:
+    case STORE_NAME:
+    case STORE_GLOBAL:
+    case DELETE_GLOBAL:
+    case STORE_ATTR:
+    case DELETE_ATTR:
+    case IMPORT_FROM:
+      return PyTuple_GET_ITEM(code->co_names, argument);
+    case LOAD_DEREF:
+    case STORE_DEREF:
+      return PyTuple_GET_ITEM(code->co_localsplusnames, argument);
+    default:
+      return nullptr;
+  }
+}
+
+Role role_of(int opcode) {
+  switch (opcode) {
+#if PY_VERSION_HEX >= 0x030c0000
+    case LOAD_FROM_DICT_OR_GLOBALS:
+#endif
+    case LOAD_GLOBAL:
+    case STORE_GLOBAL:
+    case DELETE_GLOBAL:
+    case LOAD_NAME:
+    case STORE_NAME:
+      return Role::Global;
+    case LOAD_DEREF:
+    case STORE_DEREF:
+      return Role::Cell;
+    default:
+      return Role::Attribute;
+  }
+}
+
+bool loads_constant(int opcode) {
+#ifdef RETURN_CONST
+  if (opcode == RETURN_CONST) return true;
+#endif
+  return opcode == LOAD_CONST;
+}
+
+void add_identifiers(CodeInfo& info, PyObject* constant, int line) {
+  const std::string_view text = PyUnicode_CheckExact(constant) ? text_of(constant) : "";
+  if (!text.empty() && text.find(' ') == std::string_view::npos)
+    info.uses.push_back({borrowed(constant), Role::Text, false, line});
+  if (!PyTuple_CheckExact(constant) && !PyFrozenSet_CheckExact(constant)) return;
+  for (const py::handle item : py::handle(constant)) add_identifiers(info, item.ptr(), line);
+}
+
+bool is_subscript(int opcode, [[maybe_unused]] int argument) {
+#ifdef NB_SUBSCR
+  return opcode == BINARY_OP && argument == NB_SUBSCR;
+#else
+  return opcode == BINARY_SUBSCR;
+#endif
+}
+
+// `name in x.__dict__`, `x.__dict__["name"]` and `x.__dict__.get("name")`, as every nn.Module runs them.
+std::set<int> find_keyed_dict_reads(PyCodeObject* code) {
+  struct Instruction {
+    int opcode;
+    int argument;
+    int offset;
+  };
+  std::vector<Instruction> all;
+  for_each_instruction(code, [&](int opcode, int argument, int offset) {
+    if (opcode != CACHE) all.push_back({opcode, argument, offset});
+  });
+  const auto name_at = [&](size_t i) { return text_of(name_in(code, all[i].opcode, all[i].argument)); };
+  std::set<int> offsets;
+  for (size_t i = 0; i + 2 < all.size(); ++i) {
+    if (name_at(i) != "__dict__") continue;
+    const Instruction& next = all[i + 1];
+    const Instruction& after = all[i + 2];
+    const bool gets = name_at(i + 1) == "get" && role_of(next.opcode) == Role::Attribute && after.opcode == LOAD_CONST;
+    if (next.opcode == CONTAINS_OP || gets || (next.opcode == LOAD_CONST && is_subscript(after.opcode, after.argument))) {
+      offsets.insert(all[i].offset);
+    }
+  }
+  return offsets;
+}
+
+std::pair<PyObject*, bool> key_of_dict_owner(PyObject* owner) {
+  const bool is_instance = !PyType_Check(owner) && !PyModule_Check(owner);
+  return {is_instance ? as_object(Py_TYPE(owner)) : owner, is_instance};
+}
+
+PyCodeObject* code_of(const CodeInfo& info) { return reinterpret_cast<PyCodeObject*>(info.code.ptr()); }
+
+}  // namespace
+
+std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
+  Tables& known = tables();
+  if (const auto* found = known.infos.find(code)) return *found;
+  auto info = std::make_shared<CodeInfo>();
+  info->code = borrowed(reinterpret_cast<PyObject*>(code));
+  for_each_instruction(code, [&](int opcode, int argument, int offset) {
+    info->matches_collections |= opcode == MATCH_SEQUENCE || opcode == MATCH_MAPPING;
+    if (PyObject* name = name_in(code, opcode, argument)) {
+      const bool assigns = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
+      info->uses.push_back({borrowed(name), role_of(opcode), assigns, PyCode_Addr2Line(code, offset)});
+    } else if (loads_constant(opcode)) {
+      add_identifiers(*info, PyTuple_GET_ITEM(code->co_consts, argument), PyCode_Addr2Line(code, offset));
+    }
+  });
+
+  const std::string file(text_of(code->co_filename));
+  const auto [entry, is_new] = known.file_index.emplace(file, known.files.size());
+  if (is_new) known.files.push_back(file);
+  info->file = entry->second;
+  info->is_model = !is_library(file);
+  info->keyed_dict_reads = find_keyed_dict_reads(code);
+  known.infos.put(code, info);
+  return info;
+}
+
+std::string describe(Site site) {
+  return site.file < 0 ? "" : tables().files[site.file] + ":" + std::to_string(site.line);
+}
+
+bool is_library(const std::string& file) {
+  for (const auto& [folder, library] : tables().library_folders) {
+    if (file.starts_with(folder)) return library;
+  }
+  return false;
+}
+
+void set_library_folders(std::vector<std::pair<std::string, bool>> folders) {
+  tables().library_folders = std::move(folders);
+}
+
+void CodeSet::Member::collect(Role role, py::set& names) const {
+  for (const CodeInfo::Use& use : info->uses) {
+    if (use.role == role && lines.contains(use.line)) names.add(use.name);
+  }
+}
+
+size_t CodeSet::add(PyFrameObject* frame) {
+  const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  py::object globals = owned(PyFrame_GetGlobals(frame));
+  const auto [entry, is_new] = index_.emplace(std::pair(code.ptr(), globals.ptr()), members_.size());
+  if (is_new) members_.push_back({CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr())), std::move(globals), {-1}});
+  add_line(entry->second, PyFrame_GetLineNumber(frame));
+  return entry->second;
+}
+
+void CodeSet::add_dict_read(PyObject* owner) {
+  const auto key = key_of_dict_owner(owner);
+  dict_owners_.emplace(key, borrowed(key.first));
+}
+
+bool CodeSet::has_read_dict_of(PyObject* owner) const { return dict_owners_.contains(key_of_dict_owner(owner)); }
+
+void CodeSet::add_getter(PyObject* getter) {
+  if (!has_getter(getter)) getters_.push_back(borrowed(getter));
+}
+
+bool CodeSet::has_getter(PyObject* getter) const {
+  return std::any_of(getters_.begin(), getters_.end(), [&](const py::object& known) { return known.ptr() == getter; });
+}
+
+py::set CodeSet::attribute_names() const {
+  py::set names = computed_names_.attr("copy")();
+  for (const Member& member : members_) {
+    member.collect(Role::Attribute, names);
+    // Slicing a ModuleList runs this. It only fills a new module, and names all of torch's bookkeeping to do so.
+    const bool fills_module =
+        !member.info->is_model && text_of(code_of(*member.info)->co_qualname) == "Module.__init__";
+    if (!fills_module) member.collect(Role::Text, names);
+  }
+  return names;
+}
+
+py::set CodeSet::model_attribute_names() const {
+  py::set names;
+  for (const Member& member : members_) {
+    if (!member.info->is_model) continue;
+    member.collect(Role::Attribute, names);
+    member.collect(Role::Text, names);
+  }
+  return names;
+}
+
+void CodeSet::add(const CodeSet& other) {
+  modules_ |= other.modules_;
+  dict_owners_.insert(other.dict_owners_.begin(), other.dict_owners_.end());
+  computed_names_ |= other.computed_names_;
+  for (const py::object& getter : other.getters_) add_getter(getter.ptr());
+  for (const Member& member : other.members_) {
+    const auto [entry, is_new] =
+        index_.emplace(std::pair(member.info->code.ptr(), member.globals.ptr()), members_.size());
+    if (is_new) members_.push_back(member);
+    members_[entry->second].lines.insert(member.lines.begin(), member.lines.end());
+  }
+}
+
+bool CodeSet::ran(PyObject* code) const {
+  const auto next = index_.lower_bound({code, nullptr});
+  return next != index_.end() && next->first.first == code;
+}
+
+bool CodeSet::contains(const CodeSet& other) const {
+  const auto is_known = [&](const py::object& getter) { return has_getter(getter.ptr()); };
+  const auto was_read = [&](const auto& entry) { return dict_owners_.contains(entry.first); };
+  if (!(other.computed_names_ <= computed_names_) || !(other.modules_ <= modules_) ||
+      !std::ranges::all_of(other.dict_owners_, was_read) ||
+      !std::all_of(other.getters_.begin(), other.getters_.end(), is_known))
+    return false;
+  return std::all_of(other.members_.begin(), other.members_.end(), [&](const Member& member) {
+    const auto found = index_.find({member.info->code.ptr(), member.globals.ptr()});
+    return found != index_.end() && std::ranges::includes(members_[found->second].lines, member.lines);
+  });
+}
+
+Site CodeSet::entry() const {
+  const auto is_forward = [](const Member& m) { return text_of(code_of(*m.info)->co_name) == "forward"; };
+  auto found = std::find_if(members_.begin(), members_.end(), [](const Member& m) { return m.info->is_model; });
+  const auto forward = std::find_if(members_.begin(), members_.end(), is_forward);
+  // A module's forward comes after its decorators.
+  if (forward != members_.end() &&
+      (found == members_.end() || text_of(code_of(*members_[0].info)->co_name) == "_call_impl")) {
+    found = forward;
+  }
+  return found == members_.end() ? Site{} : Site{-1, found->info->file, code_of(*found->info)->co_firstlineno};
+}
+
+Site CodeSet::find(PyObject* name) const {
+  Site best;
+  int best_score = 0;
+  for (const Member& member : members_) {
+    for (const CodeInfo::Use& use : member.info->uses) {
+      if (!member.lines.contains(use.line) || text_of(use.name.ptr()) != text_of(name)) continue;
+      const int score = 1 + static_cast<int>(use.assigns) + 2 * static_cast<int>(member.info->is_model);
+      if (score <= best_score) continue;
+      best_score = score;
+      best = {-1, member.info->file, use.line};
+    }
+  }
+  return best;
+}
+
+}  // namespace respool

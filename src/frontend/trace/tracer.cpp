@@ -1,0 +1,232 @@
+#include "frontend/trace/tracer.h"
+
+#include <algorithm>
+
+#include "frontend/trace/builtin_rules.h"
+#include "frontend/cpython/dynamo.h"
+#include "frontend/cpython/function_watch.h"
+#include "frontend/cpython/torch_objects.h"
+#include "engine/profile/profile.h"
+
+namespace respool {
+namespace {
+
+struct Hook {
+  Py_tracefunc function;
+  py::object state;
+};
+
+// What Python tells a profiler and a debugger.
+struct Hooks {
+  Hook profiler;
+  Hook debugger;
+};
+
+thread_local Tracer* tracing = nullptr;
+
+// Audit hooks run before a hook is set, and can raise. PyEval_SetProfile and PyEval_SetTrace only print that error.
+bool try_to_set(const Hooks& hooks) {
+  PyThreadState* thread = PyThreadState_Get();
+  const auto& [profiler, debugger] = hooks;
+  const auto has_profiler = [&] {
+    return thread->c_profilefunc == hooks.profiler.function && thread->c_profileobj == hooks.profiler.state.ptr();
+  };
+  const auto has_debugger = [&] {
+    return thread->c_tracefunc == hooks.debugger.function && thread->c_traceobj == hooks.debugger.state.ptr();
+  };
+#if PY_VERSION_HEX < 0x030d0000
+  return (has_profiler() || _PyEval_SetProfile(thread, profiler.function, profiler.state.ptr()) == 0) &&
+         (has_debugger() || _PyEval_SetTrace(thread, debugger.function, debugger.state.ptr()) == 0);
+#else
+  // Nothing here reports the error, so the signals that have come in C++ are handled first.
+  if (PyErr_CheckSignals() != 0) return false;
+  if (!has_profiler()) PyEval_SetProfile(profiler.function, profiler.state.ptr());
+  if (!has_debugger()) PyEval_SetTrace(debugger.function, debugger.state.ptr());
+  return has_profiler() && has_debugger();
+#endif
+}
+
+// False if an audit hook forbids it. An error that a further try does not repeat is no such ban: it comes from a
+// signal's handler, and is kept in `raised` like any interrupt.
+bool set_hooks(const Hooks& hooks, std::exception_ptr& raised) {
+  constexpr int kTries = 3;
+  std::exception_ptr passing;
+  for (int tries = 0; tries < kTries; ++tries) {
+    if (try_to_set(hooks)) {
+      if (passing) raised = passing;
+      return true;
+    }
+    if (!PyErr_Occurred()) continue;
+    const py::error_already_set error;
+    (is_interrupt(error) ? raised : passing) = std::make_exception_ptr(error);
+  }
+  return false;
+}
+
+}  // namespace
+
+Tracer::Tracer(std::span<const Input> inputs)
+    : scope_depth_(Profile::current() ? Profile::current()->depth() : 0),
+      recorder_(inputs, [this] { return locate(); }) {}
+
+// Reads only this thread's own frames, which are suspended, so it needs no GIL.
+Site Tracer::locate() const {
+  if (frames_.empty() || recorder_.refusal()) return {};  // after a refusal, frames are not kept track of
+  const auto is_model = [&](const auto& entry) { return code_.members()[entry.second].info->is_model; };
+  const auto in_model = std::find_if(frames_.rbegin(), frames_.rend(), is_model);
+  const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;
+  const Profile* profile = Profile::current();
+  return {profile ? profile->path_below(scope_depth_) : -1, code_.members()[member].info->file,
+          PyFrame_GetLineNumber(frame)};
+}
+
+bool Tracer::is_in_model(size_t frames_back) const {
+  return frames_.size() > frames_back && code_.members()[frames_[frames_.size() - 1 - frames_back].second].info->is_model;
+}
+
+// Torch's compiler and its higher-order operators, such as `cond` and flex attention, read the thread's dispatch keys
+// for themselves. With the recorder's among them, the one compiles again and the others fail. So it looks away until
+// the frame that has switched the compiler on, or that reads the keys, has returned.
+void Tracer::watch_for_dispatchers(int event, PyObject* argument) {
+  if (away_depth_) {
+    *away_depth_ += event == PyTrace_CALL ? 1 : event == PyTrace_RETURN ? -1 : 0;
+    if (*away_depth_ >= 0) return;
+  }
+  const bool compiles = is_compiling();
+  const bool is_away = compiles || (event == PyTrace_C_CALL && reads_dispatch_keys(argument));
+  if (!is_away && !away_depth_) return;
+  if (compiles) recorder_.refuse({"it calls code under torch.compile", "Leave out torch.compile.", locate()});
+  if (is_away) recorder_.refuse({"it calls a higher-order operator, such as torch.cond", "", locate()});
+  away_depth_ = is_away ? std::optional(0) : std::nullopt;
+  Recorder::look_away(is_away);
+}
+
+void Tracer::on_call(PyFrameObject* frame) {
+  frames_.emplace_back(frame, code_.add(frame));
+  if (code_.members()[frames_.back().second].info->matches_collections) code_.add_getter(abc_registry_getter());
+}
+
+void Tracer::on_builtin(PyObject* builtin) {
+  if (std::optional<Refusal> refusal = objection_to(builtin)) {
+    on_unguardable(std::move(*refusal));
+  } else if (recorder_.shares_autocast_cache() && clears_autocast_cache(builtin)) {
+    on_unguardable({"it clears the cache of the caller's autocast", "", {}});
+  } else if (PyObject* getter = getter_for(builtin)) {
+    code_.add_getter(getter);
+  }
+}
+
+void Tracer::on_unguardable(Refusal refusal) {
+  refusal.site = locate();
+  recorder_.refuse(std::move(refusal));
+}
+
+void Tracer::on_raw_access(std::string_view method, PyObject* tensor) {
+  if (method == "tolist") return recorder_.note_read(tensor_of(tensor));
+  on_unguardable({"it reaches a tensor's memory through ." + std::string(method) + "()",
+                  "Move that code into a small module of its own: the modules around it then replay.", {}});
+}
+
+void Tracer::on_attribute(PyObject* name) {
+  if (PyUnicode_Check(name)) code_.add_computed_name(owned(PyUnicode_FromObject(name)).ptr());
+}
+
+void Tracer::on_dict_read(PyObject* owner) {
+  if (!frames_.empty() && !PyModule_Check(owner)) {
+    const auto& [frame, member] = frames_.back();
+    if (code_.members()[member].info->keyed_dict_reads.contains(PyFrame_GetLasti(frame))) return;
+  }
+  code_.add_dict_read(owner);
+}
+
+void Tracer::on_module_lookup(PyObject* name) {
+  if (PyUnicode_Check(name)) code_.add_module(owned(PyUnicode_FromObject(name)).ptr());
+}
+
+// A dict or a set that hashes a tensor keeps the tensor itself, and so do the tables of ids in Python's library.
+void Tracer::on_identity(PyObject* object, bool by_hash) {
+  const auto calls_hash_method = [&] {
+    const CodeSet::Member& caller = code_.members()[frames_[frames_.size() - 2].second];
+    const auto is_it = [](const CodeInfo::Use& use) { return text_of(use.name.ptr()) == "__hash__"; };
+    return std::ranges::any_of(caller.info->uses, is_it);
+  };
+  if (by_hash || is_in_model(0) || (is_in_model(1) && calls_hash_method())) identified_.insert(object);
+}
+
+void Tracer::on_cache_miss(PyObject* cached_function) {
+  if (cache_miss_) return;
+  const py::object name = py::getattr(cached_function, "__name__", py::str("a function"));
+  cache_miss_ = {"it fills the lru_cache of " + std::string(text_of(name.ptr())) + " in every call",
+                 "Key the cache by what stays the same, such as sizes, and do not clear it between calls.", locate()};
+}
+
+// The finalizers that a collection runs are not the model's.
+void Tracer::on_collection(bool starts) {
+  if (std::exchange(is_collecting_, starts) != starts) recorder_.set_paused(starts);
+}
+
+int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argument) {
+  Tracer* tracer = tracing;
+  if (!tracer || tracer->recorder_.inside_op()) return 0;
+  try {
+    tracer->watch_for_dispatchers(event, argument);
+    if (tracer->recorder_.refusal()) return 0;
+    if (event == PyTrace_CALL) {
+      tracer->on_call(frame);
+    } else if (event == PyTrace_RETURN && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
+      tracer->frames_.pop_back();
+    } else if (event == PyTrace_C_CALL) {
+      tracer->on_builtin(argument);
+    }
+  } catch (py::error_already_set& error) {
+    tracer->recorder_.refuse({std::string("tracing failed with ") + Py_TYPE(error.value().ptr())->tp_name, "", {}});
+    if (!is_interrupt(error)) return 0;
+    error.restore();
+    return -1;
+  } catch (const std::exception& error) {
+    tracer->recorder_.refuse({std::string("tracing failed: ") + error.what(), "", {}});
+  }
+  return 0;
+}
+
+int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
+  Tracer* tracer = tracing;
+  if (event == PyTrace_LINE && tracer && tracer->is_listening() && !tracer->frames_.empty() &&
+      tracer->frames_.back().first == frame) {
+    tracer->code_.add_line(tracer->frames_.back().second, PyFrame_GetLineNumber(frame));
+  }
+  return 0;
+}
+
+py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::object> watched) {
+  const Traps traps(*this);
+  const FunctionWatch watch(std::move(watched));
+  PyThreadState* thread = PyThreadState_Get();
+  // Inside a debugger's or a profiler's own callback, Python reports nothing.
+  if (thread->tracing) recorder_.refuse({"it is called from a debugger's prompt", "", {}, true});
+  Hooks others{{thread->c_profilefunc, borrowed(thread->c_profileobj)},
+                     {thread->c_tracefunc, borrowed(thread->c_traceobj)}};
+  py::object result;
+  std::exception_ptr raised;
+  if (!set_hooks({{on_event, {}}, {on_line, {}}}, raised)) {
+    recorder_.refuse({"an audit hook forbids tracing it", "", {}, true});
+  }
+  if (recorder_.refusal()) Recorder::look_away(true);  // since nothing would tell it when to
+  tracing = this;
+  try {
+    if (!raised) result = call();
+  } catch (...) {
+    raised = std::current_exception();
+  }
+  tracing = nullptr;
+  frames_.clear();
+  recorder_.stop();
+  // The call may have started a debugger or a profiler, as `breakpoint()` does.
+  if (thread->c_profilefunc != on_event) others.profiler = {thread->c_profilefunc, borrowed(thread->c_profileobj)};
+  if (thread->c_tracefunc != on_line) others.debugger = {thread->c_tracefunc, borrowed(thread->c_traceobj)};
+  set_hooks(others, raised);
+  if (raised) std::rethrow_exception(raised);
+  return result;
+}
+
+}  // namespace respool

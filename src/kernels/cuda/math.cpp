@@ -1,0 +1,187 @@
+#include "kernels/cuda/math.h"
+
+#include <fmt/format.h>
+
+#include <stdexcept>
+
+namespace respool {
+namespace {
+
+// A bfloat16 lives in a register as the float of the same value. The packed conversion is the faster instruction.
+constexpr std::string_view kPrelude = R"(template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
+__device__ __forceinline__ float round_bf16(float x) {
+  unsigned bits;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0f));
+#else
+  bits = __float_as_uint(x);
+  bits = x != x ? 0x7fc00000u : (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
+#endif
+  return __uint_as_float(bits);
+}
+// Two neighbours in memory, from values that are still to be rounded and from ones that are rounded.
+__device__ __forceinline__ unsigned round_bf16_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  return bits;
+#else
+  return __float_as_uint(round_bf16(first)) >> 16 | __float_as_uint(round_bf16(second));
+#endif
+}
+__device__ __forceinline__ unsigned bf16_pair(float first, float second) {
+  return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+}
+__device__ __forceinline__ unsigned short to_f16(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+__device__ __forceinline__ float from_f16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+// A kernel may be launched before the one in front of it has ended, and must neither load nor store until then.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+// Into the L2 cache. All stores go through that, so a prefetch that comes before one leaves nothing stale.
+__device__ __forceinline__ void prefetch(const void* from, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
+#endif
+}
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+)";
+
+std::string cast(DType from, DType to, const std::string& value) {
+  if (to == DType::BF16) return fmt::format("round_bf16({})", value);
+  if (to == DType::F16) return fmt::format("to_f16({})", value);
+  if (from == DType::F16) return fmt::format("from_f16({})", value);
+  return fmt::format("({}){}", register_type(to), value);
+}
+
+}  // namespace
+
+std::string_view cuda_prelude() { return kPrelude; }
+
+std::string_view memory_type(DType dtype) {
+  switch (dtype) {
+    case DType::Bool:
+    case DType::U8:
+      return "unsigned char";
+    case DType::I32:
+      return "int";
+    case DType::I64:
+      return "long long";
+    case DType::F16:
+    case DType::BF16:
+      return "unsigned short";
+    case DType::F32:
+      return "float";
+    case DType::F64:
+      return "double";
+    default:
+      throw std::logic_error("a kernel has an operand of an unsupported type");
+  }
+}
+
+std::string_view register_type(DType dtype) {
+  if (dtype == DType::Bool) return "bool";
+  return dtype == DType::BF16 ? "float" : memory_type(dtype);
+}
+
+std::string to_register(DType dtype, const std::string& stored) {
+  return dtype == DType::BF16 ? fmt::format("__uint_as_float((unsigned){} << 16)", stored) : stored;
+}
+
+std::string to_memory(DType dtype, const std::string& value) {
+  if (dtype == DType::BF16) return fmt::format("(unsigned short)(__float_as_uint({}) >> 16)", value);
+  return dtype == DType::Bool ? "(unsigned char)" + value : value;
+}
+
+std::string cuda_expression(const Node& node, DType operand_type, const std::array<std::string, 3>& operands) {
+  const std::string& a = operands[0];
+  const std::string& b = operands[1];
+  const std::string& c = operands[2];
+  const bool single = operand_type == DType::F32;
+  const auto infix = [&](const char* sign) { return fmt::format("{} {} {}", a, sign, b); };
+  // The _rn intrinsics are never contracted into a multiply-add. Integers wrap around.
+  const auto arithmetic = [&](const char* name, const char* sign) {
+    if (is_float(operand_type)) return fmt::format("__{}{}_rn({}, {})", single ? 'f' : 'd', name, a, b);
+    return fmt::format("({})((unsigned long long){} {} {})", register_type(node.dtype), a, sign, b);
+  };
+  const auto library = [&](const char* name) {
+    return fmt::format("{}{}({}{}{})", name, single ? "f" : "", a, b.empty() ? "" : ", ", b);
+  };
+  switch (node.code) {
+    case Opcode::Cast:
+      return cast(operand_type, node.dtype, a);
+    case Opcode::Select:
+      return fmt::format("{} ? {} : {}", a, b, c);
+    case Opcode::Add:
+      return arithmetic("add", "+");
+    case Opcode::Sub:
+      return arithmetic("sub", "-");
+    case Opcode::Mul:
+      return arithmetic("mul", "*");
+    case Opcode::Div:
+      return arithmetic("div", "/");
+    case Opcode::Fma:
+      return fmt::format("{}({}, {}, {})", single ? "__fmaf_rn" : "__fma_rn", a, b, c);
+    case Opcode::Neg:  // as a sum, like Abs: folded into a selection it would keep a NaN that ATen's replaces
+      return fmt::format("__{}sub_rn(-0.0f, {})", single ? 'f' : 'd', a);
+    case Opcode::Equal:
+      return infix("==");
+    case Opcode::NotEqual:
+      return infix("!=");
+    case Opcode::Less:
+      return infix("<");
+    case Opcode::LessEqual:
+      return infix("<=");
+    case Opcode::And:
+      return infix("&&");
+    case Opcode::Or:
+      return infix("||");
+    case Opcode::Abs:
+      return fmt::format("__{}add_rn({}, -0.0f)", single ? 'f' : 'd', library("fabs"));
+    case Opcode::Max:
+      return library("fmax");
+    case Opcode::Min:
+      return library("fmin");
+    case Opcode::Sqrt:
+      return library("sqrt");
+    case Opcode::Rsqrt:
+      return library("rsqrt");
+    case Opcode::Exp:
+      return library("exp");
+    case Opcode::Log:
+      return library("log");
+    case Opcode::Sin:
+      return library("sin");
+    case Opcode::Cos:
+      return library("cos");
+    case Opcode::Tanh:
+      return library("tanh");
+    case Opcode::Erf:
+      return library("erf");
+    case Opcode::QuickExp2:
+      return fmt::format("quick_exp2({})", a);
+    case Opcode::QuickReciprocal:
+      return fmt::format("quick_reciprocal({})", a);
+    default:
+      throw std::logic_error("a load or a constant is not an expression");
+  }
+}
+
+}  // namespace respool
