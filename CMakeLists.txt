@@ -1,15 +1,15 @@
 cmake_minimum_required(VERSION 3.22)
 project(respool VERSION 0.1.0 LANGUAGES CXX)
 
-option(RESPOOL_SANITIZE "Build the core and its tests under ASan and UBSan, without the engine" OFF)
+option(RESPOOL_SANITIZE "Build the core and its tests under ASan and UBSan, and the engine under ASan" OFF)
 option(RESPOOL_BUILD_ENGINE "Build the engine, which needs torch in Python_EXECUTABLE's environment" ON)
-option(RESPOOL_UNITY "Compile each folder as one file, which reads the libraries' headers once" ON)
+option(RESPOOL_UNITY "Compile each folder of src/ as one file, which reads the libraries' headers once" ON)
 option(RESPOOL_FUZZ "As RESPOOL_SANITIZE, and build the libFuzzer target; needs clang" OFF)
 set(RESPOOL_LIBTORCH "" CACHE PATH "A libtorch folder to build the C++ library for; then nothing needs Python")
 string(COMPARE EQUAL "${SKBUILD}" "" outside_pip)
 option(RESPOOL_BUILD_TESTS "Build the C++ tests" ${outside_pip})
 option(RESPOOL_BUILD_LIBRARY "Build the library for C++ programs, if there is a torch" ${outside_pip})
-if(RESPOOL_LIBTORCH)
+if(RESPOOL_LIBTORCH OR RESPOOL_FUZZ)
   set(RESPOOL_BUILD_ENGINE OFF)
 endif()
 
@@ -18,11 +18,14 @@ include(cmake/dependencies.cmake)
 
 # The core: everything that needs neither torch nor Python.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
-  src/tape/*.cpp src/cuda/*.cpp src/kernels/*.cpp src/plan/*.cpp src/weights/*.cpp src/stream/*.cpp)
+  src/base/*.cpp src/tape/*.cpp src/cuda/*.cpp src/weights/*.cpp src/stream/*.cpp src/dispatch/*.cpp src/kernels/*.cpp
+  src/plan/*.cpp src/tuning/*.cpp)
 add_library(respool_core STATIC ${core_sources})
 respool_group_by_folder(respool_core ${core_sources})
 respool_use_simdjson(respool_core)
-target_include_directories(respool_core PUBLIC src)
+target_include_directories(respool_core PUBLIC src PRIVATE ${PROJECT_BINARY_DIR}/generated)
+file(GLOB device_sources CONFIGURE_DEPENDS src/kernels/cuda/device/*.cuh)
+respool_embed(${device_sources})
 target_compile_options(respool_core PUBLIC ${RESPOOL_FLOAT_FLAGS})
 target_link_libraries(respool_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE fmt::fmt-header-only)
 
@@ -32,14 +35,15 @@ include(cmake/report.cmake)
 if(RESPOOL_BUILD_TESTS)
   enable_testing()
   include(GoogleTest)
-  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
   add_executable(respool_tests ${test_sources})
   respool_group_by_folder(respool_tests ${test_sources})
+  target_include_directories(respool_tests PRIVATE tests)
   target_link_libraries(respool_tests PRIVATE respool_core fmt::fmt-header-only GTest::gmock GTest::gtest_main)
   gtest_discover_tests(respool_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endif()
 
-if(RESPOOL_BUILD_LIBRARY AND TARGET respool_engine)
+if(RESPOOL_BUILD_LIBRARY AND TARGET respool_engine AND NOT RESPOOL_SANITIZE)
   include(cmake/library.cmake)
 endif()
 

@@ -24,8 +24,8 @@ import respool
 from benchmarks import zoo
 from benchmarks.host_bound import positive
 from benchmarks.run import cold_environment
-from respool._loader.load import build_if_missing
 from respool._common.measure import Inputs, Snapshot, device_name, snapshot, timed_call
+from respool._loader.load import build_if_missing
 
 RUNNERS = ("eager", "respool", "compile")
 CACHES = ("static", "default")

@@ -24,8 +24,8 @@ from torch import nn
 import respool
 from benchmarks import zoo
 from benchmarks.host_bound import Block, positive
-from respool._model.entries import entry_of, named_entries
 from respool._common.measure import WARM_UP_CALLS, device_name, snapshot, timed_call
+from respool._model.entries import entry_of, named_entries
 
 ROTATING_INPUTS = 4
 CALLS_TO_GIVE_UP = 50  # for every level of the model that cannot replay
@@ -88,7 +88,7 @@ def measure_guards(build: Callable[[torch.device], zoo.Workload], device: torch.
     if region["last_replayed"] and region["plans"]:
         alone = statistics.median(timeit.repeat(lambda: entry.would_replay(**unseen), number=1, repeat=200)) * 1e6
         plan = region["plans"][0]
-        late = f" and {plan['late_guard_us']:.1f} us while the GPU runs" if plan["head_starts"] else ""
+        late = f" and {plan['late_guard_us']:.1f} us while the GPU runs" if plan["speculative_launches"] else ""
         cost = f"guards {plan['guard_us']:.1f} us before the first op{late}, {alone:.1f} us alone"
         region["last_replayed"] = entry.would_replay(**unseen)
     else:

@@ -25,8 +25,8 @@ from torch.utils._pytree import tree_leaves
 import respool
 from benchmarks import zoo
 from benchmarks.overhead import overhead
-from respool._reports.report import assemble
 from respool._common.measure import device_name
+from respool._reports.report import assemble
 
 CALLS = 3
 LEAST_ATTRIBUTED, MOST_ADDED = 0.95, 0.10

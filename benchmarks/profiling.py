@@ -22,8 +22,8 @@ from torch import Tensor, nn
 import respool
 from benchmarks import zoo
 from benchmarks.forks import in_a_fork
-from respool._reports.report import assemble
 from respool._common.measure import WARM_UP_CALLS, Inputs, device_name, timed_call
+from respool._reports.report import assemble
 
 CALLS, TURNS = 5, 3
 SLOW_LAYER = 5

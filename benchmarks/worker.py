@@ -24,8 +24,8 @@ from benchmarks.overhead import Overhead, overhead
 from benchmarks.results import COMPILE_MODES, Result
 from benchmarks.turns import turn
 from respool import kernels
-from respool._loader.load import build_if_missing
 from respool._common.measure import WARM_UP_CALLS, Inputs, device_name, snapshot, timed_call, timed_calls
+from respool._loader.load import build_if_missing
 from respool.kernels._policy import Precision
 
 ROTATING_INPUTS = 6

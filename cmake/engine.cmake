@@ -7,7 +7,12 @@ set(RESPOOL_ENGINE_COMPILE_FLAGS
 set(RESPOOL_ENGINE_LINK_FLAGS -Wl,--exclude-libs,ALL)
 set(RESPOOL_TORCH_LIBRARIES c10 torch_cpu torch_python)
 
-if(RESPOOL_SANITIZE OR NOT (RESPOOL_BUILD_ENGINE OR RESPOOL_LIBTORCH))
+if(RESPOOL_SANITIZE)
+  # Optimising takes several times as long under ASan, and UBSan needs type information that torch does not export.
+  list(APPEND RESPOOL_ENGINE_COMPILE_FLAGS -O0 -fno-sanitize=undefined)
+endif()
+
+if(NOT (RESPOOL_BUILD_ENGINE OR RESPOOL_LIBTORCH))
   return()
 endif()
 
@@ -37,7 +42,7 @@ else()
 endif()
 set(torch_includes ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS src/engine/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/engine/*.cpp)
 add_library(respool_engine OBJECT ${engine_sources})
 respool_group_by_folder(respool_engine ${engine_sources})
 target_include_directories(respool_engine SYSTEM PUBLIC ${torch_includes})
@@ -56,9 +61,9 @@ if(RESPOOL_LIBTORCH)
   return()
 endif()
 
-file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
-Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
-respool_group_by_folder(_engine ${binding_sources})
+file(GLOB_RECURSE frontend_sources CONFIGURE_DEPENDS src/frontend/*.cpp)
+Python_add_library(_engine MODULE WITH_SOABI ${frontend_sources})
+respool_group_by_folder(_engine ${frontend_sources})
 target_link_libraries(_engine PRIVATE respool_engine ${RESPOOL_TORCH_LIBRARIES})
 # torch is imported first, so its libraries are already loaded, wherever they are on that machine.
 set_target_properties(_engine PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)

@@ -3,8 +3,8 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(headers ${PROJECT_SOURCE_DIR}/src/bindings/libtorch/include)
-file(GLOB library_sources CONFIGURE_DEPENDS src/bindings/libtorch/*.cpp)
+set(headers ${PROJECT_SOURCE_DIR}/include)
+file(GLOB library_sources CONFIGURE_DEPENDS src/libtorch/*.cpp)
 add_library(respool SHARED ${library_sources})
 respool_group_by_folder(respool ${library_sources})
 target_compile_features(respool PUBLIC cxx_std_20)

@@ -31,14 +31,24 @@ if(RESPOOL_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${RESPOOL_CCACHE})
 endif()
 
-# respool_group_by_folder(TARGET SOURCE...)
+# respool_embed(FILE...): makes each text a string literal, for `#include "embedded/NAME.inc"`.
+function(respool_embed)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  foreach(path IN LISTS ARGN)
+    cmake_path(GET path FILENAME name)
+    file(READ ${path} text)
+    file(CONFIGURE OUTPUT generated/embedded/${name}.inc CONTENT [[R"embedded(@text@)embedded"]] @ONLY)
+  endforeach()
+endfunction()
+
+# respool_group_by_folder(TARGET SOURCE...): one unit for each folder of src/ or tests/, with the folders below it.
 function(respool_group_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${RESPOOL_UNITY} UNITY_BUILD_MODE GROUP)
   # GCC takes an included source for a header, whose types may not use its anonymous namespace.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   foreach(source IN LISTS ARGN)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME folder)
+    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
+    string(REGEX REPLACE "^[^/]+/([^/]+)/.*" "\\1" folder ${path})
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
   endforeach()
 endfunction()

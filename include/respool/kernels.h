@@ -4,8 +4,8 @@
 #include <respool/export.h>
 
 // The named kernels, with the formulas, shapes and bits of Python's `respool.kernels` under "exact". An undefined
-// tensor, `{}`, stands for None, and no segments for None too. A twin that ends in `_` writes over `x` and returns it.
-// Arguments that do not fit throw a c10::ValueError or a c10::TypeError that names both sides.
+// tensor, `{}`, stands for None, and no segments for None too. An in-place form that ends in `_` writes over `x` and
+// returns it. Arguments that do not fit throw a c10::ValueError or a c10::TypeError that names both sides.
 namespace respool::kernels {
 
 using at::IntArrayRef;

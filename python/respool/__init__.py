@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from respool import kernels
     from respool._accelerate.api import FallbackError, accelerate, explain, register_key, restore
-    from respool._devices.audit import DeviceAudit, FactorySite, audit_default_device
     from respool._accelerate.budget import BudgetError
-    from respool._devices.default import default_device, keep_default_device
     from respool._accelerate.explain import Explanation
     from respool._common.holders import take
+    from respool._devices.audit import DeviceAudit, FactorySite, audit_default_device
+    from respool._devices.default import default_device, keep_default_device
     from respool._inspect.api import Inspection, inspect_compile
+    from respool._profile.api import Profiler, profile
+    from respool._profile.signposts import label, signpost
+    from respool._reports.report import Report
+    from respool._weights.load import CheckpointError, check_meta, load_weights
     from respool._weights.memory import clear_memory
     from respool._weights.meta import meta_init, to_meta
-    from respool._profile.api import Profiler, profile
-    from respool._reports.report import Report
-    from respool._profile.signposts import label, signpost
-    from respool._weights.load import CheckpointError, check_meta, load_weights
 
 __all__ = [
     "BudgetError",
@@ -49,29 +49,29 @@ __all__ = [
     "to_meta",
 ]
 
-# The module of each name that is not in `_api`.
+# The module of each name that is not in `_accelerate.api`.
 _HOMES = {
-    "BudgetError": "_budget",
-    "CheckpointError": "_weights",
-    "DeviceAudit": "_audit",
-    "Explanation": "_explain",
-    "FactorySite": "_audit",
-    "Inspection": "_inspect",
-    "Profiler": "_profile",
-    "Report": "_reports",
-    "audit_default_device": "_audit",
-    "check_meta": "_weights",
-    "clear_memory": "_memory",
-    "default_device": "_devices",
-    "inspect_compile": "_inspect",
-    "keep_default_device": "_devices",
-    "label": "_signposts",
-    "load_weights": "_weights",
-    "meta_init": "_meta",
-    "profile": "_profile",
-    "signpost": "_signposts",
-    "take": "_holders",
-    "to_meta": "_meta",
+    "BudgetError": "_accelerate.budget",
+    "CheckpointError": "_weights.load",
+    "DeviceAudit": "_devices.audit",
+    "Explanation": "_accelerate.explain",
+    "FactorySite": "_devices.audit",
+    "Inspection": "_inspect.api",
+    "Profiler": "_profile.api",
+    "Report": "_reports.report",
+    "audit_default_device": "_devices.audit",
+    "check_meta": "_weights.load",
+    "clear_memory": "_weights.memory",
+    "default_device": "_devices.default",
+    "inspect_compile": "_inspect.api",
+    "keep_default_device": "_devices.default",
+    "label": "_profile.signposts",
+    "load_weights": "_weights.load",
+    "meta_init": "_weights.meta",
+    "profile": "_profile.api",
+    "signpost": "_profile.signposts",
+    "take": "_common.holders",
+    "to_meta": "_weights.meta",
 }
 
 
@@ -81,7 +81,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'respool' has no attribute {name!r}")
     if name == "kernels":
         return import_module("respool.kernels")
-    value = getattr(import_module("respool." + _HOMES.get(name, "_api")), name)
+    value = getattr(import_module("respool." + _HOMES.get(name, "_accelerate.api")), name)
     globals()[name] = value
     return value
 

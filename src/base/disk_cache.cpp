@@ -2,13 +2,12 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <fstream>
 #include <random>
 #include <sstream>
 #include <string_view>
 
-namespace respool::cuda {
+namespace respool {
 namespace {
 
 constexpr size_t kDigestSize = 16;
@@ -51,14 +50,4 @@ void DiskCache::write(const std::string& key, const std::string& value) const {
   if (!file || error) std::filesystem::remove(aside, error);
 }
 
-std::filesystem::path kernel_cache_folder() {
-  const std::pair<const char*, const char*> choices[] = {
-      {"RESPOOL_CACHE_DIR", "kernels"}, {"XDG_CACHE_HOME", "respool/kernels"}, {"HOME", ".cache/respool/kernels"}};
-  for (auto [variable, below] : choices) {
-    const char* value = std::getenv(variable);
-    if (value && *value) return std::filesystem::path(value) / below;
-  }
-  return {};
-}
-
-}  // namespace respool::cuda
+}  // namespace respool

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-namespace respool::cuda {
+namespace respool {
 
 // A folder of values by key that any number of processes may share. An entry holds its whole key and a checksum,
 // so a collision or a damaged file reads as a miss. A folder that cannot be written only costs time.
@@ -21,7 +21,4 @@ class DiskCache {
   std::filesystem::path folder_;
 };
 
-// `kernels` under $RESPOOL_CACHE_DIR, $XDG_CACHE_HOME/respool or ~/.cache/respool; empty if none of them is set.
-std::filesystem::path kernel_cache_folder();
-
-}  // namespace respool::cuda
+}  // namespace respool

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <condition_variable>
 
-namespace respool::stream {
+namespace respool {
 namespace {
 
 struct ForkGate {
@@ -32,7 +32,7 @@ void before_fork() {
 void after_fork() { fork_gate().mutex.unlock(); }
 
 void after_fork_in_child() {
-  forking_thread = this_thread();
+  forking_thread = current_thread();
   first_new_thread = next_thread;
   ++forks_so_far;
   after_fork();
@@ -59,7 +59,7 @@ void allow_forks() {
   if (--fork_gate().delays == 0) fork_gate().opened.notify_all();
 }
 
-ThreadId this_thread() {
+ThreadId current_thread() {
   thread_local const ThreadId id = next_thread++;
   return id;
 }
@@ -68,4 +68,4 @@ bool is_left_behind(ThreadId thread) { return thread < first_new_thread && threa
 
 int64_t fork_count() { return forks_so_far; }
 
-}  // namespace respool::stream
+}  // namespace respool

@@ -5,7 +5,7 @@
 
 // A forked child has only the thread that forked. So a fork waits until no other is halfway through a change, and the
 // child can tell what those others had taken and will never give back.
-namespace respool::stream {
+namespace respool {
 
 // A fork waits until each `delay_forks` has had its `allow_forks`, on any thread. What lies between the two must not
 // need Python's lock, which the forking thread holds.
@@ -30,11 +30,11 @@ class ForkSafeMutex {
 
 // Unlike the system's ids, these are never used again. None is 0.
 using ThreadId = int64_t;
-ThreadId this_thread();
+ThreadId current_thread();
 // Whether the thread was in a process from which this one was forked, and did not come along.
 bool is_left_behind(ThreadId thread);
 
 // The count of forks that led to this process.
 int64_t fork_count();
 
-}  // namespace respool::stream
+}  // namespace respool

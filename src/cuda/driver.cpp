@@ -16,7 +16,7 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kCaptureRelaxed = 2;  // lets torch's allocator call cudaMalloc, and leaves other threads alone
 constexpr int kProgrammaticSerialization = 6;
-constexpr int kMostDynamicSharedBytes = 8;
+constexpr int kMaxDynamicSharedBytes = 8;
 
 struct LaunchAttribute {
   int id;
@@ -164,7 +164,7 @@ bool can_launch_early(int device) {
 }
 
 void allow_shared_bytes(Function function, unsigned bytes) {
-  check(api().set_attribute(function, kMostDynamicSharedBytes, static_cast<int>(bytes)), "reserving shared memory");
+  check(api().set_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(bytes)), "reserving shared memory");
 }
 
 void launch(Module& module, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream, void** parameters,

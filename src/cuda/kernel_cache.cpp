@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <future>
 #include <map>
 #include <mutex>
@@ -17,7 +18,7 @@ namespace respool::cuda {
 namespace {
 
 // Sizes are compiled in, so shapes that keep changing would otherwise fill the host and the device with kernels.
-constexpr size_t kMostIdle = 256;
+constexpr size_t kMaxIdle = 256;
 
 using Modules = std::map<std::string, std::shared_ptr<Module>>;  // by source
 
@@ -27,7 +28,7 @@ void unload_idle(Modules& loaded) {
   for (auto entry = loaded.begin(); entry != loaded.end(); ++entry) {
     if (entry->second.use_count() == 1 && !entry->second->in_foreign_graph) idle.push_back(entry);
   }
-  if (idle.size() <= kMostIdle || !try_to_drain()) return;
+  if (idle.size() <= kMaxIdle || !try_to_drain()) return;
   for (const Modules::iterator& entry : idle) {
     entry->second->unload();
     loaded.erase(entry);
@@ -83,6 +84,16 @@ std::vector<std::shared_ptr<Module>> load_kernels(const std::vector<std::string>
   for (const std::string& source : sources) modules.push_back(loaded.at(source));
   if (!distinct.empty()) unload_idle(loaded);
   return modules;
+}
+
+std::filesystem::path kernel_cache_folder() {
+  const std::pair<const char*, const char*> choices[] = {
+      {"RESPOOL_CACHE_DIR", "kernels"}, {"XDG_CACHE_HOME", "respool/kernels"}, {"HOME", ".cache/respool/kernels"}};
+  for (auto [variable, below] : choices) {
+    const char* value = std::getenv(variable);
+    if (value && *value) return std::filesystem::path(value) / below;
+  }
+  return {};
 }
 
 }  // namespace respool::cuda

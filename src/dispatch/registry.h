@@ -6,8 +6,8 @@
 #include <set>
 #include <tuple>
 
-#include "dispatch/policy.h"
 #include "base/forks.h"
+#include "dispatch/policy.h"
 
 namespace respool {
 
@@ -48,7 +48,7 @@ class Registry {
 
   void changed(Precision claim);
 
-  mutable stream::ForkSafeMutex mutex_;
+  mutable ForkSafeMutex mutex_;
   std::vector<Implementation> implementations_;
   std::set<std::tuple<int, Family, Precision>> chosen_;
   std::array<std::atomic<int64_t>, 3> versions_{};  // by precision, so that a fast kernel leaves exact plans alone

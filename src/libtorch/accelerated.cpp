@@ -3,10 +3,10 @@
 
 #include <mutex>
 
+#include "engine/replay/plan_cache.h"
 #include "libtorch/allocator_pools.h"
 #include "libtorch/function_plan.h"
 #include "libtorch/raw_access_watch.h"
-#include "engine/replay/plan_cache.h"
 
 namespace respool {
 
@@ -27,8 +27,8 @@ class Accelerated::Impl {
     ++plans_.stats.calls;
     plans_.stats.last_replayed = false;
     const bool in_cooldown = plans_.backoff().tick();
-    if (tensors.objection) {
-      call.fall_back({*tensors.objection, "", {}}, false);
+    if (tensors.fallback_reason) {
+      call.fall_back({*tensors.fallback_reason, "", {}}, false);
       call.run_eagerly();
     } else if (!plans_.serve(call, !in_cooldown)) {
       in_cooldown || plans_.is_warming_up() ? call.run_eagerly() : record(call);
@@ -70,12 +70,12 @@ class Accelerated::Impl {
       work();
     }
 
-    void fall_back(Refusal reason, bool) override { owner_.plans_.stats.reason = std::move(reason); }
+    void fall_back(FallbackReason reason, bool) override { owner_.plans_.stats.reason = std::move(reason); }
 
     void check_unchanged() override {
       unlocked([&] {
         if (TensorCall(arguments, owner_.current_state(), owner_.current_numbers()).key == key()) return;
-        throw Refusal{"it changes its guards, torch's modes or the layout of an argument", "", {}};
+        throw FallbackReason{"it changes its guards, torch's modes or the layout of an argument", "", {}};
       });
     }
 
@@ -98,17 +98,18 @@ class Accelerated::Impl {
     recorder.stop();
     try {
       add_recording(call, recorder);
-    } catch (Refusal& refusal) {
-      plans_.penalize(call, std::move(refusal), Backoff::kRefusal);
+    } catch (FallbackReason& fallback_reason) {
+      plans_.penalize(call, std::move(fallback_reason), Backoff::kFallback);
     }
   }
 
   void add_recording(Call& call, Recorder& recorder) {
     FunctionPlan::Results results = FunctionPlan::finish_recording(call, recorder);
-    const Refusal miss{"its arguments, its guards or its ops keep changing", "", {}};
+    const FallbackReason miss{"its arguments, its guards or its ops keep changing", "", {}};
     std::optional<Site> differs_at;
     if (const auto* repeated = plans_.find_repeated(call.key(), recorder.recording(), differs_at)) {
-      plans_.add_plan(call, std::make_shared<FunctionPlan>(call, recorder, std::move(results), pools_), *repeated, miss);
+      plans_.add_plan(call, std::make_shared<FunctionPlan>(call, recorder, std::move(results), pools_), *repeated,
+                      miss);
     } else {
       plans_.add_first_recording(call, recorder.take(), {}, miss);
     }
@@ -117,7 +118,7 @@ class Accelerated::Impl {
   const Function function_;
   const Guards guards_;
   const std::shared_ptr<MemoryPools> pools_ = make_allocator_pools();
-  mutable stream::ForkSafeMutex mutex_;
+  mutable ForkSafeMutex mutex_;
   PlanCache<FunctionPlan> plans_;
 };
 

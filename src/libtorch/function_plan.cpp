@@ -28,10 +28,10 @@ void check_guarded(const Recording& recording, const Tensors& state) {
   for (size_t b = 0; b < recording.sources.size(); ++b) {
     if (recording.tape.buffers[b].kind == Buffer::Kind::State &&
         !storages.contains(recording.sources[b].state._unsafe_get_target())) {
-      throw Refusal{"it uses a tensor that is neither an argument nor in its guards' state", "", {}};
+      throw FallbackReason{"it uses a tensor that is neither an argument nor in its guards' state", "", {}};
     }
   }
-  if (!recording.given_generators.empty()) throw Refusal{"it draws from a generator of its own", "", {}};
+  if (!recording.given_generators.empty()) throw FallbackReason{"it draws from a generator of its own", "", {}};
 }
 
 // Autograd finds out from these counters that a tensor which it saved has been overwritten.
@@ -51,8 +51,9 @@ void bump_written(const Program& program, std::span<const Input> inputs, const T
 
 FunctionPlan::Results FunctionPlan::finish_recording(FunctionCall& call, Recorder& recorder) {
   Results results;
-  for (const at::Tensor& result : call.results) results.push_back(result.defined() ? recorder.add_output(result) : std::nullopt);
-  if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
+  for (const at::Tensor& result : call.results)
+    results.push_back(result.defined() ? recorder.add_output(result) : std::nullopt);
+  if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
   call.check_unchanged();
   check_guarded(recorder.recording(), call.state);
   return results;
@@ -66,7 +67,8 @@ FunctionPlan::FunctionPlan(FunctionCall& call, Recorder& recorder, Results resul
 Tensors FunctionPlan::results_in(Frame& frame) const {
   Tensors tensors;
   tensors.reserve(results_.size());
-  for (const auto& output : results_) tensors.push_back(output ? frame.tensor(program().outputs()[*output]) : at::Tensor());
+  for (const auto& output : results_)
+    tensors.push_back(output ? frame.tensor(program().outputs()[*output]) : at::Tensor());
   return tensors;
 }
 

@@ -2,9 +2,9 @@
 
 #include <respool/accelerated.h>
 
-#include "libtorch/tensor_call.h"
-#include "engine/replay/cached_plan.h"
 #include "engine/record/recorder.h"
+#include "engine/replay/cached_plan.h"
+#include "libtorch/tensor_call.h"
 
 namespace respool {
 
@@ -16,7 +16,7 @@ class FunctionCall : public PlannedCall {
 
   const std::vector<int64_t>& key() const { return tensors_.key; }
 
-  // After the function has run. Throws Refusal if the key is no longer what it was.
+  // After the function has run. Throws FallbackReason if the key is no longer what it was.
   virtual void check_unchanged() = 0;
 
   const Tensors& arguments;
@@ -35,7 +35,7 @@ class FunctionPlan final : public CachedPlan {
   // For each result, its place among the recording's outputs; none for an undefined tensor.
   using Results = std::vector<std::optional<size_t>>;
 
-  // Declares the call's results to the recorder. Throws Refusal if no plan can be made of the recording.
+  // Declares the call's results to the recorder. Throws FallbackReason if no plan can be made of the recording.
   static Results finish_recording(FunctionCall& call, Recorder& recorder);
 
   FunctionPlan(FunctionCall& call, Recorder& recorder, Results results, std::shared_ptr<MemoryPools> pools);

@@ -5,17 +5,16 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/forks.h"
 #include "base/lru_cache.h"
+#include "engine/record/recorder.h"
+#include "engine/replay/native_kernel.h"
 #include "libtorch/kernel_checks.h"
 #include "libtorch/kernel_definitions.h"
 #include "libtorch/tensor_call.h"
-#include "engine/replay/native_kernel.h"
-#include "engine/record/recorder.h"
-#include "base/forks.h"
 
 namespace respool::kernels {
 namespace {
-
 
 std::atomic<int64_t> replays = 0;
 
@@ -32,7 +31,7 @@ struct Flat {
 
 std::shared_ptr<NativeKernel> kernel_for(const std::vector<int64_t>& key) {
   using Kernels = LruCache<std::vector<int64_t>, std::shared_ptr<NativeKernel>, c10::hash<std::vector<int64_t>>>;
-  static stream::ForkSafeMutex mutex;
+  static ForkSafeMutex mutex;
   static auto* const kernels = new Kernels(kMaxNativeKernels);  // outlives torch's own statics
   const std::lock_guard lock(mutex);
   const std::shared_ptr<NativeKernel>* known = kernels->find(key);
@@ -45,7 +44,7 @@ Tensor dispatch(Flat& flat, bool in_place, NativeKernel::Definition definition) 
   const auto is_apart = [&](const Tensor& tensor) { return tensor.defined() && tensor.device() != x.device(); };
   if (Recorder::is_recording() || !x.defined() || std::ranges::any_of(flat.tensors, is_apart)) return definition();
   const TensorCall call(flat.tensors, {}, std::move(flat.numbers));
-  if (call.objection || !eligible_as({}, demand_of(flat.tensors))) return definition();
+  if (call.fallback_reason || !eligible_as({}, demand_of(flat.tensors))) return definition();
   const std::shared_ptr<NativeKernel> kernel = kernel_for(call.key);
   bool was_defined = false;
   Tensor result = kernel->run(call.inputs, [&] {

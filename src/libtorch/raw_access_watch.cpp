@@ -70,7 +70,7 @@ class Watches {
 
   const void* plain_table_;
   const void* watched_table_;
-  stream::ForkSafeMutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_map<const c10::TensorImpl*, int> counts_;
 };
 

@@ -4,8 +4,8 @@
 
 #include "engine/aten/input_grouper.h"
 #include "engine/aten/modes.h"
-#include "engine/replay/replayer.h"
 #include "engine/aten/tensors.h"
+#include "engine/replay/replayer.h"
 
 namespace respool {
 
@@ -13,14 +13,14 @@ TensorCall::TensorCall(std::span<const at::Tensor> arguments, std::span<const at
                        std::vector<int64_t> numbers)
     : key(std::move(numbers)) {
   key.insert(key.begin(), {std::ssize(key), std::ssize(arguments), std::ssize(state)});
-  if (const char* mode = blocking_mode()) objection = mode;
+  if (const char* mode = blocking_mode()) fallback_reason = mode;
   append_modes(key);
   c10::Device accelerator = c10::kCPU;
   const auto describe = [&](const at::Tensor& tensor) {
     key.push_back(tensor.defined());
-    if (!tensor.defined() || objection) return false;
+    if (!tensor.defined() || fallback_reason) return false;
     if (const char* kind = unsupported_kind(tensor)) {
-      objection = std::string("it is given ") + kind;
+      fallback_reason = std::string("it is given ") + kind;
       return false;
     }
     append_layout(*tensor.unsafeGetTensorImpl(), key);
@@ -44,13 +44,13 @@ TensorCall::TensorCall(std::span<const at::Tensor> arguments, std::span<const at
                            tensor.storage_offset()});
     // A recording could not tell by which way the function reached it.
     if (std::ranges::any_of(inputs, [&](const Input& in) { return in.storage.unsafeGetStorageImpl() == storage; })) {
-      objection = "an argument shares its memory with its state";
+      fallback_reason = "an argument shares its memory with its state";
     }
   }
   if (accelerator.is_cpu()) return;
   const Device device = device_of(accelerator);
   append_device_settings(device, key);
-  if (Replayer::caller_is_capturing(device)) objection = "the caller is capturing a CUDA graph";
+  if (Replayer::caller_is_capturing(device)) fallback_reason = "the caller is capturing a CUDA graph";
 }
 
 }  // namespace respool

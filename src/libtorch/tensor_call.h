@@ -16,7 +16,7 @@ struct TensorCall {
 
   std::vector<int64_t> key;
   std::vector<Input> inputs;
-  std::optional<std::string> objection;  // why no plan may take the call; the rest is then incomplete
+  std::optional<std::string> fallback_reason;  // why no plan may take the call; the rest is then incomplete
 };
 
 }  // namespace respool

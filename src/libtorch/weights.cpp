@@ -6,8 +6,8 @@
 #include <set>
 #include <thread>
 
-#include "engine/weights/loading.h"
 #include "engine/aten/tensors.h"
+#include "engine/weights/loading.h"
 #include "weights/error.h"
 
 namespace respool {

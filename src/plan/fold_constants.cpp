@@ -10,7 +10,7 @@ constexpr int64_t kLargestConstant = 4 << 20;
 constexpr int64_t kAllConstants = 16 << 20;
 
 // A round may unfix as little as one link of a chain, so there could be as many rounds as ops.
-constexpr int kMostRounds = 48;
+constexpr int kMaxRounds = 48;
 
 class Folder {
  public:
@@ -28,7 +28,7 @@ class Folder {
       const std::vector<bool> before = fixed_;
       unfix_some();
       if (fixed_ == before) break;
-      if (round >= kMostRounds) unfix_connected(before);
+      if (round >= kMaxRounds) unfix_connected(before);
     }
   }
 

@@ -6,11 +6,11 @@
 namespace respool {
 
 // Bounds a kernel's registers, parameters and compile time.
-inline constexpr size_t kMostNodes = 96;
+inline constexpr size_t kMaxNodes = 96;
 
 // Copies and fills add stores and ops without adding nodes. Planning takes longer for each one that a kernel has.
-inline constexpr size_t kMostStores = 32;
-inline constexpr size_t kMostOps = 256;
+inline constexpr size_t kMaxStores = 32;
+inline constexpr size_t kMaxOps = 256;
 
 // Steps that a kernel may move; further would hold its buffers for too long.
 inline constexpr int kReach = 24;

@@ -9,9 +9,9 @@
 namespace respool {
 namespace {
 
-constexpr size_t kMostPieces = 6;  // that one result may be cut into
-constexpr int kMostReadersCut = 4;
-constexpr size_t kMostRepeatedNodes = 24;
+constexpr size_t kMaxPieces = 6;  // that one result may be cut into
+constexpr int kMaxReadersCut = 4;
+constexpr size_t kMaxRepeatedNodes = 24;
 
 // What becomes of the value that a lowered kernel writes.
 struct Fate {
@@ -53,13 +53,13 @@ bool is_broadcast(const Kernel& kernel, const Access& load) {
 
 bool worth_inlining(const Kernel& producer, const Fate& fate, const Kernel& consumer, const Access& load,
                     Device device) {
-  if (producer.nodes.size() + consumer.nodes.size() > kMostNodes) return false;
-  if (producer.ops.size() + consumer.ops.size() > kMostOps) return false;
+  if (producer.nodes.size() + consumer.nodes.size() > kMaxNodes) return false;
+  if (producer.ops.size() + consumer.ops.size() > kMaxOps) return false;
   const std::vector<Access> loads = producer.loads();
   const int64_t stored = bytes_touched(producer.sizes, producer.stores[0].access);
   int64_t loaded = 0;
   for (const Access& access : loads) loaded += bytes_touched(producer.sizes, access);
-  const bool cheap = producer.nodes.size() <= kMostRepeatedNodes &&
+  const bool cheap = producer.nodes.size() <= kMaxRepeatedNodes &&
                      std::none_of(producer.nodes.begin(), producer.nodes.end(), [](const Node& node) {
                        return node.code == Opcode::Div || node.code == Opcode::Sqrt || node.code >= Opcode::Rsqrt;
                      });
@@ -110,7 +110,7 @@ class Inliner {
         return !step.kernel || !disjoint(kernel_at(earlier).sizes, kernel_at(earlier).stores[0].access,
                                          step.kernel->sizes, step.kernel->stores[0].access);
       });
-      if (definitions_[b].size() == kMostPieces) definitions_[b].erase(definitions_[b].begin());
+      if (definitions_[b].size() == kMaxPieces) definitions_[b].erase(definitions_[b].begin());
       if (step.kernel && !step.kernel->reduction) definitions_[b].push_back(index);
     }
     fates_.push_back(fate_);
@@ -193,11 +193,11 @@ class Inliner {
       // Cutting adds launches. That is no price to pay for a small table, or for one that many kernels read.
       // The pieces of a norm would no longer share a launch.
       if (parts.size() < 2 || fates_[parts[0]].reduced || is_broadcast(kernel, kernel.nodes[node].access) ||
-          fates_[parts[0]].readers > kMostReadersCut) {
+          fates_[parts[0]].readers > kMaxReadersCut) {
         continue;
       }
       std::vector<Kernel> pieces = cut(kernel, node, parts, 3);
-      if (pieces.size() < 2 || pieces_ + pieces.size() - 1 > kMostPieces) continue;
+      if (pieces.size() < 2 || pieces_ + pieces.size() - 1 > kMaxPieces) continue;
       pieces_ += pieces.size() - 1;
       for (Kernel& piece : pieces) {
         simplify(piece);

@@ -1,14 +1,14 @@
 #include <algorithm>
 
+#include "base/add_once.h"
 #include "kernels/cuda/cluster.h"
 #include "kernels/stages.h"
 #include "plan/fusion.h"
-#include "base/add_once.h"
 
 namespace respool {
 namespace {
 
-constexpr size_t kMostStages = 10;
+constexpr size_t kMaxStages = 10;
 
 // The threads of a row must suit all stages, so each has one element a row, or about as many as the reductions.
 bool is_balanced(const Kernel& staged, const Tape& tape) {
@@ -23,7 +23,7 @@ bool is_balanced(const Kernel& staged, const Tape& tape) {
     return length == 1 ||
            (length * 4 >= longest && length <= longest * 2 && walks_rows_well(stage, staged.sizes.size(), tape));
   };
-  return staged.stages.size() <= kMostStages && nodes <= 2 * kMostNodes &&
+  return staged.stages.size() <= kMaxStages && nodes <= 2 * kMaxNodes &&
          (longest <= kLongestSharedRow || cluster_size(staged, tape.buffers) > 1) &&
          std::all_of(staged.stages.begin(), staged.stages.end(), fits);
 }
@@ -38,7 +38,7 @@ class Joiner {
     for (int s = 0; has_step(s); ++s) {
       if (!steps_[s].kernel || !steps_[s].kernel->reduction) continue;
       grow(s);
-      s = std::max(s - static_cast<int>(kMostStages), 0) - 1;  // later steps may have moved up to here
+      s = std::max(s - static_cast<int>(kMaxStages), 0) - 1;  // later steps may have moved up to here
     }
     return std::move(steps_);
   }

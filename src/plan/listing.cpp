@@ -6,8 +6,8 @@
 #include <array>
 #include <map>
 
-#include "kernels/cuda/codegen.h"
 #include "base/add_once.h"
+#include "kernels/cuda/codegen.h"
 
 namespace respool {
 namespace {
@@ -113,7 +113,7 @@ class Lister {
     };
     make_plan(tape, options);
     for (const Step& step : in_use.steps) add_source(step, in_use.tape);
-    add("schedule", "After mark_host_steps, schedule and place_scratch. A graph may use one lane for all.", in_use);
+    add("schedule", "After mark_host_steps, schedule and place_scratch. A graph may use one stream for all.", in_use);
     files_.insert(files_.end(), kernels_.begin(), kernels_.end());
     return std::move(files_);
   }
@@ -139,12 +139,13 @@ class Lister {
     const Step& step = plan.steps[index];
     std::string text;
     if (!plan.parallel.empty()) {
-      const Slot& slot = plan.parallel[index];
+      const ScheduledStep& slot = plan.parallel[index];
       if (!slot.releases.empty()) text += fmt::format("      free {}\n", listed(slot.releases));
       if (!slot.waits.empty()) text += fmt::format("      wait for {}\n", fmt::join(slot.waits, ", "));
     }
     text += fmt::format("{:4}  ", index);
-    if (!plan.parallel.empty()) text += step.on_host ? "host    " : fmt::format("lane {}  ", plan.parallel[index].lane);
+    if (!plan.parallel.empty())
+      text += step.on_host ? "host    " : fmt::format("stream {}  ", plan.parallel[index].stream);
     if (!step.kernel) return text + op_line(plan.tape.ops[step.op]) + '\n';
     text += fmt::format("{} = fused({})", listed(step.kernel->writes()), listed(step.kernel->reads()));
     text += sources_.empty() ? "\n" : fmt::format("  # {}\n", sources_[index]);

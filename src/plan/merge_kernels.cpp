@@ -7,7 +7,7 @@ namespace respool {
 namespace {
 
 // A try takes longer the more stores a kernel has, and a full one would be tried for each slice that follows it.
-constexpr size_t kMostEffort = 4 * kMostStores;
+constexpr size_t kMaxEffort = 4 * kMaxStores;
 
 std::vector<Access*> accesses_of(Kernel& kernel) {
   std::vector<Access*> accesses;
@@ -39,7 +39,7 @@ std::optional<Kernel> concatenate(const Kernel& first, const IndexMap& map, cons
   }
   if (!ordered) return std::nullopt;
   prune(result);
-  if (result.nodes.size() > kMostNodes) return std::nullopt;
+  if (result.nodes.size() > kMaxNodes) return std::nullopt;
   simplify(result);
   if (!is_race_free(result)) return std::nullopt;
   return result;
@@ -47,7 +47,7 @@ std::optional<Kernel> concatenate(const Kernel& first, const IndexMap& map, cons
 
 bool may_combine(const Kernel& first, const Kernel& second) {
   return first.numel() == second.numel() && !first.reduction && !second.reduction &&
-         first.stores.size() + second.stores.size() <= kMostStores && first.ops.size() + second.ops.size() <= kMostOps;
+         first.stores.size() + second.stores.size() <= kMaxStores && first.ops.size() + second.ops.size() <= kMaxOps;
 }
 
 // The kernels' spaces are matched through a buffer that both walk over in full.
@@ -97,7 +97,7 @@ class Merger {
     const std::vector<BufferId> touched = steps_[last].touches(tape_);
     for (int earlier = last - 1; earlier >= 0 && last - earlier <= kReach; --earlier) {
       const Step& step = steps_[earlier];
-      if (!step.kernel || effort_[earlier] > kMostEffort || !may_combine(*step.kernel, *steps_[last].kernel)) continue;
+      if (!step.kernel || effort_[earlier] > kMaxEffort || !may_combine(*step.kernel, *steps_[last].kernel)) continue;
       if (!intersect(step.touches(tape_), touched)) continue;
       if (merge(earlier, last)) return true;
       effort_[earlier] += step.kernel->stores.size();

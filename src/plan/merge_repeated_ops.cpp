@@ -2,8 +2,8 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "plan/passes.h"
 #include "base/hash.h"
+#include "plan/passes.h"
 
 namespace respool {
 namespace {
@@ -44,14 +44,14 @@ void merge_repeated_ops(Tape& tape) {
       size_t hash = hash_of(op);
       for (const View& arg : op.args) mix(hash, last_write[arg.buffer]);
       const auto [begin, end] = seen.equal_range(hash);
-      const auto twin = std::find_if(begin, end, [&](const auto& entry) {
+      const auto repeated = std::find_if(begin, end, [&](const auto& entry) {
         const Op& earlier = kept[entry.second];
         return earlier.name == op.name && earlier.args == op.args && same_results(earlier, op) &&
                std::ranges::all_of(op.args, [&](const View& arg) { return last_write[arg.buffer] < entry.second; }) &&
                earlier.call->same_as(*op.call);
       });
-      if (twin != end) {
-        const std::vector<BufferId> originals = kept[twin->second].writes();
+      if (repeated != end) {
+        const std::vector<BufferId> originals = kept[repeated->second].writes();
         for (size_t i = 0; i < writes.size(); ++i) stands_for[writes[i]] = originals[i];
         continue;
       }

@@ -23,10 +23,10 @@ void overwrite_dead_inputs(Tape& tape, std::vector<Step>& steps);
 
 void mark_host_steps(const Tape& tape, std::vector<Step>& steps);
 
-// Spreads independent small steps over lanes. A host step waits for every lane, and every lane waits for it.
-Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int lanes);
+// Spreads independent small steps over streams. A host step waits for every stream, and every stream waits for it.
+Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int streams);
 
-// Gives each temporary back at the first moment at which the lane that allocated it may safely use it again.
+// Gives each temporary back at the first moment at which the stream that allocated it may safely use it again.
 void place_scratch(const Tape& tape, const std::vector<Step>& steps, Schedule& slots);
 
 }  // namespace respool

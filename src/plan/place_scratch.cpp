@@ -31,28 +31,30 @@ void place_scratch(const Tape& tape, const std::vector<Step>& steps, Schedule& s
     if (!users[b].empty() && !tape.buffers[b].outlives_call()) last_used_by[users[b].back()].push_back(b);
   }
 
-  const int lanes = lanes_used(slots);
-  Clocks clocks(lanes);
-  // By the lane that owns the buffer, and the lane of the user. A lane may never wait for another, so these grow long.
-  std::vector<std::vector<FinishedQueue>> waiting(lanes, std::vector<FinishedQueue>(lanes));
+  const int streams = streams_used(slots);
+  Clocks clocks(streams);
+  // By the stream that owns the buffer, and the stream of the user. A stream may never wait for another, so these grow
+  // long.
+  std::vector<std::vector<FinishedQueue>> waiting(streams, std::vector<FinishedQueue>(streams));
   std::vector<size_t> passed(tape.buffers.size());  // how many of a buffer's users
-  const auto release_or_queue = [&](BufferId b, Slot& slot) {
-    const int owner = slots[users[b].front()].lane;
+  const auto release_or_queue = [&](BufferId b, ScheduledStep& slot) {
+    const int owner = slots[users[b].front()].stream;
     for (; passed[b] < users[b].size(); ++passed[b]) {
       const int user = users[b][passed[b]];
-      if (!clocks.has_passed(owner, user, slots[user].lane)) return waiting[owner][slots[user].lane].push({user, b});
+      if (!clocks.has_passed(owner, user, slots[user].stream))
+        return waiting[owner][slots[user].stream].push({user, b});
     }
     slot.releases.push_back(b);
   };
 
   for (int s = 0; s < std::ssize(steps); ++s) {
-    Slot& slot = slots[s];
+    ScheduledStep& slot = slots[s];
     if (steps[s].on_host) clocks.barrier(s - 1);
-    for (int step : slot.waits) clocks.wait(slot.lane, step);
-    for (int owner = 0; owner < lanes; ++owner) {
-      for (int lane = 0; lane < lanes; ++lane) {
-        FinishedQueue& queue = waiting[owner][lane];
-        while (!queue.empty() && clocks.has_passed(owner, queue.top().user, lane)) {
+    for (int step : slot.waits) clocks.wait(slot.stream, step);
+    for (int owner = 0; owner < streams; ++owner) {
+      for (int stream = 0; stream < streams; ++stream) {
+        FinishedQueue& queue = waiting[owner][stream];
+        while (!queue.empty() && clocks.has_passed(owner, queue.top().user, stream)) {
           const BufferId b = queue.top().buffer;
           queue.pop();
           release_or_queue(b, slot);
@@ -63,7 +65,7 @@ void place_scratch(const Tape& tape, const std::vector<Step>& steps, Schedule& s
       for (BufferId b : last_used_by[s - 1]) release_or_queue(b, slot);
     }
     std::ranges::sort(slot.releases, {}, [&](BufferId b) { return std::pair(users[b].back(), b); });
-    clocks.issue(slot.lane, s);
+    clocks.issue(slot.stream, s);
     if (steps[s].on_host) clocks.barrier(s);
   }
 }

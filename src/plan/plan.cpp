@@ -12,10 +12,10 @@ std::vector<BufferId> Step::touches(const Tape& tape) const {
   return buffers;
 }
 
-int lanes_used(const Schedule& slots) {
-  int lanes = 1;
-  for (const Slot& slot : slots) lanes = std::max(lanes, slot.lane + 1);
-  return lanes;
+int streams_used(const Schedule& slots) {
+  int streams = 1;
+  for (const ScheduledStep& slot : slots) streams = std::max(streams, slot.stream + 1);
+  return streams;
 }
 
 Plan make_plan(Tape tape, const PlanOptions& options) {
@@ -31,14 +31,14 @@ Plan make_plan(Tape tape, const PlanOptions& options) {
   run("overwrite_dead_inputs", options.overwrite_dead_inputs, [&] { overwrite_dead_inputs(tape, plan.steps); });
   mark_host_steps(tape, plan.steps);
   plan.tape = std::move(tape);
-  reschedule(plan, options.lanes);
+  reschedule(plan, options.streams);
   return plan;
 }
 
-void reschedule(Plan& plan, int lanes) {
+void reschedule(Plan& plan, int streams) {
   plan.serial = schedule(plan.tape, plan.steps, 1);
   place_scratch(plan.tape, plan.steps, plan.serial);
-  plan.parallel = schedule(plan.tape, plan.steps, lanes);
+  plan.parallel = schedule(plan.tape, plan.steps, streams);
   place_scratch(plan.tape, plan.steps, plan.parallel);
 }
 

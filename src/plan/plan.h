@@ -21,17 +21,17 @@ struct Step {
   std::vector<BufferId> touches(const Tape& tape) const;
 };
 
-// Where and when a step runs. Steps are always issued in order; a lane is a stream.
-struct Slot {
-  int lane = 0;
-  std::vector<int> waits;          // steps on other lanes that must finish first
+// Where and when a step runs. Steps are always issued in order.
+struct ScheduledStep {
+  int stream = 0;
+  std::vector<int> waits;          // steps on other streams that must finish first
   std::vector<BufferId> releases;  // scratch to give back just before it
 };
-using Schedule = std::vector<Slot>;
+using Schedule = std::vector<ScheduledStep>;
 
-inline constexpr int kLanes = 3;
+inline constexpr int kMaxStreams = 3;
 
-int lanes_used(const Schedule& slots);
+int streams_used(const Schedule& slots);
 
 // For each op of a tape, the kernels that give its bits: none if it is left to ATen, several for a concatenation
 // or a norm. They run in order.
@@ -45,7 +45,7 @@ struct PlanOptions {
   bool fold_constants = true;
   bool overwrite_dead_inputs = true;
   std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
-  int lanes = kLanes;
+  int streams = kMaxStreams;
   // For listings. It gets the passes that come before scheduling, and a plan that does not hold its tape yet.
   std::function<void(std::string_view pass, const Tape&, const Plan&)> after_pass;
 };
@@ -61,7 +61,7 @@ struct Plan {
 Plan make_plan(Tape tape, const PlanOptions& options);
 
 // Lays out the schedules again after a step's `on_host` has changed.
-void reschedule(Plan& plan, int lanes);
+void reschedule(Plan& plan, int streams);
 
 // The most bytes of temporaries that are alive at once on one stream, without what ops allocate for themselves.
 int64_t peak_scratch(const Plan& plan);

@@ -6,13 +6,14 @@
 namespace respool {
 namespace {
 
-// A rough model, in microseconds. It only has to rank the lanes: the schedule is timed before it is used.
+// A rough model, in microseconds. It only has to rank the streams: the schedule is timed before it is used.
 constexpr double kLaunch = 2.5;
 constexpr double kCrossing = 1.0;
 constexpr double kBytesPerMicrosecond = 2e6;
 
-// Lanes do not share freed memory, and for anything larger torch's allocator would reserve 20 MB on each of them.
-constexpr int64_t kLargestOnSideLane = 1 << 20;
+// CaptureStreams do not share freed memory, and for anything larger torch's allocator would reserve 20 MB on each of
+// them.
+constexpr int64_t kLargestOnSideStream = 1 << 20;
 
 int64_t bytes_of(const Tape& tape, const std::vector<BufferId>& buffers) {
   int64_t bytes = 0;
@@ -42,13 +43,13 @@ std::vector<std::vector<int>> dependencies(const Tape& tape, const std::vector<S
 
 }  // namespace
 
-Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int lanes) {
+Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int streams) {
   Schedule slots(steps.size());
-  if (lanes == 1) return slots;
+  if (streams == 1) return slots;
   const auto after = dependencies(tape, steps);
   std::vector<double> finish(steps.size());
-  std::vector<double> idle_from(lanes);
-  Clocks clocks(lanes);
+  std::vector<double> idle_from(streams);
+  Clocks clocks(streams);
   for (int s = 0; s < std::ssize(steps); ++s) {
     if (steps[s].on_host) {
       clocks.barrier(s);
@@ -56,21 +57,22 @@ Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int lanes) {
       std::fill(idle_from.begin(), idle_from.end(), finish[s]);
       continue;
     }
-    const int choices = bytes_of(tape, steps[s].writes(tape)) > kLargestOnSideLane ? 1 : lanes;
+    const int choices = bytes_of(tape, steps[s].writes(tape)) > kLargestOnSideStream ? 1 : streams;
     std::vector<double> start(idle_from.begin(), idle_from.begin() + choices);
-    for (int lane = 0; lane < choices; ++lane) {
-      for (int d : after[s]) start[lane] = std::max(start[lane], finish[d] + (slots[d].lane == lane ? 0 : kCrossing));
+    for (int stream = 0; stream < choices; ++stream) {
+      for (int d : after[s])
+        start[stream] = std::max(start[stream], finish[d] + (slots[d].stream == stream ? 0 : kCrossing));
     }
-    const int lane = static_cast<int>(std::min_element(start.begin(), start.end()) - start.begin());
-    slots[s].lane = lane;
+    const int stream = static_cast<int>(std::min_element(start.begin(), start.end()) - start.begin());
+    slots[s].stream = stream;
     for (int d : after[s]) {
-      if (clocks.has_passed(lane, d, slots[d].lane)) continue;
+      if (clocks.has_passed(stream, d, slots[d].stream)) continue;
       slots[s].waits.push_back(d);
-      clocks.wait(lane, d);
+      clocks.wait(stream, d);
     }
-    clocks.issue(lane, s);
+    clocks.issue(stream, s);
     const auto bytes = static_cast<double>(bytes_of(tape, steps[s].touches(tape)));
-    idle_from[lane] = finish[s] = start[lane] + kLaunch + bytes / kBytesPerMicrosecond;
+    idle_from[stream] = finish[s] = start[stream] + kLaunch + bytes / kBytesPerMicrosecond;
   }
   return slots;
 }

@@ -6,13 +6,13 @@
 #include <concepts>
 #include <memory>
 
-#include "report/readers/capture.h"
+#include "report/analysis/diff.h"
+#include "report/compile/generated_code.h"
 #include "report/compile/log.h"
 #include "report/compile/records.h"
-#include "report/compile/generated_code.h"
 #include "report/compile/writers.h"
-#include "report/analysis/diff.h"
 #include "report/io/error.h"
+#include "report/readers/capture.h"
 #include "report/readers/load.h"
 #include "report/writers/writers.h"
 
@@ -129,7 +129,7 @@ PyObject* is_compile_log(PyObject*, PyObject* args) {
   const char* path = nullptr;
   if (!PyArg_ParseTuple(args, "y", &path)) return nullptr;
   return without_gil([&] {
-    Source source(path);
+    InputFile source(path);
     return starts_as_compile_log(source);
   });
 }

@@ -112,7 +112,7 @@ char* Pager::compact() {
   }
   std::sort(residents.begin(), residents.end(), [](const Weight* a, const Weight* b) { return a->home < b->home; });
   char* end = link_->arena();
-  Mark moved;
+  Event moved;
   for (Weight* weight : residents) {
     const int64_t gap = weight->home - end;
     for (int64_t done = 0; weight->place && gap > 0 && done < weight->footprint; done += gap) {

@@ -7,7 +7,7 @@ namespace respool::stream {
 namespace {
 
 // Growth beyond this is put down to other processes.
-constexpr int64_t kMostForLibraries = int64_t{512} << 20;
+constexpr int64_t kMaxForLibraries = int64_t{512} << 20;
 // Besides its scratch, a graph has a stream with a workspace for cuBLAS.
 constexpr int64_t kGraphWorkspace = int64_t{40} << 20;
 
@@ -146,7 +146,7 @@ std::optional<Minimum> Budget::end(bool completed) {
   try {
     sample();
     if (call_->outside && completed) {
-      libraries_ = std::clamp<int64_t>(libraries_ + outside() - *call_->outside, 0, kMostForLibraries);
+      libraries_ = std::clamp<int64_t>(libraries_ + outside() - *call_->outside, 0, kMaxForLibraries);
     }
   } catch (const std::exception&) {  // the device has failed, which the next op reports
   }

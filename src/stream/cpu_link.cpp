@@ -33,7 +33,7 @@ class CpuLink final : public Link {
 
   void unpin(char*, int64_t bytes) override { pinned_ -= bytes; }
 
-  Mark upload(char* to, const char* from, int64_t bytes) override {
+  Event upload(char* to, const char* from, int64_t bytes) override {
     auto done = std::make_shared<std::atomic<bool>>(false);
     copier_.post([=, delay = faults_.delay](int) {
       if (delay.count() > 0) {
@@ -47,14 +47,14 @@ class CpuLink final : public Link {
     return done;
   }
 
-  Mark move(char* to, const char* from, int64_t bytes) override { return upload(to, from, bytes); }
-  void download(char* to, const char* from, int64_t bytes, Queue) override { std::memcpy(to, from, bytes); }
+  Event move(char* to, const char* from, int64_t bytes) override { return upload(to, from, bytes); }
+  void download(char* to, const char* from, int64_t bytes, Stream) override { std::memcpy(to, from, bytes); }
 
-  Mark mark(Queue) override { return nullptr; }
-  void delay_uploads(const Mark&) override {}
-  void delay_queue(Queue, const Mark& until) override { wait(until); }
+  Event mark(Stream) override { return nullptr; }
+  void delay_uploads(const Event&) override {}
+  void delay_queue(Stream, const Event& until) override { wait(until); }
 
-  void wait(const Mark& mark) override {
+  void wait(const Event& mark) override {
     if (mark) static_cast<std::atomic<bool>*>(mark.get())->wait(false);
   }
 

@@ -9,7 +9,7 @@ namespace respool::stream {
 namespace {
 
 // The arena is mapped in at most this many pieces.
-constexpr int64_t kMostPieces = 256;
+constexpr int64_t kMaxPieces = 256;
 
 cuda::Stream upload_stream(int device) {
   static std::mutex mutex;
@@ -20,7 +20,7 @@ cuda::Stream upload_stream(int device) {
   return stream;
 }
 
-const cuda::Event& event_of(const Mark& mark) { return *static_cast<const cuda::Event*>(mark.get()); }
+const cuda::Event& event_of(const Event& mark) { return *static_cast<const cuda::Event*>(mark.get()); }
 
 // Its memory comes from the driver. Torch's allocator cannot give back a part of a block.
 class CudaLink final : public Link {
@@ -28,7 +28,7 @@ class CudaLink final : public Link {
   CudaLink(int device, int64_t most_bytes) : device_(device) {
     const cuda::DeviceScope scope(device_);
     most_bytes = std::min(most_bytes, cuda::memory_info().total);
-    piece_ = round_up(most_bytes / kMostPieces + 1, cuda::mapping_granularity(device_));
+    piece_ = round_up(most_bytes / kMaxPieces + 1, cuda::mapping_granularity(device_));
     reserved_ = round_up(most_bytes + 1, piece_);
     stream_ = upload_stream(device_);
     arena_ = cuda::reserve_addresses(reserved_);
@@ -63,42 +63,42 @@ class CudaLink final : public Link {
     cuda::unpin(address);
   }
 
-  Mark upload(char* to, const char* from, int64_t bytes) override {
+  Event upload(char* to, const char* from, int64_t bytes) override {
     const cuda::DeviceScope scope(device_);
     cuda::upload(to, from, bytes, stream_);
     return record(stream_);
   }
 
-  Mark move(char* to, const char* from, int64_t bytes) override {
+  Event move(char* to, const char* from, int64_t bytes) override {
     const cuda::DeviceScope scope(device_);
     cuda::copy(to, from, bytes, stream_);
     return record(stream_);
   }
 
-  void download(char* to, const char* from, int64_t bytes, Queue queue) override {
+  void download(char* to, const char* from, int64_t bytes, Stream queue) override {
     const cuda::DeviceScope scope(device_);
     cuda::download(to, from, bytes, static_cast<cuda::Stream>(queue));
     cuda::synchronize(static_cast<cuda::Stream>(queue));
   }
 
-  Mark mark(Queue queue) override {
+  Event mark(Stream queue) override {
     const cuda::DeviceScope scope(device_);
     return record(static_cast<cuda::Stream>(queue));
   }
 
-  void delay_uploads(const Mark& until) override { delay_queue(stream_, until); }
+  void delay_uploads(const Event& until) override { delay_queue(stream_, until); }
 
-  void delay_queue(Queue queue, const Mark& until) override {
+  void delay_queue(Stream queue, const Event& until) override {
     const cuda::DeviceScope scope(device_);
     if (until) event_of(until).block(static_cast<cuda::Stream>(queue));
   }
 
-  void wait(const Mark& mark) override {
+  void wait(const Event& mark) override {
     if (mark) event_of(mark).synchronize();
   }
 
  private:
-  static Mark record(cuda::Stream stream) {
+  static Event record(cuda::Stream stream) {
     auto event = std::make_shared<cuda::Event>();
     event->record(stream);
     return event;

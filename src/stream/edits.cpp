@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "stream/pager.h"
 #include "base/add_once.h"
+#include "stream/pager.h"
 #include "weights/error.h"
 
 namespace respool::stream {
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kComparedAtOnce = 4 << 20;
 // More than the weights of one kernel. Saving a model asks for the address of each, and must not pin them all.
-constexpr size_t kMostLoans = 16;
+constexpr size_t kMaxLoans = 16;
 
 }  // namespace
 
@@ -20,7 +20,7 @@ void Pager::write_back(Weight& weight) {
   download(weight, queues_[0]);
 }
 
-void Pager::download(Weight& weight, Queue queue) {
+void Pager::download(Weight& weight, Stream queue) {
   HostCopy& host = *weight.host;
   const char* on_device = weight.place + host.skew();
   if (host.is_shared()) {
@@ -36,7 +36,7 @@ void Pager::download(Weight& weight, Queue queue) {
 }
 
 // Most ops that may write do not, and a weight that is still the file's need not take host memory.
-bool Pager::differs_from_file(const Weight& weight, Queue queue) {
+bool Pager::differs_from_file(const Weight& weight, Stream queue) {
   const HostCopy& host = *weight.host;
   const int64_t piece = std::min(kComparedAtOnce, host.bytes());
   const auto memory = std::make_unique_for_overwrite<char[]>(2 * piece);
@@ -75,7 +75,7 @@ void Pager::hand_over(WeightId id) {
   unpin(weight);
 }
 
-char* Pager::lend(WeightId id, Queue queue) {
+char* Pager::lend(WeightId id, Stream queue) {
   const std::lock_guard lock(mutex_);
   add_once(queues_, queue);
   Weight& weight = weights_[id];
@@ -93,7 +93,7 @@ char* Pager::lend(WeightId id, Queue queue) {
 }
 
 void Pager::pin_for_loan(WeightId id) {
-  end_loans(kMostLoans - 1);
+  end_loans(kMaxLoans - 1);
   loans_.push_back(id);
   Weight& weight = weights_[id];
   const Pages& pages = weight.host->pages();

@@ -12,9 +12,9 @@ inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 inline int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 // A queue on which the device computes.
-using Queue = void*;
+using Stream = void*;
 // A point in a queue's work, or in that of the uploads. Null has always passed.
-using Mark = std::shared_ptr<void>;
+using Event = std::shared_ptr<void>;
 
 // A device as streaming sees it: one arena of memory, and uploads that run in order beside the computation.
 // Any thread may call it.
@@ -32,17 +32,17 @@ class Link {
   virtual bool pin(char* address, int64_t bytes) = 0;
   virtual void unpin(char* address, int64_t bytes) = 0;
 
-  virtual Mark upload(char* to, const char* from, int64_t bytes) = 0;
+  virtual Event upload(char* to, const char* from, int64_t bytes) = 0;
   // Within the arena, in the order of the uploads. The two ranges do not overlap.
-  virtual Mark move(char* to, const char* from, int64_t bytes) = 0;
+  virtual Event move(char* to, const char* from, int64_t bytes) = 0;
   // After the queue's work so far. It returns when the bytes are there.
-  virtual void download(char* to, const char* from, int64_t bytes, Queue queue) = 0;
+  virtual void download(char* to, const char* from, int64_t bytes, Stream queue) = 0;
 
-  virtual Mark mark(Queue queue) = 0;
-  virtual void delay_uploads(const Mark& until) = 0;
-  virtual void delay_queue(Queue queue, const Mark& until) = 0;
+  virtual Event mark(Stream queue) = 0;
+  virtual void delay_uploads(const Event& until) = 0;
+  virtual void delay_queue(Stream queue, const Event& until) = 0;
   // Blocks this thread.
-  virtual void wait(const Mark& mark) = 0;
+  virtual void wait(const Event& mark) = 0;
 };
 
 // What tests can make go wrong on the CPU.

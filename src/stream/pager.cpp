@@ -49,7 +49,7 @@ void Pager::remove(WeightId id) {
   smallest_arena_ = considered_.first = -1;
 }
 
-char* Pager::acquire(WeightId id, Queue queue, double reuse) {
+char* Pager::acquire(WeightId id, Stream queue, double reuse) {
   const std::lock_guard lock(mutex_);
   drop_lost_holds();
   Weight& weight = weights_[id];
@@ -70,7 +70,7 @@ char* Pager::acquire(WeightId id, Queue queue, double reuse) {
   return current_address(weight);
 }
 
-void Pager::release(WeightId id, Queue queue, bool written) {
+void Pager::release(WeightId id, Stream queue, bool written) {
   const std::lock_guard lock(mutex_);
   Weight& weight = weights_[id];
   let_go(weight);
@@ -89,7 +89,7 @@ void Pager::release(WeightId id, Queue queue, bool written) {
 
 void Pager::hold(Weight& weight) {
   ++holds_;
-  weight.holders.push_back(this_thread());
+  weight.holders.push_back(current_thread());
   if (weight.holders.size() > 1 || weight.home) return;
   held_bytes_ += weight.footprint;
   if (phase_ == Phase::Idle || held_bytes_ <= std::max(together_, weight.footprint)) return;
@@ -151,7 +151,7 @@ bool Pager::fetch(WeightId id, bool now) {
   return true;
 }
 
-void Pager::spill(Weight& weight, Queue queue) {
+void Pager::spill(Weight& weight, Stream queue) {
   std::shared_ptr<char> memory = spill_(weight.footprint);
   link_->delay_uploads(link_->mark(queue));  // the queue may still be using it for something else
   start_upload(weight, memory.get());
@@ -194,7 +194,7 @@ void Pager::drop(Weight& weight) {
 }
 
 void Pager::finish_work() {
-  for (Queue queue : queues_) link_->wait(link_->mark(queue));
+  for (Stream queue : queues_) link_->wait(link_->mark(queue));
 }
 
 void Pager::pin(Weight& weight) {

@@ -38,9 +38,9 @@ class Pager {
 
   // The address at which `queue` finds the weight until it is released. `reuse` is roughly how often the op uses
   // each element, or 0 if unknown.
-  char* acquire(WeightId weight, Queue queue, double reuse = 0);
+  char* acquire(WeightId weight, Stream queue, double reuse = 0);
   // On the thread that acquired it. `written` is true if it may have been.
-  void release(WeightId weight, Queue queue, bool written);
+  void release(WeightId weight, Stream queue, bool written);
 
   // Its address if it is resident, or null.
   char* home_of(WeightId weight) const;
@@ -48,7 +48,7 @@ class Pager {
   void hand_over(WeightId weight);
   // For a GPU. An address through which the weight can be read and written until its next use: on the device if it
   // is there, else on the host. The last few of those are pinned whatever the limit, until the next call.
-  char* lend(WeightId weight, Queue queue);
+  char* lend(WeightId weight, Stream queue);
   // For the CPU. From now on the weight is written in its host copy, at any time, and each use checks for that.
   void share(WeightId weight);
 
@@ -80,10 +80,10 @@ class Pager {
     char* place = nullptr;  // where it is or is arriving: at home, in the ring or spilled
     std::shared_ptr<char> spilled;
     std::shared_ptr<Upload> upload;
-    std::optional<Queue> ready_for;  // a queue that has waited for the upload
-    Mark sent;                       // the link has read the host copy
-    Mark done;                       // its last user is done with its place in the ring
-    Queue done_on = nullptr;
+    std::optional<Stream> ready_for;  // a queue that has waited for the upload
+    Event sent;                       // the link has read the host copy
+    Event done;                       // its last user is done with its place in the ring
+    Stream done_on = nullptr;
 
     std::vector<ThreadId> holders;
     bool edited = false;            // perhaps, on the device and not on the host
@@ -99,12 +99,12 @@ class Pager {
 
   // In pager.cpp: what happens to one weight.
   void hold(Weight& weight);
-  void let_go(Weight& weight, ThreadId holder = this_thread());
+  void let_go(Weight& weight, ThreadId holder = current_thread());
   void drop_lost_holds();
   void note_use(WeightId weight);
   void prepare_anew();
   bool fetch(WeightId weight, bool now);
-  void spill(Weight& weight, Queue queue);
+  void spill(Weight& weight, Stream queue);
   void start_upload(Weight& weight, char* place);
   void prefetch();
   void drop(Weight& weight);
@@ -114,8 +114,8 @@ class Pager {
 
   // In edits.cpp: how the host copy and the device's are kept the same.
   void write_back(Weight& weight);
-  void download(Weight& weight, Queue queue);
-  bool differs_from_file(const Weight& weight, Queue queue);
+  void download(Weight& weight, Stream queue);
+  bool differs_from_file(const Weight& weight, Stream queue);
   char* current_address(Weight& weight);
   void pin_for_loan(WeightId weight);
   void end_loans(size_t kept);
@@ -132,7 +132,7 @@ class Pager {
   std::vector<Weight> weights_;
   std::vector<WeightId> unused_ids_;
   std::unique_ptr<Uploader> uploader_;
-  std::vector<Queue> queues_;  // that have used the arena
+  std::vector<Stream> queues_;  // that have used the arena
 
   Forecast forecast_;
   int64_t prepared_until_ = 0;  // a position

@@ -20,14 +20,14 @@ int64_t piece_within(int64_t pin_limit) {
 
 }  // namespace
 
-Mark Upload::issued() {
+Event Upload::issued() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return waiting_ + running_ == 0; });
   if (error_) std::rethrow_exception(error_);
   return last_;
 }
 
-Mark Upload::cancel() {
+Event Upload::cancel() {
   std::unique_lock lock(mutex_);
   cancelled_ = true;
   changed_.wait(lock, [this] { return running_ == 0; });
@@ -48,7 +48,7 @@ Uploader::~Uploader() {
   workers_.reset();
   try {
     for (const Slots& slots : slots_) {
-      for (const Mark& read : slots.read) link_.wait(read);
+      for (const Event& read : slots.read) link_.wait(read);
     }
     if (is_pinned_) link_.unpin(ring_.data(), ring_bytes_);
   } catch (const std::exception&) {  // the device has failed, or the process is ending

@@ -16,9 +16,9 @@ namespace respool::stream {
 class Upload {
  public:
   // Waits until all its pieces have been handed to the link, and returns the mark of the last. Throws if one failed.
-  Mark issued();
+  Event issued();
   // Drops the pieces that have not been started. When this returns, the others have been handed to the link.
-  Mark cancel();
+  Event cancel();
 
  private:
   friend class Uploader;
@@ -28,7 +28,7 @@ class Upload {
   int waiting_ = 0;  // pieces
   int running_ = 0;
   bool cancelled_ = false;
-  Mark last_;
+  Event last_;
   std::exception_ptr error_;
 };
 
@@ -50,7 +50,7 @@ class Uploader {
 
  private:
   struct Slots {
-    std::array<Mark, 2> read;  // by the link
+    std::array<Event, 2> read;  // by the link
     int next = 0;
   };
 

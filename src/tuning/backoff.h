@@ -5,51 +5,51 @@
 
 namespace respool {
 
-// Decides when a region stops trying to make plans, and when it tries again. Wasted attempts are strikes, replays
-// take them back, and too many strikes start a rest that is longer each time. It counts calls and not time, so
-// that a program behaves alike on every run.
+// Decides when a region stops trying to make plans, and when it tries again. A wasted attempt adds a penalty, a replay
+// takes some back, and too much starts a cooldown that is longer each time. It counts calls and not time, so that a
+// program behaves alike on every run.
 class Backoff {
  public:
   // What a wasted attempt costs.
   static constexpr int kMiss = 1;
-  static constexpr int kRefusal = 3;
+  static constexpr int kFallback = 3;
   static constexpr int kLimit = 6;
 
-  // Counts a call. True if it falls into a rest.
+  // Counts a call. True if it falls into a cooldown.
   bool tick() {
-    if (rest_left_ == 0) return false;
-    --rest_left_;
+    if (cooldown_left_ == 0) return false;
+    --cooldown_left_;
     return true;
   }
 
-  // Returns true if this starts a rest.
-  bool strike(int cost) {
-    strikes_ += cost;
-    if (strikes_ < kLimit) return false;
-    strikes_ = kLimit - kRefusal;
-    rest_left_ = next_rest_;
-    next_rest_ = std::min(next_rest_ * 4, kLongestRest);
+  // Returns true if this starts a cooldown.
+  bool penalize(int cost) {
+    penalty_ += cost;
+    if (penalty_ < kLimit) return false;
+    penalty_ = kLimit - kFallback;
+    cooldown_left_ = next_cooldown_;
+    next_cooldown_ = std::min(next_cooldown_ * 4, kLongestCooldown);
     replays_ = 0;
     return true;
   }
 
   void replayed() {
-    strikes_ = std::max(strikes_ - 1, 0);
-    if (++replays_ >= next_rest_) next_rest_ = kFirstRest;
+    penalty_ = std::max(penalty_ - 1, 0);
+    if (++replays_ >= next_cooldown_) next_cooldown_ = kFirstCooldown;
   }
 
-  bool resting() const { return rest_left_ > 0; }
-  bool resting_long() const { return rest_left_ > kFirstRest; }
-  void end_rest() { rest_left_ = 0; }
+  bool in_cooldown() const { return cooldown_left_ > 0; }
+  bool in_long_cooldown() const { return cooldown_left_ > kFirstCooldown; }
+  void end_cooldown() { cooldown_left_ = 0; }
 
  private:
-  static constexpr int64_t kFirstRest = 32;
-  static constexpr int64_t kLongestRest = 32768;
+  static constexpr int64_t kFirstCooldown = 32;
+  static constexpr int64_t kLongestCooldown = 32768;
 
-  int strikes_ = 0;
-  int64_t rest_left_ = 0;
-  int64_t next_rest_ = kFirstRest;
-  int64_t replays_ = 0;  // since the last rest
+  int penalty_ = 0;
+  int64_t cooldown_left_ = 0;
+  int64_t next_cooldown_ = kFirstCooldown;
+  int64_t replays_ = 0;  // since the last cooldown
 };
 
 }  // namespace respool

@@ -5,7 +5,7 @@
 namespace respool {
 
 // Chooses by their times among the ways to run a plan: its steps, and then graphs on more and more streams.
-class GraphContest {
+class GraphChoice {
  public:
   struct Terms {
     size_t steps = 0;
@@ -15,11 +15,10 @@ class GraphContest {
   };
 
   // Times are in microseconds.
-  GraphContest(double time_of_steps, const Terms& terms) : terms_(terms), best_(time_of_steps) {}
+  GraphChoice(double time_of_steps, const Terms& terms) : terms_(terms), best_(time_of_steps) {}
 
   bool is_worth_capturing() const {
-    return terms_.steps >= kFewestSteps &&
-           (terms_.graph_is_sure || best_ < kLongStep * static_cast<double>(terms_.steps));
+    return terms_.steps >= kMinSteps && (terms_.graph_is_sure || best_ < kLongStep * static_cast<double>(terms_.steps));
   }
 
   // True if a graph with this time is to replace the way before it.
@@ -38,7 +37,7 @@ class GraphContest {
   // A graph saves a microsecond or two a step. With steps this long that is not worth holding its pool.
   static constexpr double kLongStep = 40;
   // With fewer steps, the copies in and out cost more launches than the graph saves.
-  static constexpr size_t kFewestSteps = 4;
+  static constexpr size_t kMinSteps = 4;
   static constexpr double kWorthMemory = 0.98;
 
   Terms terms_;

@@ -18,11 +18,11 @@ size_t hash_of_work(const Plan& plan) {
 
 }  // namespace
 
-std::optional<bool> LaneChoices::find(const Plan& plan) {
+std::optional<bool> StreamChoices::find(const Plan& plan) {
   const bool* parallel = by_hash_.find(hash_of_work(plan));
   return parallel ? std::optional(*parallel) : std::nullopt;
 }
 
-void LaneChoices::note(const Plan& plan, bool parallel) { by_hash_.put(hash_of_work(plan), parallel); }
+void StreamChoices::note(const Plan& plan, bool parallel) { by_hash_.put(hash_of_work(plan), parallel); }
 
 }  // namespace respool

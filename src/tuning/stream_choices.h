@@ -9,7 +9,7 @@ namespace respool {
 
 // The plans that got a graph, and whether it was faster on several streams than on one. The ways are often so close
 // that timing them again could choose otherwise, and a profile would then not show what its model runs.
-class LaneChoices {
+class StreamChoices {
  public:
   // Of a plan with the same ops and shapes.
   std::optional<bool> find(const Plan& plan);

@@ -90,7 +90,7 @@ class Ties {
 
  private:
   // The slot through which this very view is read.
-  const size_t* twin_of(const Slot& slot) const {
+  const size_t* duplicate_of(const Slot& slot) const {
     const auto found =
         std::find_if(read_.begin(), read_.end(), [&](size_t other) { return view_of(slots_[other]) == view_of(slot); });
     return found == read_.end() ? nullptr : &*found;
@@ -98,17 +98,17 @@ class Ties {
 
   void read_once(size_t member) {
     Source& source = sources_[member];
-    const size_t* twin = twin_of(slots_[member]);
-    if (!twin) {
+    const size_t* duplicate = duplicate_of(slots_[member]);
+    if (!duplicate) {
       source.fate = Fate::Read;
       read_.push_back(member);
-    } else if (same_contents(*source.tensor, *sources_[*twin].tensor)) {
+    } else if (same_contents(*source.tensor, *sources_[*duplicate].tensor)) {
       source.tensor = nullptr;
     } else if (slots_[member].can_untie) {
       source.fate = Fate::Untied;
     } else {
       source.tensor->fail(
-          fmt::format("it differs from {}, but the model has one module for both", sources_[*twin].tensor->name));
+          fmt::format("it differs from {}, but the model has one module for both", sources_[*duplicate].tensor->name));
     }
   }
 
@@ -132,7 +132,8 @@ class Ties {
   bool is_filled(const Slot& slot) const {
     const Span span = span_of(slot);
     const auto holds = [&](const Span& filled) { return filled.begin <= span.begin && span.end <= filled.end; };
-    return (span.end == 0 && !slot.has_values) || twin_of(slot) || std::any_of(filled_.begin(), filled_.end(), holds);
+    return (span.end == 0 && !slot.has_values) || duplicate_of(slot) ||
+           std::any_of(filled_.begin(), filled_.end(), holds);
   }
 
   std::span<const Slot> slots_;

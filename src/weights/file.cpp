@@ -15,7 +15,7 @@ namespace respool::weights {
 namespace {
 
 // Under a very low limit on open files, the threads that read must wait for each other's descriptors.
-constexpr int kMostWaits = 5000;
+constexpr int kMaxWaits = 5000;
 constexpr std::chrono::milliseconds kWait{1};
 
 std::string last_error() { return std::generic_category().message(errno); }
@@ -36,7 +36,7 @@ File::File(std::string path) : path_(std::move(path)) {
 
 Descriptor File::reopen() const {
   Descriptor descriptor(absolute_path_);
-  for (int waits = 0; !descriptor && errno == EMFILE && waits < kMostWaits; ++waits) {
+  for (int waits = 0; !descriptor && errno == EMFILE && waits < kMaxWaits; ++waits) {
     std::this_thread::sleep_for(kWait);
     descriptor = Descriptor(absolute_path_);
   }

@@ -55,18 +55,18 @@ uint64_t header_length(const File& file) {
   if (file.size() < kLengthBytes) fail(file, fmt::format("the file is truncated: it has {} bytes", file.size()));
   uint64_t length = 0;
   read_part(file, 0, kLengthBytes).copy(reinterpret_cast<char*>(&length), kLengthBytes);
-  if (length <= std::min(kMostJsonBytes, file.size() - kLengthBytes)) return length;
+  if (length <= std::min(kMaxJsonBytes, file.size() - kLengthBytes)) return length;
   refuse_lookalikes(file);
-  if (length > kMostJsonBytes) {
+  if (length > kMaxJsonBytes) {
     fail(file, fmt::format("its header has {} bytes, over the limit of {}. Is it a safetensors file?", length,
-                           kMostJsonBytes));
+                           kMaxJsonBytes));
   }
   fail(file, fmt::format("the file is truncated: it has {} bytes, and its header alone has {}", file.size(), length));
 }
 
 std::string read_json(const File& file, std::string_view what) {
-  if (file.size() > kMostJsonBytes) {
-    fail(file, fmt::format("{} has {} bytes, over the limit of {}", what, file.size(), kMostJsonBytes));
+  if (file.size() > kMaxJsonBytes) {
+    fail(file, fmt::format("{} has {} bytes, over the limit of {}", what, file.size(), kMaxJsonBytes));
   }
   std::string text = read_part(file, 0, file.size());
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());

@@ -12,7 +12,7 @@
 namespace respool::weights {
 
 // The official reader has the same limit for a header.
-inline constexpr uint64_t kMostJsonBytes = 100'000'000;
+inline constexpr uint64_t kMaxJsonBytes = 100'000'000;
 
 struct StoredTensor {
   std::string name;

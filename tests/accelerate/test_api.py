@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import respool
-from respool._model import entries
 from respool._loader.load import EngineUnavailable
+from respool._model import entries
 from tests.support.twins import WARM_UP, Twins, assert_same, summary
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from respool._cli.main import main
 
@@ -15,7 +14,7 @@ def test_ranks_equal_eager_and_their_reports_merge(device, tmp_path, capsys):
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     result = subprocess.run(
-        [*launch, Path(__file__).with_name("ranks.py"), device, tmp_path],
+        [*launch, "-m", "tests.support.ranks", device, tmp_path],
         env=os.environ | loopback,
         capture_output=True,
         text=True,

@@ -13,11 +13,11 @@ import respool
 from benchmarks import run, zoo
 from respool._cli import demo as demo_module
 from respool._cli import doctor
-from respool._loader import load as loader_load
 from respool._cli.main import main
 from respool._common.measure import snapshot
+from respool._loader import load as loader_load
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 
 
 def python(*arguments):

@@ -9,7 +9,7 @@ import torch
 
 import respool
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 WITHIN_BUDGET = "budget 500 MB" if torch.cuda.is_available() else "of weights are streamed"
 
 

@@ -7,10 +7,10 @@
 #include <fstream>
 
 #include "core/support/scratch_folder.h"
+#include "report/analysis/diff.h"
 #include "report/compile/log.h"
 #include "report/compile/records.h"
 #include "report/compile/writers.h"
-#include "report/analysis/diff.h"
 #include "report/io/error.h"
 #include "report/readers/load.h"
 #include "report/writers/writers.h"
@@ -50,7 +50,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::filesystem::remove(path);
   std::ofstream(path, std::ios::binary).write(reinterpret_cast<const char*>(data), static_cast<std::streamsize>(size));
   try {
-    report::Source source(path);
+    report::InputFile source(path);
     if (report::starts_as_compile_log(source)) {
       report::check(report::read_compile_logs({path}));
     } else {

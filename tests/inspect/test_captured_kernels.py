@@ -3,9 +3,9 @@
 import json
 from types import SimpleNamespace
 
-from tests.support.reports import assert_adds_up, modules, sections
 from respool._profile import compiled
 from respool._reports.report import assemble
+from tests.support.reports import assert_adds_up, modules, sections
 from tests.support.synthetic_traces import MarkedTrace
 
 # The module of each launch, and the kernels that it runs.
@@ -49,9 +49,7 @@ def replay_of(folder, kernels):
     graph = SimpleNamespace(launches=launches, code=SimpleNamespace(path="/cache/code.py", is_captured=True))
     site = SimpleNamespace(number=0, graph=graph, paths={module: module for module, _ in LAUNCHES})
     scopes = [{"parent": 0, "name": compiled._GRAPH + "0", "kind": "signpost"}]
-    scopes += [
-        {"parent": GRAPH, "name": f"{compiled._LAUNCH}{i}", "kind": "signpost"} for i in range(len(launches))
-    ]
+    scopes += [{"parent": GRAPH, "name": f"{compiled._LAUNCH}{i}", "kind": "signpost"} for i in range(len(launches))]
     notes = compiled._Notes(scopes, [site])
     notes.rewrite(replay.notes, replays_graphs=True)
     notes.rewrite(ungraphed.notes, replays_graphs=False)

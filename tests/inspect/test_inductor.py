@@ -20,9 +20,9 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.scheduler import Scheduler
 
 import respool
-from tests.support.reports import assert_adds_up, modules, sections
 from respool._cli.main import main
 from respool._inspect import facts
+from tests.support.reports import assert_adds_up, modules, sections
 
 # Without vector instructions Inductor builds no trial programs, and a kernel compiles several times as fast.
 QUICK = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
@@ -518,9 +518,7 @@ def test_diff_sets_torch_compile_beside_respool(tmp_path, x, capsys):
     respool.profile(torch.compile(model), x).save(tmp_path / "compiled.json")
     respool.profile(model, x).save(tmp_path / "respool.json")
     assert (
-        main(
-            ["diff", "--min-percentage", "0", *(str(tmp_path / name) for name in ("compiled.json", "respool.json"))]
-        )
+        main(["diff", "--min-percentage", "0", *(str(tmp_path / name) for name in ("compiled.json", "respool.json"))])
         == 0
     )
     replay = capsys.readouterr().out.split("(all of replay)")[1]

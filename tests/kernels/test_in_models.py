@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.named_cases import CASES, NAMES, PREPARING, native_replays
 from respool import kernels
+from tests.support.named_cases import CASES, NAMES, PREPARING, native_replays
 from tests.support.twins import WARM_UP, Twins, assert_same, fused_ops
 
 

@@ -9,14 +9,13 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks import kernels as benchmark
-from tests.support.named_cases import PREPARING, Case, llama_norm, native_replays
-from respool._model import entries
-from respool import accelerate
-from respool import kernels
+from respool import accelerate, kernels
 from respool._accelerate.api import PRECISIONS
 from respool._cli.main import main
 from respool._loader.load import EngineUnavailable
+from respool._model import entries
 from respool.kernels import _adapters, _dispatch
+from tests.support.named_cases import PREPARING, Case, llama_norm, native_replays
 from tests.support.twins import WARM_UP, Twins, assert_same, summary
 
 _numbers = itertools.count()

@@ -9,9 +9,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import respool
-from tests.support.named_cases import CASES, NAMES, PREPARING, llama_norm, llama_rope, native_replays
 from respool import kernels
 from respool.kernels import _dispatch
+from tests.support.named_cases import CASES, NAMES, PREPARING, llama_norm, llama_rope, native_replays
 from tests.support.twins import assert_same, raw_bytes
 
 

@@ -13,10 +13,10 @@ import pytest
 
 import respool
 from respool._loader import load as loader_load
-from respool._loader.bundle import Bundle, find_bundle
-from respool._loader.cache_paths import cache_root, engines_dir
 from respool._loader.build import find_compiler
+from respool._loader.bundle import Bundle, find_bundle
 from respool._loader.cache import ensure_engine
+from respool._loader.cache_paths import cache_root, engines_dir
 from respool._loader.key import EngineUnavailable, TorchBuild, check_supported, engine_key, supported_torch
 
 TORCH = TorchBuild("2.11.0+cu130", "0123456789abcdef", debug=False, cxx11_abi=True, root=Path("/nowhere"))

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import respool
+from respool._reports.report import assemble
 from tests.support.budgets import Block, Stack, memory, rows, share_of, stack
 from tests.support.reports import assert_adds_up, findings, modules, sections
-from respool._reports.report import assemble
 from tests.support.twins import summary
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import respool
-from tests.support.reports import modules, sections
 from respool._profile import signposts
+from tests.support.reports import modules, sections
 from tests.support.twins import summary
 
 

@@ -23,8 +23,8 @@ import torch
 from torch import nn
 
 import respool
-from tests.support.reports import modules, sections
 from respool._model import saved_state
+from tests.support.reports import modules, sections
 
 
 class SetsUp(nn.Linear):
@@ -402,7 +402,7 @@ def test_an_iterator_is_refused_before_it_loses_an_item(make):
 
 
 def test_what_is_noticed_too_late_leaves_one_whole_call(monkeypatch):
-    monkeypatch.setattr(saved_state, "_MOST_COPIED_WEIGHTS", 0)
+    monkeypatch.setattr(saved_state, "_MAX_COPIED_WEIGHTS", 0)
     jobs, draw, weight = queue.SimpleQueue(), itertools.count().__next__, nn.Parameter(torch.arange(4096.0))
     for job in range(50):
         jobs.put(job)
@@ -420,7 +420,7 @@ def test_what_is_noticed_too_late_leaves_one_whole_call(monkeypatch):
 
 
 def test_a_large_weight_that_an_op_writes_is_put_back(device, monkeypatch):
-    monkeypatch.setattr(saved_state, "_MOST_COPIED_WEIGHTS", 0)
+    monkeypatch.setattr(saved_state, "_MAX_COPIED_WEIGHTS", 0)
     model, x = SetsUp(on_tensor).to(device), torch.randn(2, 8, device=device)
     weight = model.weight.clone()
     respool.profile(model, x)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.reports import assert_adds_up, findings, modules, sections
 from respool._reports import report as reports_report
+from tests.support.reports import assert_adds_up, findings, modules, sections
 from tests.support.synthetic_traces import MarkedTrace
 
 SCOPES = ["attention", "attention.q", "attention.k", "mlp"]
@@ -36,7 +36,9 @@ def graph_report(folder, kernels, *, k_width=64):
     for _ in range(2):
         with replay.mark():
             replay.kernel("Memcpy DtoD (Device -> Device)", 2, replay.call(), category="gpu_memcpy")
-            with replay.mark("graph", plan=0, step=0, slots=[{"lane": 0}, {"lane": 1}, {"lane": 0, "waits": [1]}]):
+            with replay.mark(
+                "graph", plan=0, step=0, slots=[{"stream": 0}, {"stream": 1}, {"stream": 0, "waits": [1]}]
+            ):
                 ids = replay.call()
             origin = replay.now
             for name, start, duration, stream in reversed(kernels):

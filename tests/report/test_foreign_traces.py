@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.support.reports import assert_adds_up, findings, modules
 from respool._cli.main import main
+from tests.support.reports import assert_adds_up, findings, modules
 from tests.support.synthetic_traces import CudaTrace
 
 SHAPES = {"Input Dims": [[4, 8], [8, 16]], "Input type": ["float", "float"]}

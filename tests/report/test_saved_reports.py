@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.reports import assert_adds_up, findings, modules
-from respool._reports import report as reports_report
 from respool._cli.main import main
+from respool._reports import report as reports_report
+from tests.support.reports import assert_adds_up, findings, modules
 from tests.support.synthetic_traces import CudaTrace
 
 # Written by the first release. Every later one must open it, so it is never written again.

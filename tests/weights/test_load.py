@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import respool
-from tests.support.checkpoints import assert_same_model, fingerprint, save, save_sharded
 from respool._weights import load as weights_load
+from tests.support.checkpoints import assert_same_model, fingerprint, save, save_sharded
 from tests.support.twins import Twins, assert_same, raw_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:respool")

@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
 
 import respool
-from tests.support.checkpoints import assert_same_model, save, tensors_of
 from respool._model import entries
+from tests.support.checkpoints import assert_same_model, save, tensors_of
 from tests.support.twins import Twins, assert_same, summary
 
 

@@ -1,7 +1,6 @@
 """accelerate, explain, restore and register_key."""
 
 import inspect
-import reprlib
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,12 +9,23 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import nn
 
-from respool._accelerate.budget import Amount, Device, Request, attach, budgets_of, create, detach, kept_budget, refuse_meta
-from respool._devices.rules import Rules, remove
-from respool._model import entries
+from respool._accelerate.budget import (
+    Amount,
+    Device,
+    Request,
+    attach,
+    budgets_of,
+    create,
+    detach,
+    kept_budget,
+    refuse_meta,
+)
 from respool._accelerate.explain import Explanation, fallback_message
-from respool._loader.load import EngineUnavailable, is_disabled
+from respool._common.arguments import check_choice, name_of
 from respool._common.precisions import PRECISIONS
+from respool._devices.rules import Rules, remove
+from respool._loader.load import EngineUnavailable, engine, is_disabled
+from respool._model import entries
 
 _Target = TypeVar("_Target")
 _Key = TypeVar("_Key", bound=Callable[[], object])
@@ -48,15 +58,15 @@ def accelerate(
 
     With `device_explicit`, its calls and its `generate()` run with no default device, as under `default_device(None)`.
     """
-    _check_choice("precision", precision, PRECISIONS)
-    _check_choice("fallback", fallback, ("eager", "error"))
+    check_choice("precision", precision, PRECISIONS)
+    check_choice("fallback", fallback, ("eager", "error"))
     models = entries.models_in(target)
     if models is None and (not callable(target) or isinstance(target, type)):
-        raise TypeError(f"respool.accelerate takes a torch.nn.Module, a pipeline or a function, not {_name(target)}")
+        raise TypeError(f"respool.accelerate takes a torch.nn.Module, a pipeline or a function, not {name_of(target)}")
     wants_budget = not (budget is None and host_budget is None and device is None)
     request = Request.of(budget, host_budget, device) if wants_budget else None
     if request and models is None:
-        raise TypeError(f"a budget is for the weights of a torch.nn.Module or a pipeline, not for {_name(target)}")
+        raise TypeError(f"a budget is for the weights of a torch.nn.Module or a pipeline, not for {name_of(target)}")
     if is_disabled():
         return target
     rules = Rules.of(device_explicit)
@@ -134,11 +144,13 @@ def restore(target: _Target) -> _Target:
 def register_key(key: _Key) -> _Key:
     """Adds the value of `key()` to the guards of every plan, for state that respool cannot see. Returns `key`."""
     if not callable(key):
-        raise TypeError(f"respool.register_key takes a function without arguments, not {_name(key)}")
+        raise TypeError(f"respool.register_key takes a function without arguments, not {name_of(key)}")
     try:
         inspect.signature(key).bind()
     except TypeError as error:
-        raise TypeError(f"respool.register_key takes a function without arguments, not {_name(key)}: {error}") from None
+        raise TypeError(
+            f"respool.register_key takes a function without arguments, not {name_of(key)}: {error}"
+        ) from None
     except ValueError:
         pass  # a built-in function that does not tell its signature
     if key not in _keys:
@@ -146,28 +158,17 @@ def register_key(key: _Key) -> _Key:
     return key
 
 
-def _name(value: object) -> str:
-    return (
-        f"the class {value.__name__}" if isinstance(value, type) else f"{reprlib.repr(value)} ({type(value).__name__})"
-    )
-
-
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {reprlib.repr(value)}")
-
-
 def _parts(caller: str, target: object) -> list[object]:
     if (models := entries.models_in(target)) is not None:
         return list(models.values())
     if not callable(target):
-        raise TypeError(f"respool.{caller} takes what respool.accelerate returned, not {_name(target)}")
+        raise TypeError(f"respool.{caller} takes what respool.accelerate returned, not {name_of(target)}")
     return [target] if isinstance(target, entries.AcceleratedFunction) else []
 
 
 def _engine_problem(fallback: str) -> str | None:
     try:
-        entries.engine()
+        engine()
     except EngineUnavailable as error:
         message = f"respool: the model runs eager: {error}"
         if fallback == "error":
@@ -187,4 +188,4 @@ def new_session(model: nn.Module | None, name: str, fallback: str, precision: st
         raise FallbackError("respool: " + fallback_message(path or entries.title_of(part), reason, where, advice))
 
     number = None if precision == "exact" else PRECISIONS.index(precision)
-    return entries.engine().Session(_keys, entries.adopt, raise_error if fallback == "error" else None, number)
+    return engine().Session(_keys, entries.install_entries, raise_error if fallback == "error" else None, number)

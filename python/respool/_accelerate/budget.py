@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from respool._model import entries
 from respool._common import sizes
+from respool._loader.load import engine
 from respool._model.placement import move_special, tensors_of
 from respool._model.tensor_slots import Role, slots_of
 
@@ -56,7 +56,7 @@ class Request:
 
 
 class Budget:
-    """Python's side of a budget of the engine's, which calls `on_shortfall` and `adopt_new`."""
+    """Python's side of a budget of the engine's, which calls `on_shortfall` and `offload_new`."""
 
     def __init__(self, size: int, device: torch.device, *, is_automatic: bool, has_host_budget: bool) -> None:
         self.size = size
@@ -88,13 +88,13 @@ class Budget:
             self._warned = True
             warnings.warn(f"{message} It runs, but the driver may report that much.", RuntimeWarning, stacklevel=3)
 
-    def adopt_new(self, module: nn.Module, native: Any) -> None:
+    def offload_new(self, module: nn.Module, native: Any) -> None:
         """Weights that have come to the device since, such as a LoRA's."""
         found = tensors_of([*self.homes, module])
         weights = [tensor for tensor in found.weights if tensor.device == self.device]
         if self.device.type == "cpu":  # one that a collective took out of the budget stays out
             weights = [tensor for tensor in weights if tensor.untyped_storage().resizable()]
-        native.adopt(_pageable(weights, self.device), [])
+        native.offload(_pageable(weights, self.device), [])
 
     def _name_of(self, module: object) -> str:
         paths = (
@@ -118,7 +118,7 @@ def create(request: Request, owner: object, models: list[nn.Module]) -> Any:
     host_free, host_total = _host_memory()
     pin_limit = request.host_budget and min(request.host_budget.within(host_total, host_free // 2), host_total)
     front = Budget(size, device, is_automatic=request.budget == sizes.AUTO, has_host_budget=pin_limit is not None)
-    native = entries.engine().Budget(front, str(device), size, pin_limit, testing)
+    native = engine().Budget(front, str(device), size, pin_limit, testing)
     native.check(owner, _pageable(weights, device))
     return native
 
@@ -146,9 +146,9 @@ def attach(native: Any, models: list[nn.Module], home: torch.device | None = Non
         if old is not native:
             _leave(old, module)
     for model in models:
-        move_special(model, front.device, lambda arrived: native.adopt(arrived, []))
+        move_special(model, front.device, lambda arrived: native.offload(arrived, []))
     found = tensors_of(front.homes)
-    native.adopt(_pageable([tensor for tensor in found.weights if not tensor.is_meta], front.device), found.followers)
+    native.offload(_pageable([tensor for tensor in found.weights if not tensor.is_meta], front.device), found.followers)
 
 
 def join(native: Any, model: nn.Module) -> None:
@@ -175,7 +175,7 @@ def detach(model: nn.Module) -> None:
                 home = torch.device("cpu")
                 warnings.warn(f"respool: {type(module).__name__} does not fit its GPU, and is on the CPU", stacklevel=3)
         move_special(module, home, lambda arrived: None)
-        entries.engine().release(weights, found.followers, str(home))
+        engine().release(weights, found.followers, str(home))
         for part in module.modules():
             if isinstance(part, nn.RNNBase):
                 part.flatten_parameters()
@@ -223,7 +223,7 @@ def _held_by(native: Any) -> int:
 
 
 def _bytes_on(device: torch.device, tensors: list[Tensor], *, paged: bool = False) -> int:
-    is_paged = entries.engine().is_paged
+    is_paged = engine().is_paged
     storages = {tensor.untyped_storage() for tensor in tensors if tensor.device == device and is_paged(tensor) == paged}
     return sum(storage.nbytes() for storage in storages)
 

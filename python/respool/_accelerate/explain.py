@@ -10,7 +10,7 @@ from typing import Any
 
 from respool._common.sizes import show
 
-_MOST_FALLBACK_LINES = 8
+_MAX_FALLBACK_LINES = 8
 
 Description = dict[str, Any]
 
@@ -192,6 +192,6 @@ class Explanation:
             advised.add(advice)
             name = paths[0] or self._title
             lines.append(fallback_message(name, region["reason"], region["where"], advice, len(paths) - 1))
-        if len(lines) > _MOST_FALLBACK_LINES:
-            lines[_MOST_FALLBACK_LINES:] = [f"{len(lines) - _MOST_FALLBACK_LINES} more causes are in to_dict()."]
+        if len(lines) > _MAX_FALLBACK_LINES:
+            lines[_MAX_FALLBACK_LINES:] = [f"{len(lines) - _MAX_FALLBACK_LINES} more causes are in to_dict()."]
         return lines

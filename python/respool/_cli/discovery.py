@@ -11,12 +11,12 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from respool._accelerate.api import accelerate, explain
 from respool._accelerate.budget import Request, create, join
-from respool._model import entries
-from respool._loader.load import is_disabled
 from respool._accelerate.explain import headline
 from respool._common.locks import ForkSafeLock
+from respool._loader.load import engine, is_disabled
+from respool._model import entries
 
-_MOST_MODELS_SHOWN = 6
+_MAX_MODELS_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Discovery:
         self._lock = ForkSafeLock()
         if is_disabled():
             return
-        self._is_in_call = entries.engine().calls.is_in_call
+        self._is_in_call = engine().calls.is_in_call
         self._watch_calls()
         if self._sizes:
             self._watch_moves()
@@ -57,14 +57,14 @@ class Discovery:
     def summary(self) -> list[str]:
         called = sorted((model for model in self._models if model.session.calls), key=lambda m: -m.session.calls)
         lines = []
-        for model in called[:_MOST_MODELS_SHOWN]:
+        for model in called[:_MAX_MODELS_SHOWN]:
             session, module = model.session, model.module()
             if module is not None and (entry := entries.entry_of(module)) and entry.session is session:
                 lines += [line.removeprefix("respool: ") for line in str(explain(module)).splitlines()]
             else:
                 lines.append(headline(model.title, session.replayed_calls, session.calls, session.last_share))
-        if len(called) > _MOST_MODELS_SHOWN:
-            lines.append(f"{len(called) - _MOST_MODELS_SHOWN} more models were called less often.")
+        if len(called) > _MAX_MODELS_SHOWN:
+            lines.append(f"{len(called) - _MAX_MODELS_SHOWN} more models were called less often.")
         return list(dict.fromkeys(lines)) or ["no model was accelerated."]
 
     def _watch_calls(self) -> None:
@@ -137,7 +137,7 @@ class Discovery:
 def _is_traced() -> bool:
     """What a tracer or a graph capture runs is no call of a model."""
     return bool(
-        entries.engine().calls.is_under_an_observer()
+        engine().calls.is_under_an_observer()
         or is_fx_symbolic_tracing()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )

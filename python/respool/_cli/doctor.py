@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-from respool._loader.cache_paths import engines_dir
 from respool._loader.build import find_compiler, find_python_headers
+from respool._loader.cache_paths import engines_dir
 from respool._loader.key import EngineUnavailable, supported_torch
 from respool._loader.load import is_disabled, load_existing
 

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
+from respool._inspect.results import NAMES, CompileReport
 from respool._reports import folders
 from respool._reports.report import ReportError, _call, native
-from respool._inspect.results import NAMES, CompileReport
 
 
 def logs_in(paths: list[str]) -> list[Path]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from respool._cli import inspect as cli_inspect
-from respool._reports.report import GROUPINGS, Layout, MIN_PERCENTAGE, NO_LIMIT, Report, compare, read, render
+from respool._reports.report import GROUPINGS, MIN_PERCENTAGE, NO_LIMIT, Layout, Report, compare, read, render
 
 _OUTPUTS = {
     "json": "the report as JSON, which `respool report` and `respool diff` read",

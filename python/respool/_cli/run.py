@@ -15,12 +15,12 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 import respool
-from respool._reports.report import format_of, with_tag
-from respool._common import sizes
-from respool._loader.key import EngineUnavailable
 from respool._cli.import_hook import after_import
-from respool._loader.load import is_disabled
+from respool._common import sizes
 from respool._common.precisions import PRECISIONS
+from respool._loader.key import EngineUnavailable
+from respool._loader.load import is_disabled
+from respool._reports.report import format_of, with_tag
 
 _RUNNERS = {__file__, runpy.run_path.__code__.co_filename}  # whose frames stand above the script's
 

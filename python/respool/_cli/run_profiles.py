@@ -18,18 +18,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from respool._profile import capture
-from respool._model import entries
-from respool._reports.report import Report, assemble, with_tag
-from respool._profile import signposts
-from respool._profile.capture import Duty, Json
 from respool._accelerate.explain import Explanation, fallback_message
+from respool._loader import load
+from respool._model import entries
+from respool._profile import capture, signposts
+from respool._profile.capture import Json, Mode
 from respool._profile.torch_profiler import SharedProfiler, Tracing
+from respool._reports.report import Report, assemble, with_tag
 
 _EAGER_CALLS = 3  # two recordings, and the verification
 _WARM_REPLAY = 3  # the first replays tune their plans, and find the caches cold
-_MOST_WASTED_TRACES = 8
-_MOST_FOLLOWED_CALLS = 256
+_MAX_WASTED_TRACES = 8
+_MAX_FOLLOWED_CALLS = 256
 
 
 class _Counts(NamedTuple):
@@ -76,24 +76,24 @@ class _Subject:
     @property
     def is_done(self) -> bool:
         is_complete = self.is_warm and not self.lacks_steps and bool(self.times)
-        return is_complete or self.calls >= _MOST_FOLLOWED_CALLS or self.wasted >= _MOST_WASTED_TRACES
+        return is_complete or self.calls >= _MAX_FOLLOWED_CALLS or self.wasted >= _MAX_WASTED_TRACES
 
-    def next_duty(self, counts: _Counts) -> Duty:
+    def next_mode(self, counts: _Counts) -> Mode:
         if not counts.trusted and not counts.inner_calls and (self.calls <= _EAGER_CALLS or not self.samples):
-            return Duty.MARK_PYTHON
+            return Mode.MARK_PYTHON
         if not self.is_ready:
-            return Duty.FOLLOW if self.samples else Duty.MARK_PYTHON
+            return Mode.FOLLOW if self.samples else Mode.MARK_PYTHON
         if self.lacks_steps:
-            return Duty.MARK_STEPS
+            return Mode.MARK_STEPS
         wants_replay = "replay" not in self.samples or (not self.is_warm and self.replays >= _WARM_REPLAY - 1)
-        return Duty.MARK if wants_replay else Duty.FOLLOW
+        return Mode.MARK if wants_replay else Mode.FOLLOW
 
 
 class RunProfiles:
     def __init__(self, path: Path, rank: int | None, model_of: Callable[[nn.Module], int | None]) -> None:
         """`model_of` gives the number of the model that a module belongs to, if its call may be watched."""
         self._path, self._rank, self._model_of = path, rank, model_of
-        self._engine = entries.engine().profiling
+        self._engine = load.engine().profiling
         self._profiler = SharedProfiler()
         self._subjects: list[_Subject] = []
         self._by_module: dict[int, tuple[weakref.ref[nn.Module], _Subject]] = {}
@@ -194,7 +194,7 @@ class _WatchedCall:
     def __init__(self, subject: _Subject, module: nn.Module, profiler: SharedProfiler) -> None:
         self._subject, self._module, self._profiler = subject, module, profiler
         self._process = os.getpid()
-        self._duty = Duty.FOLLOW
+        self._mode = Mode.FOLLOW
         self._tracing: Tracing | None = None
         self._has_profiler = False
         self._has_turn = subject.lock.acquire(blocking=False)
@@ -207,14 +207,14 @@ class _WatchedCall:
         subject.calls += 1
         if self._has_turn:
             self._before = _counts_of(_regions_of(self._module))
-            duty = subject.next_duty(self._before)
-            self._has_profiler = duty != Duty.FOLLOW and self._profiler.borrow(self._give_way)
+            mode = subject.next_mode(self._before)
+            self._has_profiler = mode != Mode.FOLLOW and self._profiler.borrow(self._give_way)
             if self._has_profiler:
-                self._duty, self._tracing = duty, Tracing(torch._C._autograd, subject.device.type == "cuda")
-            elif duty != Duty.FOLLOW:
+                self._mode, self._tracing = mode, Tracing(torch._C._autograd, subject.device.type == "cuda")
+            elif mode != Mode.FOLLOW:
                 subject.problem = _PROFILER_IN_USE
             self._wait_for_device()
-        self._engine.begin(self._duty)
+        self._engine.begin(self._mode.native)
         self._started = time.perf_counter()
 
     @_never_fails
@@ -233,7 +233,7 @@ class _WatchedCall:
 
     def _give_way(self) -> None:
         """The model's own code is about to start torch's profiler."""
-        self._subject.wasted = _MOST_WASTED_TRACES
+        self._subject.wasted = _MAX_WASTED_TRACES
         self.give_up(_PROFILER_IN_USE)
 
     def _end(self) -> None:
@@ -270,17 +270,17 @@ class _WatchedCall:
             replays_whole = any(region["last_replayed"] for path, _, region in regions if not path)
             described = [] if replays_whole else Explanation("", regions, None).to_dict()["regions"]
             subject.fallbacks = [region for region in described if region["reason"]]
-        if self._duty == Duty.MARK_PYTHON and after.replays == before.replays:
+        if self._mode == Mode.MARK_PYTHON and after.replays == before.replays:
             is_plain = after.inner_calls == before.inner_calls
             if (time_of_python := self._engine.python_us()) and (is_plain or "eager" not in subject.samples):
                 warning = _WARMING_UP if is_recorded or not is_plain else ""
                 self._keep("eager", time_of_python if subject.device.type == "cpu" else 0, warning)
-        elif self._duty == Duty.MARK and is_replay:
+        elif self._mode == Mode.MARK and is_replay:
             self._keep("replay", elapsed, "")
             subject.is_warm = subject.replays >= _WARM_REPLAY
-        elif self._duty == Duty.MARK_STEPS and is_replay:
+        elif self._mode == Mode.MARK_STEPS and is_replay:
             self._keep("steps", elapsed, "")
-        elif self._duty == Duty.FOLLOW and is_replay:
+        elif self._mode == Mode.FOLLOW and is_replay:
             subject.times.append(elapsed)
 
     def _keep(self, name: str, elapsed: float, warning: str) -> None:
@@ -309,7 +309,7 @@ Regions = list[tuple[str, bool, Json]]
 
 
 def _engine_for(module: nn.Module) -> Any:
-    engine = entries.engine().profiling.Profile()
+    engine = load.engine().profiling.Profile()
     for path, part in module.named_modules():
         engine.name_module(part, path)
     return engine

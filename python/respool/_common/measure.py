@@ -12,7 +12,7 @@ WARM_UP_CALLS = 4  # record, record again, verify, first replay
 Inputs = Mapping[str, Any]
 Snapshot = list[tuple[object, ...]]
 
-_FEWEST_CALLS, _MOST_CALLS = 10, 500
+_MIN_CALLS, _MAX_CALLS = 10, 500
 
 
 def timed_call(model: Callable[..., object], inputs: Inputs, device: torch.device) -> float:
@@ -30,9 +30,9 @@ def timed_calls(
     """Time calls for about `seconds`, rotating through `inputs`."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    for each in itertools.islice(itertools.cycle(inputs), _MOST_CALLS):
+    for each in itertools.islice(itertools.cycle(inputs), _MAX_CALLS):
         times.append(timed_call(model, each, device))
-        if len(times) >= _FEWEST_CALLS and time.perf_counter() > deadline:
+        if len(times) >= _MIN_CALLS and time.perf_counter() > deadline:
             break
     return times
 

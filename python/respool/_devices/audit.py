@@ -12,11 +12,12 @@ from typing import Any, BinaryIO
 
 import torch
 
-from respool._model import entries
+from respool._common.paths import PACKAGE_ROOT
+from respool._loader import load
 
 LogPath = str | os.PathLike[str]
 
-_SKIPPED_FOLDERS = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
+_SKIPPED_FOLDERS = [folder + os.sep for folder in (os.path.dirname(torch.__file__), PACKAGE_ROOT)]
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
@@ -81,7 +82,7 @@ def audit_default_device(log: LogPath | None = None, label: str = "") -> Iterato
     """
     if not isinstance(label, str):
         raise TypeError(f"label must be a string, not {reprlib.repr(label)}")
-    engine = entries.engine()
+    engine = load.engine()
     file = None if log is None else open_log(log)
     started = datetime.now().astimezone()
     native = engine.DeviceAudit(_SKIPPED_FOLDERS)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from respool._model import entries
+from respool._loader.load import engine
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def default_device(device: torch.device | str | int | None) -> Iterator[None]:
     None suspends any default, torch's too. The block leaves the default as it found it.
     """
     chosen = None if device is None else _parse(device)
-    saved = entries.engine().devices.SavedDefault()
+    saved = engine().devices.SavedDefault()
     try:
         saved.replace(chosen)
         yield
@@ -28,7 +28,7 @@ def default_device(device: torch.device | str | int | None) -> Iterator[None]:
 @contextmanager
 def keep_default_device() -> Iterator[None]:
     """Puts the thread's default device back after code that changes it, such as by `torch.set_default_device`."""
-    saved = entries.engine().devices.SavedDefault()
+    saved = engine().devices.SavedDefault()
     try:
         yield
     finally:

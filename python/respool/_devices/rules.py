@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from respool._devices import audit
-from respool._model import entries
-from respool._model import method_scopes
 from respool._devices.default import default_device
+from respool._model import entries, method_scopes
 
 _Target = TypeVar("_Target")
 

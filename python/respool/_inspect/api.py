@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from respool._reports import folders
 from respool._inspect.log import Log, recording
 from respool._inspect.results import NAMES, CompiledFrame, CompiledGraph, CompileReport
+from respool._reports import folders
 
 
 class Inspection:

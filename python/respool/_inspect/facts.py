@@ -12,7 +12,7 @@ import torch
 Facts = dict[str, Any]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_MOST_REFUSALS = 5000
+_MAX_REFUSALS = 5000
 # What Dynamo's name for an object has besides the attributes that lead to it.
 _DETOURS = frozenset({"_modules", "_orig_mod", "__dict__"})
 
@@ -98,7 +98,7 @@ def refusals(scheduler: Any, attempts: Iterable[tuple[Any, str, tuple[Any, ...]]
 
     last = {(ended_in(why, 1), ended_in(why, 2)): (reason, args) for why, reason, args in attempts}
     apart = [(pair, why) for pair, why in last.items() if all(pair) and pair[0] != pair[1]]
-    for (first, second), (reason, args) in apart[:_MOST_REFUSALS]:
+    for (first, second), (reason, args) in apart[:_MAX_REFUSALS]:
         yield {"first": first, "second": second, "fused": False, "reason": reason % args}
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from respool._inspect import facts
 from respool._common.locks import ForkSafeLock
 from respool._common.patches import Patches
+from respool._inspect import facts
 
 FORMAT_VERSION = 1
 NODES, LOWERING = "respool_nodes", "respool_lowering"

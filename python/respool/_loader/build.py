@@ -81,7 +81,7 @@ def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> 
         raise EngineUnavailable(f"{bundle.root} lacks the core library or the engine's sources. Install respool again.")
     units: dict[str, list[Path]] = {}
     for source in sources:
-        units.setdefault(str(source if jobs >= _JOBS_FOR_SINGLE_FILES else source.parent), []).append(source)
+        units.setdefault(str(source) if jobs >= _JOBS_FOR_SINGLE_FILES else source.parts[0], []).append(source)
     objects = [output.with_name(f"{index}.o") for index in range(len(units))]
     compilations = {}
     for (name, (*others, last)), target in zip(units.items(), objects, strict=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import respool
+from respool._common.paths import PACKAGE_ROOT
 from respool._loader.key import EngineUnavailable
 
 ENGINE_FILE = "_engine.so"
@@ -51,6 +52,6 @@ def find_bundle() -> Bundle:
         if (root := Path(folder, "_native")).is_dir():
             return Bundle.read(root)
     raise EngineUnavailable(
-        f"respool was imported from {Path(__file__).parent}, a source tree with nothing built. "
+        f"respool was imported from {PACKAGE_ROOT}, a source tree with nothing built. "
         "Run `pip install .` in the checkout, or set RESPOOL_ENGINE to an engine built with CMake."
     )

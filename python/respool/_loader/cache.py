@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from respool._loader.build import build_engine, progress
 from respool._loader.bundle import ENGINE_FILE, Bundle
 from respool._loader.cache_paths import engines_dir
-from respool._loader.build import build_engine, progress
 from respool._loader.key import EngineUnavailable, TorchBuild, engine_key
 
 _DIGEST_FILE = "sha256"

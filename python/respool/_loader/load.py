@@ -1,25 +1,45 @@
 """Load the C++ engine that fits the running torch, building it first if there is none."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
+import site
 import sys
+import sysconfig
 from pathlib import Path
 from types import ModuleType
 
-from respool._loader.bundle import find_bundle
+from respool._common.locks import ForkSafeLock
+from respool._common.paths import PACKAGE_ROOT
 from respool._loader.build import progress
+from respool._loader.bundle import find_bundle
 from respool._loader.cache import cached_engine, ensure_engine
 from respool._loader.key import EngineUnavailable, engine_key, supported_torch
-from respool._common.locks import ForkSafeLock
 
-__all__ = ["EngineUnavailable", "build_if_missing", "load", "load_existing"]
+__all__ = ["EngineUnavailable", "build_if_missing", "engine", "load", "load_existing"]
 
 _MODULE_NAME = "respool._engine"
 
 _lock = ForkSafeLock()
 _engine: ModuleType | None = None
 _failure: str | None = None  # kept so that a process tries a failing build once, not once a model
+
+
+@functools.cache
+def engine() -> ModuleType:
+    """The engine, loaded, tested and ready to record. Raises EngineUnavailable."""
+    import torch
+
+    module = load()
+    if problem := module.self_test():
+        raise EngineUnavailable(f"recording does not work with torch {torch.__version__}: {problem}")
+    # The first match decides, and packages are often installed below the standard library.
+    folders = [(os.path.dirname(torch.__file__), True), (PACKAGE_ROOT, True)]
+    folders += [(folder, False) for folder in site.getsitepackages()]
+    folders += [(sysconfig.get_path("stdlib"), True)]
+    module.set_library_folders([(folder + os.sep, is_library) for folder, is_library in folders] + [("<frozen", True)])
+    return module
 
 
 def load() -> ModuleType:

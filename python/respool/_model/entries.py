@@ -2,19 +2,14 @@
 
 import functools
 import importlib
-import os
-import site
-import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
-from respool._loader.load import EngineUnavailable, load
+from respool._loader.load import engine
 
 # nn.Module.__call__ calls this attribute in place of its own code, and leaves it out of pickles and copies.
 SLOT = "_compiled_call_impl"
@@ -24,22 +19,6 @@ unavailable: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 # Every module and function wrapper that has been given a root entry.
 accelerated: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-@functools.cache
-def engine() -> ModuleType:
-    """The engine, loaded and tested. Raises EngineUnavailable."""
-    module = load()
-    if problem := module.self_test():
-        raise EngineUnavailable(f"recording does not work with torch {torch.__version__}: {problem}")
-    # torch.jit.script would take an entry for an attribute of the model's, and fail on its type.
-    importlib.import_module("torch.jit._recursive").ignored_attributes.append(SLOT)
-    # The first match decides, and packages are often installed below the standard library.
-    folders = [(os.path.dirname(torch.__file__), True), (os.path.dirname(__file__), True)]
-    folders += [(folder, False) for folder in site.getsitepackages()]
-    folders += [(sysconfig.get_path("stdlib"), True)]
-    module.set_library_folders([(folder + os.sep, is_library) for folder, is_library in folders] + [("<frozen", True)])
-    return module
 
 
 class AcceleratedFunction:
@@ -70,21 +49,28 @@ def entry_of(module: nn.Module) -> Any:
 
 def _walk(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
     """Each module with its path and its entry, or None. A root holds the entries of submodules that gave up."""
-    sleepers: dict[int, Any] = {}
+    detached_entries: dict[int, Any] = {}
     for path, module in model.named_modules(prefix=prefix):
         if (entry := entry_of(module)) is not None:
-            sleepers |= {id(sleeper.module): sleeper for sleeper in entry.sleepers}
-        yield path, module, entry or sleepers.get(id(module))
+            detached_entries |= {id(detached.module): detached for detached in entry.detached_entries}
+        yield path, module, entry or detached_entries.get(id(module))
+
+
+@functools.cache
+def _hide_entries_from_torchscript() -> None:
+    """torch.jit.script would take an entry for an attribute of the model's, and fail on its type."""
+    importlib.import_module("torch.jit._recursive").ignored_attributes.append(SLOT)
 
 
 def install(model: nn.Module, session: Any) -> None:
     remove(model)
+    _hide_entries_from_torchscript()
     _add_entry(model, session, is_root=True)
-    adopt(model, session)
+    install_entries(model, session)
     accelerated.add(model)
 
 
-def adopt(model: nn.Module, session: Any) -> None:
+def install_entries(model: nn.Module, session: Any) -> None:
     """Gives an entry to each submodule without one. The engine calls this before it lets submodules take over."""
     for _, module, entry in _walk(model):
         if entry is None:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from respool._common.paths import PACKAGE_ROOT
 from respool._model.entries import SLOT
 
 Part = tuple[str, object]  # with the name of the variable, attribute or key that leads to it
@@ -262,6 +263,6 @@ def _is_iterator_type(kind: type) -> bool:
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    ours = [os.path.dirname(file) for file in (torch.__file__, __file__)]
+    ours = [os.path.dirname(torch.__file__), PACKAGE_ROOT]
     folders = (*ours, *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
     return ("<frozen", *(folder + os.sep for folder in folders))

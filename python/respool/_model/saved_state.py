@@ -9,20 +9,16 @@ from typing import Any
 
 import torch
 
-from respool._model import entries
-from respool._model.places import ORDER, default_generators, places_of
-from respool._model import reach
-from respool._model import script_places
-from respool._model import tensor_places
-from respool._model import torch_settings
-from respool._model.places import Fields, Origin, Place, Table
+from respool._loader.load import engine
+from respool._model import reach, script_places, tensor_places, torch_settings
+from respool._model.places import ORDER, Fields, Origin, Place, Table, default_generators, places_of
 from respool._model.reach import Part, is_a
 from respool._model.tensor_places import Memory, SharedMemory
 
 Field = tuple[Place, Any]
 State = dict[Field, Any]  # how it differs from what was saved
 
-_MOST_COPIED_WEIGHTS = 256 << 20
+_MAX_COPIED_WEIGHTS = 256 << 20
 _SHARE_OF_FREE_MEMORY = 0.25  # for copies of the other tensors, which are more likely to be written
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
@@ -34,7 +30,7 @@ class SavedState:
         self.places: list[Place] = []
         self.packages: dict[Place, str] = {}  # of the default generators and the settings, which have no other owner
         self.names: set[str] = set()  # that the lines which ran have used
-        self._engine = entries.engine().profiling
+        self._engine = engine().profiling
         self._walk = reach.Walk(self._engine.attributes_of)
         self._memories: dict[int, Memory] = {}
         self._shared: dict[int, str] = {}  # the names of storages that other processes may write
@@ -45,7 +41,7 @@ class SavedState:
         self._pending: list[Any] = []  # classes and Python modules
         self._is_after_call = False
         free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._room = {True: _MOST_COPIED_WEIGHTS, False: max(int(free * _SHARE_OF_FREE_MEMORY), _MOST_COPIED_WEIGHTS)}
+        self._room = {True: _MAX_COPIED_WEIGHTS, False: max(int(free * _SHARE_OF_FREE_MEMORY), _MAX_COPIED_WEIGHTS)}
         for package, generator in default_generators():
             self._add([(f"{package}'s generator", generator)], Origin.ARGUMENT)
             self.packages |= {place: package for place in self.places if place.owner is generator}

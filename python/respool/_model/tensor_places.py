@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from respool._model import entries
+from respool._loader import load
 from respool._model import reach
 from respool._model.places import Fields, Place
 from respool._model.reach import is_a
@@ -89,7 +89,7 @@ def _write_autograd_field(tensor: torch.Tensor, field: str, value: object) -> No
 
 
 def _layout_of(name: str, tensor: torch.Tensor) -> Place | None:
-    engine = entries.engine().profiling
+    engine = load.engine().profiling
     if engine.is_dense(tensor):
         return _Layout(name, tensor)
     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_inference() and not tensor.is_meta:
@@ -99,7 +99,7 @@ def _layout_of(name: str, tensor: torch.Tensor) -> Place | None:
 
 def addresses_of(value: Any) -> range | None:
     """Of a tensor's whole storage, or from an array's first byte to its last."""
-    engine, numpy = entries.engine().profiling, sys.modules.get("numpy")
+    engine, numpy = load.engine().profiling, sys.modules.get("numpy")
     if is_a(value, torch.Tensor) and engine.is_dense(value) and not engine.is_paged(value):
         values = _bytes_under(value)
         return range(values.data_ptr(), values.data_ptr() + len(values))
@@ -111,7 +111,7 @@ def addresses_of(value: Any) -> range | None:
 
 class _Layout(Place):
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
-        view = entries.engine().profiling.TensorView
+        view = load.engine().profiling.TensorView
         super().__init__(name, tensor, lambda: view(tensor), lambda saved: saved.give_to(tensor), view.equals)
 
     def changes(self) -> Fields:
@@ -119,7 +119,7 @@ class _Layout(Place):
 
 
 def _bytes_under(tensor: torch.Tensor) -> torch.Tensor:
-    words: torch.Tensor = entries.engine().profiling.bytes_under(tensor)
+    words: torch.Tensor = load.engine().profiling.bytes_under(tensor)
     return words.view(torch.uint8)
 
 

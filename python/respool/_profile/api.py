@@ -12,20 +12,19 @@ from typing import Any
 
 import torch
 
-from respool._profile.capture import describe_device, temporary_folder, write_index
+from respool._loader.load import engine
 from respool._model import entries
-from respool._reports.report import NO_LIMIT, assemble
-from respool._profile import signposts
-from respool._profile.capture import Duty
-from respool._profile.compiled import CompiledCalls
 from respool._model.reach import Reach
-from respool._reports.report import Report
+from respool._profile import signposts
+from respool._profile.capture import Mode, describe_device, temporary_folder, write_index
+from respool._profile.compiled import CompiledCalls
 from respool._profile.rewind import MOST_SETTLING_CALLS, Rewinder
+from respool._profile.shadow_entries import ShadowEntries
 from respool._profile.torch_profiler import Tracing
-from respool._profile.shadow_entries import Pace, Twins
+from respool._reports.report import NO_LIMIT, Report, assemble
 
-_MOST_WARM_UP_CALLS = 24
-_MOST_TIMED_CALLS = 7
+_MAX_WARM_UP_CALLS = 24
+_MAX_TIMED_CALLS = 7
 _TIMING_SECONDS = 0.2
 # A kernel whose launch is not traced belongs to the call that it ran in, and the device's clock can be off.
 _CLOCK_MARGIN_SECONDS = 3e-4
@@ -67,7 +66,7 @@ class Profiler:
                 if self.replays:
                     calls.warm_up()
                     sections.append(calls.replay_section(self.replays))
-                fallbacks = calls.twins.fallbacks()
+                fallbacks = calls.shadows.fallbacks()
             index = {
                 "title": entries.title_of(model),
                 "depth": NO_LIMIT if self.depth is None else min(self.depth, NO_LIMIT),
@@ -90,8 +89,8 @@ class _Calls:
         self._gpus: list[torch.device] = []
         self._undo = contextlib.ExitStack()
         self._rewinder: Rewinder
-        self.engine = entries.engine().profiling.Profile()
-        self.twins = Twins(model, Reach([("model", model), ("argument", args), ("argument", kwargs)]))
+        self.engine = engine().profiling.Profile()
+        self.shadows = ShadowEntries(model, Reach([("model", model), ("argument", args), ("argument", kwargs)]))
         self.compiled = CompiledCalls()
         self.device = torch.device("cpu")
         self.warnings: list[str] = []
@@ -100,13 +99,13 @@ class _Calls:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        for path, module in self.twins.named_modules():
+        for path, module in self.shadows.named_modules():
             self.engine.name_module(module, path)
         with self._undo:
-            self._undo.enter_context(signposts.heard_by(entries.engine().profiling))
-            self.twins.install(self._undo)
+            self._undo.enter_context(signposts.heard_by(engine().profiling))
+            self.shadows.install(self._undo)
             self._rewinder = Rewinder(self._model, self._args, self._kwargs, self.engine)
-            self._undo.enter_context(self.compiled.held_back(self.twins))
+            self._undo.enter_context(self.compiled.held_back(self.shadows))
             try:
                 self._settle()
                 yield
@@ -123,50 +122,50 @@ class _Calls:
 
     def warm_up(self) -> None:
         if self.compiled.is_used:
-            return self.compiled.warm_up(lambda: self._call(Duty.FOLLOW))
-        self.twins.set_pace(Pace.WARMING)
+            return self.compiled.warm_up(lambda: self._call(Mode.FOLLOW))
+        self.shadows.set_phase("WARMING")
         progress = None
-        for _ in range(_MOST_WARM_UP_CALLS):
-            self._call(Duty.FOLLOW)
-            if progress == (progress := self.twins.progress()) and not self.has_peers:
+        for _ in range(_MAX_WARM_UP_CALLS):
+            self._call(Mode.FOLLOW)
+            if progress == (progress := self.shadows.progress()) and not self.has_peers:
                 break
-        self.twins.set_pace(Pace.SETTLED)
+        self.shadows.set_phase("SETTLED")
 
     def eager_section(self, count: int) -> dict[str, Any]:
-        with self.twins.lifted():
+        with self.shadows.lifted():
             section, leads_in = self._time("eager")
             if self._gpus:  # marks slow the host, and kernels can do without: one more call tells what launches which
-                section |= self._trace("eager", Duty.MARK_CALL, count, leads_in)
+                section |= self._trace("eager", Mode.MARK_CALL, count, leads_in)
         if self._gpus:
-            return section | {"ops": self._trace("ops", Duty.MARK, 1, leads_in)}
-        return section | self._trace("eager", Duty.MARK, count, leads_in)
+            return section | {"ops": self._trace("ops", Mode.MARK, 1, leads_in)}
+        return section | self._trace("eager", Mode.MARK, count, leads_in)
 
     def replay_section(self, count: int) -> dict[str, Any]:
         section, leads_in = self._time("replay")
-        section |= self._trace("replay", Duty.MARK, count, leads_in)
+        section |= self._trace("replay", Mode.MARK, count, leads_in)
         has_graphs = self.compiled.is_captured or any(note["kind"] == "graph" for note in section["notes"])
         if has_graphs or self.has_peers:
-            self._call(Duty.MARK_STEPS)  # so that the allocator has the steps' memory at hand
+            self._call(Mode.MARK_STEPS)  # so that the allocator has the steps' memory at hand
             self.engine.take_notes()
-            steps = self._trace("steps", Duty.MARK_STEPS, 1, leads_in)
+            steps = self._trace("steps", Mode.MARK_STEPS, 1, leads_in)
             section |= {"steps": steps} if has_graphs else {}
         return section
 
     def _time(self, name: str) -> tuple[dict[str, Any], bool]:
         """A section with its elapsed time, and whether a call should lead into its traces."""
         times: list[float] = []
-        while len(times) < _MOST_TIMED_CALLS and (self.has_peers or sum(times) < _TIMING_SECONDS * 1e6):
-            times.append(self._call(Duty.FOLLOW, is_followed_at_once=bool(times)))
+        while len(times) < _MAX_TIMED_CALLS and (self.has_peers or sum(times) < _TIMING_SECONDS * 1e6):
+            times.append(self._call(Mode.FOLLOW, is_followed_at_once=bool(times)))
         elapsed = statistics.median(times)
         # The first launches under the profiler take milliseconds, and starting it has emptied the CPU's caches.
         leads_in = bool(self._gpus) or self.has_peers or elapsed < _TIMING_SECONDS * 1e6
         return {"name": name, "elapsed_us": elapsed}, leads_in
 
     def _settle(self) -> None:
-        self.twins.set_pace(Pace.EAGER)
+        self.shadows.set_phase("EAGER")
         self._rewinder.settle(self._journalled_call)
         for _ in range(MOST_SETTLING_CALLS - self._rewinder.settling_calls if self.has_peers else 0):
-            self._call(Duty.FOLLOW)
+            self._call(Mode.FOLLOW)
         self.device = next(iter(self._gpus), self.device)
         if others := {torch.device(name).type for name in self.engine.devices()} - {"cpu", "cuda", "meta"}:
             self.warnings.append(f"Ops on {', '.join(sorted(others))} show the time that the host spent in them.")
@@ -174,22 +173,22 @@ class _Calls:
     def _journalled_call(self, watching: contextlib.AbstractContextManager[Any]) -> None:
         def watched() -> None:
             with watching:
-                self.twins.call(*self._args, **self._kwargs)
+                self.shadows.call(*self._args, **self._kwargs)
 
         self.compiled.begin_call(False, False)
         try:
-            self.engine.call(watched, Duty.JOURNAL)
+            self.engine.call(watched, Mode.LOG_WRITES.native)
         finally:
             self._gpus = [device for device in map(torch.device, self.engine.devices()) if device.type == "cuda"]
             self._synchronize()  # the call may have used any stream
 
-    def _trace(self, name: str, duty: Duty, count: int, leads_in: bool) -> dict[str, Any]:
+    def _trace(self, name: str, mode: Mode, count: int, leads_in: bool) -> dict[str, Any]:
         file = f"{name}.json"
-        tracing = Tracing(torch.autograd.profiler, bool(self._gpus), sees_launches=duty != Duty.MARK_CALL)
+        tracing = Tracing(torch.autograd.profiler, bool(self._gpus), sees_launches=mode != Mode.MARK_CALL)
         try:
             if leads_in:
-                self._call(Duty.FOLLOW, is_followed_at_once=True)
-            times = [self._call(duty, is_followed_at_once=left > 1) for left in range(count, 0, -1)]
+                self._call(Mode.FOLLOW, is_followed_at_once=True)
+            times = [self._call(mode, is_followed_at_once=left > 1) for left in range(count, 0, -1)]
         finally:
             tracing.stop(self._folder / file)
         return {
@@ -199,26 +198,26 @@ class _Calls:
             "notes": self.engine.take_notes(),
         }
 
-    def _call(self, duty: Duty, is_followed_at_once: bool = False) -> float:
+    def _call(self, mode: Mode, is_followed_at_once: bool = False) -> float:
         """Microseconds, from an idle device until it is idle again.
 
         Calls that are timed follow each other at once, as in a loop. Going through all state would empty the CPU's
         caches, and a GPU at its power limit runs faster after a rest.
         """
-        times, margin = [], _CLOCK_MARGIN_SECONDS if duty == Duty.MARK_CALL else 0
+        times, margin = [], _CLOCK_MARGIN_SECONDS if mode == Mode.MARK_CALL else 0
 
         def timed() -> None:
             _spin(margin)
             start = time.perf_counter()
-            result = self.twins.call(*self._args, **self._kwargs)
+            result = self.shadows.call(*self._args, **self._kwargs)
             self._synchronize()
             times.append((time.perf_counter() - start) * 1e6)
             del result
             _spin(margin)
 
         self._synchronize()
-        self.compiled.begin_call(duty >= Duty.MARK, duty == Duty.MARK_STEPS)
-        self.engine.call(timed, duty)
+        self.compiled.begin_call(mode in (Mode.MARK, Mode.MARK_STEPS), mode == Mode.MARK_STEPS)
+        self.engine.call(timed, mode.native)
         self._rewinder.rewind(is_quick=is_followed_at_once)
         return times[0]
 

@@ -12,21 +12,26 @@ from typing import Any
 
 import torch
 
-from respool._profile import peaks
 from respool._common.measure import device_name
+from respool._loader.load import engine
+from respool._profile import peaks
 
 Json = dict[str, Any]
 
 
-class Duty(enum.IntEnum):
-    """What the engine does during a call. Numbered as it knows them."""
+class Mode(enum.Enum):
+    """What the engine does during a call. src/engine/profile/profile.h describes each."""
 
-    FOLLOW = 0
-    JOURNAL = 1
-    MARK_CALL = 2
-    MARK = 3
-    MARK_STEPS = 4
-    MARK_PYTHON = 5
+    FOLLOW = enum.auto()
+    LOG_WRITES = enum.auto()
+    MARK_CALL = enum.auto()
+    MARK = enum.auto()
+    MARK_STEPS = enum.auto()
+    MARK_PYTHON = enum.auto()
+
+    @property
+    def native(self) -> object:
+        return getattr(engine().profiling.Mode, self.name)
 
 
 @contextlib.contextmanager

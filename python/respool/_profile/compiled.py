@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from respool._model import entries
-from respool._inspect import facts
-from respool._inspect import hooks
-from respool._reports.report import _call, native
-from respool._profile.generated_code import GeneratedCode
 from respool._common.patches import Patches
+from respool._inspect import facts, hooks
+from respool._loader.load import engine
+from respool._model import entries
 from respool._model.reach import Reach
-from respool._profile.shadow_entries import Twins
+from respool._profile.generated_code import GeneratedCode
+from respool._profile.shadow_entries import ShadowEntries
+from respool._reports.report import _call, native
 
 Json = dict[str, Any]
 
@@ -62,14 +62,14 @@ class CompiledCalls:
         return bool(self._functions)
 
     @contextlib.contextmanager
-    def held_back(self, twins: Twins) -> Iterator[None]:
+    def held_back(self, shadows: ShadowEntries) -> Iterator[None]:
         """This thread's compiled functions run eager until `warm_up`, unless they are parts of what respool replays."""
-        self._paths = {id(module): path for path, module in twins.named_modules()}
-        roots = [type(module).__name__ for path, module in twins.named_modules() if not path]
+        self._paths = {id(module): path for path, module in shadows.named_modules()}
+        roots = [type(module).__name__ for path, module in shadows.named_modules() if not path]
         self._title = roots[1] if roots[:1] == ["OptimizedModule"] else ""
         with self._undo:
             self._undo.callback(self._patches.undo)
-            if twins.is_plain and (frames := sys.modules.get("torch._dynamo.eval_frame")) is not None:
+            if shadows.is_plain and (frames := sys.modules.get("torch._dynamo.eval_frame")) is not None:
                 self._patches.wrap(frames, "_callback_from_stance", self._hold)
             yield
 
@@ -136,7 +136,7 @@ class CompiledCalls:
         key, self._runs = (self._runs, id(compiled)), self._runs + 1
         is_new = key not in self._sites
         site = self._add_site(key, compiled) if is_new else self._sites[key]
-        code, signposts = site.graph.code, entries.engine().profiling
+        code, signposts = site.graph.code, engine().profiling
         # A look at the callers' variables keeps tensors alive, which a CUDA graph's pool would notice.
         skips_capture = code.is_captured and (self._ungraphed or is_new)
         if not self._marks:

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from respool._model import entries
-from respool._model.reach import Walk, is_foundation, is_namespace, is_programs, package_of
+from respool._loader.load import engine
 from respool._model.places import Place
-from respool._model.reach import Part, is_a
+from respool._model.reach import Part, Walk, is_a, is_foundation, is_namespace, is_programs, package_of
 from respool._model.tensor_places import addresses_of
 
 
@@ -25,7 +24,7 @@ class OtherThreads:
         self._frames = {ident: list(_stack_of(frame)) for ident, frame in frames.items()}
         self._native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
         self._clocks = {ident: self._clock_of(ident) for ident in frames}
-        self._walk = Walk(entries.engine().profiling.attributes_of)
+        self._walk = Walk(engine().profiling.attributes_of)
         self._globals: set[tuple[int, str]] = set()
         self._memory: set[range] = set()  # under the tensors and arrays that they reach
         self.packages: set[str] = set()  # whose functions they use

@@ -12,17 +12,16 @@ from typing import Any, NoReturn
 
 import torch
 
-from respool._model import reach
-from respool._model import saved_state
-from respool._profile.line_watch import IteratorInUse, LineWatch
-from respool._profile.other_threads import OtherThreads
+from respool._model import reach, saved_state
 from respool._model.places import ORDER, Origin, Place, Table
 from respool._model.saved_state import Field, SavedState, State, difference, value_in
 from respool._model.tensor_places import Memory
+from respool._profile.line_watch import IteratorInUse, LineWatch
+from respool._profile.other_threads import OtherThreads
 
-_MOST_TESTS = 4
-MOST_SETTLING_CALLS = 2 + 2 * _MOST_TESTS
-_MOST_INTERRUPTS = 8
+_MAX_TESTS = 4
+MOST_SETTLING_CALLS = 2 + 2 * _MAX_TESTS
+_MAX_INTERRUPTS = 8
 _ADVICE = "`respool run --profile` watches a script's own calls, and repeats none."
 
 
@@ -93,7 +92,7 @@ class Rewinder:
     def finish(self) -> None:
         """An interrupt has to wait until all is put back."""
         interrupts: list[BaseException] = []
-        while self._end is not None and len(interrupts) < _MOST_INTERRUPTS:
+        while self._end is not None and len(interrupts) < _MAX_INTERRUPTS:
             try:
                 self._written |= self._saved.take_writes(self._engine).keys()
                 self._move(self._end)
@@ -151,7 +150,7 @@ class Rewinder:
         # A library's own set-up, such as starting a thread, is better not done twice.
         kept = {field for field in effects if field[0].origin is Origin.LIBRARY}
         doubtful: Collection[Field] = ()
-        for _ in range(_MOST_TESTS):
+        for _ in range(_MAX_TESTS):
             candidate = start | {field: value_in(outcome.state, field) for field in kept}
             self._move(candidate)
             for place in self._usual:

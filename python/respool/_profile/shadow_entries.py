@@ -1,39 +1,30 @@
 """Entries that stand in for a model's own during a profile, so that its plans and counters stay as they are."""
 
 import contextlib
-import enum
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
-from respool._accelerate.api import new_session
 from respool._accelerate import budget
-from respool._model.entries import engine, entry_of, models_in
-from respool._model.entries import SLOT, AcceleratedFunction
+from respool._accelerate.api import new_session
 from respool._accelerate.explain import Explanation
+from respool._loader.load import engine
+from respool._model.entries import SLOT, AcceleratedFunction, entry_of, models_in
 from respool._model.reach import FoundModule, Reach
 
 
-class Pace(enum.IntEnum):
-    """Numbered as the engine knows them."""
-
-    EAGER = 1
-    WARMING = 2
-    SETTLED = 3
-
-
-class Twins:
+class ShadowEntries:
     """What is accelerated is profiled as it was accelerated. If nothing is, all is profiled as if it were."""
 
     def __init__(self, target: Callable[..., Any], found: Reach) -> None:
         self._models, self._strays = _name_models(target, found.modules)
         self._target = target
         self._engine = engine()
-        self._sessions: dict[Any, Any] = {}  # the twins, by their originals
+        self._sessions: dict[Any, Any] = {}  # the shadows, by their originals
         self._added: list[tuple[dict[str, Any], Any]] = []  # the entries of modules that have none, and their places
         self._bystander = _default_session()  # for modules that are not accelerated beside some that are
-        self._engine.profiling.set_pace(self._bystander, Pace.EAGER)
+        self._engine.profiling.set_phase(self._bystander, self._engine.profiling.Phase.EAGER)
         self._functions = [other for other in found.others if isinstance(other, AcceleratedFunction) and other.entry]
         self.is_plain = not self._functions and not any(entry_of(each.module) for each in found.modules)
         self.call = target
@@ -41,7 +32,7 @@ class Twins:
     def install(self, undo: contextlib.ExitStack) -> None:
         done: set[int] = set()
         for model in self._models.values():
-            session = self._twin_of(_default_session()) if self.is_plain else self._bystander
+            session = self._shadow_of(_default_session()) if self.is_plain else self._bystander
             session.budget = budget.kept_budget(model) if self.is_plain else None
             self._install(model, session, True, done, undo)
         for module in self._strays.values():
@@ -49,9 +40,9 @@ class Twins:
         for function in self._functions:
             entry: Any = function.entry
             undo.callback(setattr, function, "entry", entry)
-            function.entry = self._engine.Entry(function.__wrapped__, self._twin_of(entry.session), True, None)
+            function.entry = self._engine.Entry(function.__wrapped__, self._shadow_of(entry.session), True, None)
         if self.is_plain and models_in(self._target) is None and not self._is_method_of_model():
-            self.call = AcceleratedFunction(self._target, self._twin_of(_default_session()))
+            self.call = AcceleratedFunction(self._target, self._shadow_of(_default_session()))
             self._functions.append(self.call)
 
     @contextlib.contextmanager
@@ -65,9 +56,9 @@ class Twins:
             for attributes, entry in self._added:
                 attributes[SLOT] = entry
 
-    def set_pace(self, pace: Pace) -> None:
+    def set_phase(self, phase: Literal["EAGER", "WARMING", "SETTLED"]) -> None:
         for session in self._sessions.values():
-            self._engine.profiling.set_pace(session, pace)
+            self._engine.profiling.set_phase(session, getattr(self._engine.profiling.Phase, phase))
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         seen: set[nn.Module] = set()
@@ -98,9 +89,9 @@ class Twins:
         owner = getattr(self._target, "__self__", None)
         return isinstance(owner, nn.Module) and getattr(self._target, "__name__", "") != "forward"
 
-    def _twin_of(self, session: Any) -> Any:
+    def _shadow_of(self, session: Any) -> Any:
         if session not in self._sessions:
-            self._sessions[session] = self._engine.profiling.twin_of(session)
+            self._sessions[session] = self._engine.profiling.shadow_of(session)
         return self._sessions[session]
 
     def _install(
@@ -113,7 +104,7 @@ class Twins:
         inner = attributes.get(SLOT)
         undo.callback(*((attributes.__setitem__, SLOT, inner) if SLOT in attributes else (attributes.pop, SLOT, None)))
         if (entry := entry_of(module)) is not None:
-            session, is_root, inner = self._twin_of(entry.session), entry.is_root, entry.inner
+            session, is_root, inner = self._shadow_of(entry.session), entry.is_root, entry.inner
         attributes[SLOT] = self._engine.Entry(module, session, is_root, inner)
         if entry is None and session.budget is None:
             self._added.append((attributes, attributes[SLOT]))

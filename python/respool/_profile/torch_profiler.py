@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from respool._model import entries
 from respool._common.locks import ForkSafeLock
 from respool._common.patches import Patches
+from respool._loader import load
 
 _LONGEST_WAIT_SECONDS = 60  # for a call that may itself be waiting for this thread
 
@@ -33,7 +33,7 @@ class Tracing:
             controls._enable_profiler(*self._options, {torch._C._profiler.RecordScope.STATIC_RUNTIME_OP})
             Tracing._running = self
         if on_gpu:
-            engine = entries.engine().profiling
+            engine = load.engine().profiling
             engine.trace_only_launches() if sees_launches else engine.trace_no_calls()
 
     def stop(self, path: Path | None) -> None:
@@ -41,7 +41,7 @@ class Tracing:
             Tracing._running = None
             result = self._controls._disable_profiler()
         if self._on_gpu:
-            entries.engine().profiling.trace_no_calls()
+            load.engine().profiling.trace_no_calls()
         if path:
             with self._lock:
                 result.save(str(path))

@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from respool._weights import aliases
+from respool._accelerate.api import install
 from respool._accelerate.budget import Amount, Request, attach, create, kept_budget
-from respool._weights import conventions
+from respool._common.arguments import name_of
 from respool._devices.rules import Rules
 from respool._loader import load as loader_load
-from respool._accelerate.api import _name, install
+from respool._model.tensor_slots import Role, Slot, dressed_as, is_plain, slots_of
+from respool._weights import aliases, conventions
 from respool._weights.load_hooks import Filling, LoadHooks, Outcome, undone_on_error
 from respool._weights.meta import originals_in
 from respool._weights.progress import ProgressBar
-from respool._model.tensor_slots import Role, Slot, dressed_as, is_plain, slots_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Report = Callable[[int, int], object]
@@ -61,7 +61,7 @@ def load_weights(
     """
     _check_model("load_weights", model)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
-        raise TypeError(f"progress must be True, False, None or a function of (done, total), not {_name(progress)}")
+        raise TypeError(f"progress must be True, False, None or a function of (done, total), not {name_of(progress)}")
     request = None if budget is None and host_budget is None else Request.of(budget, host_budget, device)
     load = _Load(model, path, strict)
     kept = kept_budget(model) if not request else None
@@ -283,7 +283,7 @@ def _listing(names: list[str]) -> str:
 
 def _check_model(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"respool.{caller} takes a torch.nn.Module, not {_name(model)}")
+        raise TypeError(f"respool.{caller} takes a torch.nn.Module, not {name_of(model)}")
 
 
 def _obstacle(value: object) -> str:
@@ -296,7 +296,7 @@ def _obstacle(value: object) -> str:
 
 def _existing(path: _Path) -> bytes:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must name a file or a folder, not {_name(path)}")
+        raise TypeError(f"path must name a file or a folder, not {name_of(path)}")
     expanded = os.path.expanduser(path)
     try:
         os.stat(expanded)

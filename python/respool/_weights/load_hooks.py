@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from respool._weights import conventions
 from respool._loader.load import load
 from respool._model.tensor_slots import Role, Slot, by_storage, view_on
+from respool._weights import conventions
 
 # What the engine does by itself. The norms only add or drop counters and statistics that old checkpoints differ in.
 _PLAIN = {

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from respool._accelerate import budget
+from respool._common.arguments import name_of
 from respool._model import entries
-from respool._accelerate.api import _name
 
 _Device = torch.device | str | int
 
@@ -22,7 +22,7 @@ def clear_memory(tensors: list[Any] | None = None, devices: _Device | Iterable[_
     `devices` are strings, indices or torch.devices; by default, all in use. One that is not in use is not started.
     """
     if tensors is not None and not isinstance(tensors, list):
-        raise TypeError(f"respool.clear_memory empties a list, not {_name(tensors)}")
+        raise TypeError(f"respool.clear_memory empties a list, not {name_of(tensors)}")
     named = None if devices is None else [_parse(device) for device in _each(devices)]
     chosen = [device for device in _in_use() if named is None or any(_means(name, device) for name in named)]
 
@@ -48,7 +48,7 @@ def _each(devices: object) -> Iterable[object]:
 
 def _parse(device: object) -> torch.device:
     if isinstance(device, bool) or not isinstance(device, _Device):
-        raise TypeError(f"a device must be a string, an index or a torch.device, not {_name(device)}")
+        raise TypeError(f"a device must be a string, an index or a torch.device, not {name_of(device)}")
     try:
         if isinstance(device, int):
             return torch.device((torch.accelerator.current_accelerator() or torch.device("cuda")).type, device)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from respool._common.arguments import name_of
 from respool._loader.load import load
-from respool._weights import originals
-from respool._accelerate.api import _name
-from respool._weights.meta_ops import MetaCopies, MixedOps
 from respool._model.tensor_slots import Role, dressed_as, is_plain, slots_of
+from respool._weights import originals
+from respool._weights.meta_ops import MetaCopies, MixedOps
 
 _Target = TypeVar("_Target", bound=nn.Module | Tensor)
 
@@ -110,7 +110,7 @@ def to_meta(target: _Target, *, keep_buffers: bool = False) -> _Target:
         moving = [(s.name, s.tensor) for s in slots if s.is_parameter or not (keep_buffers or s.role == Role.ATTRIBUTE)]
         following = [slot.tensor for slot in slots if is_plain(slot.tensor)]
     else:
-        raise TypeError(f"respool.to_meta takes a torch.nn.Module, a parameter or a tensor, not {_name(target)}")
+        raise TypeError(f"respool.to_meta takes a torch.nn.Module, a parameter or a tensor, not {name_of(target)}")
 
     copies = MetaCopies()
     parts = {id(part): part for name, tensor in moving for part in _parts_with_values(name, tensor)}

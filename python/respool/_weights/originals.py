@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from respool._weights.meta_ops import MetaCopies
 from respool._model.tensor_slots import ORIGINALS, Role, Slot, is_plain
+from respool._weights.meta_ops import MetaCopies
 
 Original = tuple[str, Tensor, Tensor]  # its name, itself, and the meta copy that it is to follow
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from respool._model import entries
 from respool._common.holders import take
-from respool._loader.load import EngineUnavailable, is_disabled
 from respool._common.locks import ForkSafeLock
 from respool._common.precisions import PRECISIONS
+from respool._loader import load
+from respool._loader.load import EngineUnavailable, is_disabled
 from respool.kernels._adapters import ADAPTERS
 from respool.kernels._catalog import KERNELS, Kernel, families
 from respool.kernels._implementation import Implementation
@@ -81,7 +81,7 @@ def _attach() -> Any:
     if is_disabled():
         return False
     try:
-        loaded = entries.engine().kernels
+        loaded = load.engine().kernels
     except EngineUnavailable as error:
         warnings.warn(f"respool: named kernels run as plain PyTorch: {error}", RuntimeWarning, stacklevel=2)
         return False

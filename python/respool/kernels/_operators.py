@@ -1,4 +1,4 @@
-"""Registers each named kernel and its in-place twin as torch.ops.respool.NAME.
+"""Registers each named kernel and its in-place form as torch.ops.respool.NAME.
 
 A compiler sees one opaque operator, so the policy and its precision hold under torch.compile. Where gradients are
 needed, the operator turns into its definition, which autograd can differentiate.

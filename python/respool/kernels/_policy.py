@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from respool._accelerate.api import _check_choice
+from respool._common.arguments import check_choice
 from respool._common.precisions import PRECISIONS
 from respool.kernels import _catalog, _dispatch
 from respool.kernels._catalog import KERNELS
@@ -25,12 +25,12 @@ def policy(precision: Precision | None = None, families: Sequence[str] | None = 
     What is not given stays as it is. `pytorch` takes the calls that no listed family can.
     """
     if precision is not None:
-        _check_choice("precision", precision, PRECISIONS)
+        check_choice("precision", precision, PRECISIONS)
     if families is not None and (isinstance(families, str) or not families):
         raise ValueError(f"families must be a list of one or more names, not {families!r}")
     order = []
     for family in families or ():
-        _check_choice("a family", family, tuple(_catalog.families))
+        check_choice("a family", family, tuple(_catalog.families))
         order.append(_catalog.families.index(family))
     if not (engine := _dispatch.engine()):
         yield
@@ -64,8 +64,8 @@ def register(
     `approximate_on` it counts as `fast`.
     """
     kernels = {kernel.name: kernel for kernel in KERNELS}
-    _check_choice("name", name, tuple(kernels))
-    _check_choice("precision", precision, PRECISIONS)
+    check_choice("name", name, tuple(kernels))
+    check_choice("precision", precision, PRECISIONS)
     if not isinstance(family, str) or family in ("", "native", "pytorch"):
         raise ValueError(f"family must be a name other than 'native' and 'pytorch', not {family!r}")
     if not callable(function) or not (supports is None or callable(supports)):

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "engine/aten/compat.h"
 #include "engine/aten/errors.h"
 #include "engine/aten/private_generators.h"
 #include "engine/aten/tensors.h"
-#include "base/hash.h"
 
 namespace respool {
 namespace {

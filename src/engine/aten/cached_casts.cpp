@@ -34,7 +34,7 @@ Recording with_casts_as_inputs(Recording recording) {
 
   std::vector<BufferId> new_id(order.size());
   std::vector<Buffer> buffers;
-  std::vector<Source> sources;
+  std::vector<ExternalBuffer> sources;
   for (BufferId b : order) {
     new_id[b] = static_cast<BufferId>(buffers.size());
     buffers.push_back(tape.buffers[b]);

@@ -1,11 +1,20 @@
 #pragma once
 
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <exception>
+#include <string>
 
 #include "base/stopwatch.h"
 
 namespace respool {
+
+// The first line of an error's message.
+inline std::string summary_of(const std::exception& error) {
+  const std::string text = error.what();
+  return text.substr(0, text.find('\n'));
+}
 
 // The caller's wish to stop, such as Ctrl-C, on its way through the engine. It is no std::exception, since the engine
 // takes those for the failure of a plan and carries on.

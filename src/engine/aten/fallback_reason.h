@@ -7,7 +7,7 @@
 namespace respool {
 
 // Why a call cannot replay, in words for the user.
-struct Refusal {
+struct FallbackReason {
   std::string reason;  // completes "... runs eager: "
   std::string advice;
   Site site;

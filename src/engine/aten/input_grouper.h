@@ -2,8 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "engine/aten/recording.h"
 #include "base/numbering.h"
+#include "engine/aten/recording.h"
 
 namespace respool {
 

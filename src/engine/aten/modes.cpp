@@ -12,10 +12,10 @@
 #include <cfenv>
 
 #include "cuda/library.h"
+#include "dispatch/registry.h"
 #include "engine/aten/autocast.h"
 #include "engine/aten/cached_casts.h"
 #include "engine/aten/compat.h"
-#include "dispatch/registry.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>

@@ -61,9 +61,8 @@ void PrivateGenerators::redispatch(const c10::OperatorHandle& handle, c10::Dispa
                                    torch::jit::Stack& stack) {
   const size_t count = handle.schema().arguments().size();
   const std::span arguments = std::span(stack).last(count);
-  const auto tensor = std::ranges::find_if(arguments, [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined();
-  });
+  const auto tensor = std::ranges::find_if(
+      arguments, [](const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); });
   if (const std::optional<int> position = handle.schema().argumentIndexWithName("generator")) {
     c10::IValue& given = arguments[*position];
     if (given.isGenerator() && given.toGenerator().defined()) {

@@ -23,7 +23,7 @@ struct Input {
 };
 
 // What stands behind a buffer that exists before the call.
-struct Source {
+struct ExternalBuffer {
   c10::weak_intrusive_ptr<c10::StorageImpl> state{c10::intrusive_ptr<c10::StorageImpl>()};  // never kept alive
   char* address = nullptr;                                                                  // of the state
   c10::Storage constant;
@@ -39,7 +39,7 @@ struct CachedCast {
 
 struct Recording {
   Tape tape;
-  std::vector<Source> sources;  // by buffer
+  std::vector<ExternalBuffer> sources;  // by buffer
   std::vector<View> outputs;
   std::vector<at::Generator> generators;        // all that it draws from
   std::vector<at::Generator> given_generators;  // those of them that were passed to an op

@@ -31,7 +31,7 @@ const Frame::Binding& Frame::binding(BufferId id) {
   return slot;
 }
 
-void Frame::adopt(BufferId id, const c10::Storage& storage) {
+void Frame::take_result(BufferId id, const c10::Storage& storage) {
   char* address = placed(id);
   if (!address) return bind(id, storage);
   const Buffer& buffer = tape_->buffers[id];

@@ -15,7 +15,7 @@ class PrivateGenerators;
 class Frame {
  public:
   // With `generators` the frame is private: the buffers that its run writes are copies too.
-  Frame(const Tape& tape, std::span<const Source> sources, std::span<const Input> inputs,
+  Frame(const Tape& tape, std::span<const ExternalBuffer> sources, std::span<const Input> inputs,
         PrivateGenerators* generators = nullptr)
       : tape_(&tape), sources_(sources), inputs_(inputs), generators_(generators), bound_(tape.buffers.size()) {}
 
@@ -38,7 +38,7 @@ class Frame {
 
   void bind(BufferId buffer, c10::Storage storage, int64_t base = 0) { bound_[buffer] = {std::move(storage), base}; }
   // Takes over the memory of an op's result, or copies it if the buffer is placed.
-  void adopt(BufferId buffer, const c10::Storage& storage);
+  void take_result(BufferId buffer, const c10::Storage& storage);
   void release(BufferId buffer) { bound_[buffer] = {}; }
   bool is_bound(BufferId buffer) const { return static_cast<bool>(bound_[buffer].storage); }
 
@@ -62,7 +62,7 @@ class Frame {
   char* placed(BufferId buffer) const { return addresses_.empty() ? nullptr : addresses_[buffer]; }
 
   const Tape* tape_;
-  std::span<const Source> sources_;
+  std::span<const ExternalBuffer> sources_;
   std::span<const Input> inputs_;
   std::unique_ptr<std::vector<Input>> own_inputs_;
   PrivateGenerators* generators_;

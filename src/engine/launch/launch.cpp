@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <map>
 
+#include "base/add_once.h"
 #include "cuda/kernel_cache.h"
 #include "engine/aten/aten_call.h"
 #include "engine/aten/tensors.h"
 #include "kernels/cpu/interpreter.h"
-#include "base/add_once.h"
 
 namespace respool {
 namespace {
@@ -50,7 +50,7 @@ bool run_op(const Op& op, Frame& frame) {
     const View& view = op.results[i];
     if (view.buffer < 0) continue;
     if (!has_layout(tensors[i], view, frame.tape().buffers[view.buffer])) return false;
-    frame.adopt(view.buffer, tensors[i].storage());
+    frame.take_result(view.buffer, tensors[i].storage());
   }
   return true;
 }

@@ -5,10 +5,10 @@
 #include <mutex>
 #include <set>
 
+#include "base/names.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/private_generators.h"
 #include "engine/aten/tensors.h"
-#include "base/names.h"
 
 namespace respool {
 namespace {

@@ -1,5 +1,5 @@
-#include "engine/lower/formulas.h"
 #include "engine/aten/tensors.h"
+#include "engine/lower/formulas.h"
 #include "kernels/value.h"
 
 namespace respool {

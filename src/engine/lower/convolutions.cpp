@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/forks.h"
 #include "base/lru_cache.h"
 #include "engine/aten/aten_call.h"
-#include "engine/launch/launch.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/op_rules.h"
-#include "engine/lower/samples.h"
 #include "engine/aten/tensors.h"
+#include "engine/launch/launch.h"
+#include "engine/lower/samples.h"
 #include "engine/lower/trial.h"
-#include "base/forks.h"
 
 namespace respool {
 namespace {
@@ -22,7 +22,7 @@ namespace {
 enum ConvolutionArgument : uint8_t { kInput, kWeight, kBias, kStride, kTransposed = 6, kGroups = 8 };
 
 constexpr int64_t kSmallImage = 1 << 19;  // elements, which any order of accesses moves in about a launch's time
-constexpr size_t kMostConvolutions = 1024;
+constexpr size_t kMaxConvolutions = 1024;
 
 int64_t positions_of(const View& view) { return view.numel() / view.sizes[0] / view.sizes[1]; }
 
@@ -164,9 +164,9 @@ struct TriedConvolution {
 };
 
 bool has_passed_trial(const Op& op, Device device) {
-  static stream::ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
+  static ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
   // It outlives torch's own statics.
-  static auto* const verdicts = new LruCache<TriedConvolution, bool, TriedConvolution::Hash>(kMostConvolutions);
+  static auto* const verdicts = new LruCache<TriedConvolution, bool, TriedConvolution::Hash>(kMaxConvolutions);
   TriedConvolution asked{shape_form({&op, nullptr, device}, false), device, {}};
   append_kernel_settings(asked.settings);
   if (const std::lock_guard lock(mutex); const bool* known = verdicts->find(asked)) return *known;

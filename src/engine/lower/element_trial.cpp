@@ -2,10 +2,10 @@
 #include <map>
 #include <tuple>
 
+#include "engine/aten/tensors.h"
 #include "engine/launch/launch.h"
 #include "engine/lower/lowering.h"
 #include "engine/lower/samples.h"
-#include "engine/aten/tensors.h"
 #include "engine/lower/trial.h"
 
 namespace respool {

@@ -8,18 +8,18 @@
 #include <span>
 #include <unordered_map>
 
+#include "base/forks.h"
 #include "base/lru_cache.h"
 #include "engine/aten/tensors.h"
 #include "engine/lower/trial.h"
-#include "base/forks.h"
 
 namespace respool {
 namespace {
 
-constexpr size_t kMostRemembered = 4096;
+constexpr size_t kMaxRemembered = 4096;
 
 // A trial's every run takes time for all of its tests. This many still keep the compiler's threads busy.
-constexpr size_t kMostTriedTogether = 128;
+constexpr size_t kMaxTriedTogether = 128;
 
 struct Form {
   Op op;  // its test form
@@ -69,9 +69,9 @@ bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
 }
 
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates) {
-  static stream::ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
+  static ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
   // It outlives torch's own statics.
-  static auto* const remembered = new LruCache<Form, std::optional<int>, FormHash>(kMostRemembered);
+  static auto* const remembered = new LruCache<Form, std::optional<int>, FormHash>(kMaxRemembered);
 
   std::unordered_map<Form, std::optional<int>, FormHash> verdicts;  // not remembered if a trial throws
   std::vector<Untried> untried;
@@ -79,8 +79,8 @@ std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& can
   for (size_t i = 0; i < candidates.size(); ++i) {
     const Candidate& candidate = candidates[i];
     if (candidate.formula->kind == Formula::Kind::Moves) continue;
-    const auto [entry, is_new] =
-        verdicts.try_emplace({(candidate.formula->whole ? shape_form : element_form)(candidate, false), candidate.device});
+    const auto [entry, is_new] = verdicts.try_emplace(
+        {(candidate.formula->whole ? shape_form : element_form)(candidate, false), candidate.device});
     results[i] = &entry->second;
     if (!is_new) continue;
     const std::lock_guard lock(mutex);
@@ -90,8 +90,8 @@ std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& can
       untried.push_back({&candidate, &entry->second});
     }
   }
-  for (size_t first = 0; first < untried.size(); first += kMostTriedTogether) {
-    try_variants(std::span(untried).subspan(first, std::min(kMostTriedTogether, untried.size() - first)));
+  for (size_t first = 0; first < untried.size(); first += kMaxTriedTogether) {
+    try_variants(std::span(untried).subspan(first, std::min(kMaxTriedTogether, untried.size() - first)));
   }
 
   std::vector<std::optional<int>> variants;

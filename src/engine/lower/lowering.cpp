@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "engine/lower/exactness.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensors.h"
+#include "engine/lower/exactness.h"
 #include "kernels/cpu/interpreter.h"
 #include "kernels/space.h"
 
 namespace respool {
 namespace {
 
-constexpr size_t kMostParts = 4;  // of a concatenation; ATen copies any number in one launch
+constexpr size_t kMaxParts = 4;  // of a concatenation; ATen copies any number in one launch
 
 bool is_usable(const Kernel& kernel, Device device) {
   return is_race_free(kernel) && (device.is_cuda() || runs_on_cpu(kernel));
@@ -89,7 +89,7 @@ std::vector<Kernel> lower_concatenation(const Op& op, bool stacks, Device device
   std::vector<View> parts;
   for (int arg : call.holes[0].args) parts.push_back(op.args[arg]);
   if (!stacks) parts = rejoined(parts, dim);
-  if (parts.size() > kMostParts) return {};
+  if (parts.size() > kMaxParts) return {};
 
   std::vector<Kernel> kernels;
   for (const View& source : parts) {

@@ -3,8 +3,8 @@
 #include <map>
 
 #include "cuda/driver.h"
-#include "engine/lower/formulas.h"
 #include "engine/aten/tensors.h"
+#include "engine/lower/formulas.h"
 #include "kernels/cpu/reducer.h"
 #include "kernels/value.h"
 

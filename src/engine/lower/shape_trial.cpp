@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "engine/aten/tensors.h"
 #include "engine/launch/launch.h"
 #include "engine/lower/lowering.h"
 #include "engine/lower/samples.h"
-#include "engine/aten/tensors.h"
 #include "engine/lower/trial.h"
 #include "plan/fusion.h"
 
@@ -11,9 +11,9 @@ namespace respool {
 namespace {
 
 // A wrong order gives the right sum about as often as not.
-constexpr int64_t kFewestRows = 32;
+constexpr int64_t kMinRows = 32;
 // A multiply-add that is fused differently shows in a few rows of a hundred.
-constexpr int64_t kFewestSteppedRows = 256;
+constexpr int64_t kMinSteppedRows = 256;
 // Among this many 16-bit results, an error in the last bit of their float32 values shows in about a hundred.
 constexpr int64_t kEnoughToShow = 1 << 22;
 
@@ -70,13 +70,13 @@ class ShapeTrial final : public Trial {
     const int64_t row = std::max<int64_t>(1, first.reduction.length);
     const int64_t rows = first.numel() / row;
     try {
-      for (int series = 0; series * rows < kFewestRows; ++series) {
+      for (int series = 0; series * rows < kMinRows; ++series) {
         for (const RowSamples kind : {RowSamples::Ordinary, RowSamples::Cancelling}) {
           if (!agrees(tape_.ops[op], run_kernels, row, kind, series)) return false;
         }
       }
       const bool has_moments = first.stores.size() > 1;
-      for (int series = 0; has_moments && series * rows < kFewestSteppedRows; ++series) {
+      for (int series = 0; has_moments && series * rows < kMinSteppedRows; ++series) {
         if (!agrees(tape_.ops[op], run_kernels, row, RowSamples::Stepped, series)) return false;
       }
       return agrees(tape_.ops[op], run_kernels, row, RowSamples::Special, 0);

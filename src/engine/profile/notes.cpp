@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/aten/op_rules.h"
-#include "engine/profile/scope_paths.h"
-#include "engine/aten/tensors.h"
 #include "base/add_once.h"
+#include "engine/aten/op_rules.h"
+#include "engine/aten/tensors.h"
+#include "engine/profile/scope_paths.h"
 
 namespace respool {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "engine/launch/frame.h"
+#include "base/add_once.h"
 #include "engine/aten/observed_op.h"
 #include "engine/aten/op_rules.h"
-#include "engine/profile/scope_paths.h"
 #include "engine/aten/tensors.h"
-#include "base/add_once.h"
+#include "engine/launch/frame.h"
+#include "engine/profile/scope_paths.h"
 
 namespace respool {
 namespace {
@@ -48,12 +48,12 @@ void Profile::name_module(const void* module, std::string path) {
   if (!path.empty()) modules_[module] = ScopePaths::global().label({std::move(path), true});
 }
 
-void Profile::begin(Duty duty) {
+void Profile::begin(Mode mode) {
   TORCH_CHECK(!profile_of_thread, "respool: another profile is running");
   ++running_;
   profile_of_thread = this;
-  duty_ = duty;
-  is_paused_ = duty == Duty::MarkPython;
+  mode_ = mode;
+  is_paused_ = mode == Mode::MarkPython;
   inside_ops_ = 0;
   if (sees_ops()) {
     callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_op, after_op)
@@ -86,7 +86,7 @@ void Profile::leave_python(double microseconds) {
 
 size_t Profile::enter(int32_t label) {
   const int32_t path = label < 0 ? ScopePaths::kEmpty : ScopePaths::global().extend(open_.back().path, label);
-  const bool marks = is_marking() || (duty_ == Duty::MarkCall && open_.empty());
+  const bool marks = is_marking() || (mode_ == Mode::MarkCall && open_.empty());
   open_.push_back({label, path, marks ? open_span({.scopes = {path}}) : nullptr});
   return open_.size() - 1;
 }
@@ -134,9 +134,9 @@ std::unique_ptr<at::ObserverContext> Profile::on_op(const at::RecordFunction& fu
   if (!handle) return nullptr;
   const auto arguments = top_of(function.inputs(), handle->schema().arguments().size());
   for_each_tensor(arguments, [&](const at::Tensor& tensor) { op->storages.push_back(storage_under(tensor)); });
-  if (profile->duty_ == Duty::Journal) {
+  if (profile->mode_ == Mode::LogWrites) {
     const Mark unseen{Mark::Run()};
-    profile->journal_.before_op(*handle, arguments);
+    profile->undo_log_.before_op(*handle, arguments);
     return op;  // the ops inside it count too: a tensor subclass or an extension writes through those
   }
   if (!op->kind->is_idle) {
@@ -156,7 +156,7 @@ void Profile::after_op(const at::RecordFunction& function, at::ObserverContext* 
 
 void Profile::finish_op(const at::RecordFunction& function, RunningOp& op) {
   op.span.reset();
-  if (duty_ != Duty::Journal) --inside_ops_;
+  if (mode_ != Mode::LogWrites) --inside_ops_;
   const c10::FunctionSchema& schema = op.kind->handle->schema();
   bool made_any = false;
   for_each_tensor(top_of(function.outputs(), schema.returns().size()), [&](const at::Tensor& tensor) {
@@ -164,15 +164,15 @@ void Profile::finish_op(const at::RecordFunction& function, RunningOp& op) {
     const bool is_new = !storage || std::ranges::count(op.storages, storage) == 0;
     made_any |= is_new;
     if (op.note) op.note->results.push_back(operand_of(tensor));
-    if (duty_ != Duty::Journal) return;
+    if (mode_ != Mode::LogWrites) return;
     add_once(devices_, tensor.device());
-    if (storage && is_new) journal_.note_new(tensor);
+    if (storage && is_new) undo_log_.note_new(tensor);
   });
   if (op.note && !made_any && !op.note->results.empty() && !schema.is_mutable()) op.note->kind = Note::Kind::Scope;
 }
 
 void Profile::Mark::open_wait(Profile& profile) {
-  if (profile.duty_ < Duty::Mark || profile.is_paused_) return;
+  if (profile.mode_ < Mode::Mark || profile.is_paused_) return;
   span_ = profile.open_span({.kind = Note::Kind::Wait, .scopes = {profile.open_.back().path}});
 }
 
@@ -182,9 +182,9 @@ void Profile::Mark::open_step(Profile& profile, const Plan& plan, size_t step, F
     if (note.site.file < 0) note.site = profile.locate_();  // a named kernel's plan has no lines
     span_ = profile.open_span(std::move(note));
   }
-  if (profile.duty_ != Duty::Journal) return;
+  if (profile.mode_ != Mode::LogWrites) return;
   for (const BufferId buffer : plan.steps[step].writes(plan.tape)) {
-    if (plan.tape.buffers[buffer].is_external()) profile.journal_.note_write(frame.bytes(buffer));
+    if (plan.tape.buffers[buffer].is_external()) profile.undo_log_.note_write(frame.bytes(buffer));
     add_once(profile.devices_, torch_device(plan.tape.buffers[buffer].device));
   }
 }

@@ -7,9 +7,9 @@
 #include <functional>
 #include <unordered_map>
 
-#include "engine/profile/undo_log.h"
-#include "engine/profile/notes.h"
 #include "base/stopwatch.h"
+#include "engine/profile/notes.h"
+#include "engine/profile/undo_log.h"
 
 namespace respool {
 
@@ -19,10 +19,10 @@ class Frame;
 // span of torch's profiler, named "respool#N", and keeps the Nth note about it. The profiler ties kernels to spans.
 class Profile {
  public:
-  enum class Duty : uint8_t {
-    Follow,    // only the scopes
-    Journal,   // and keep what ops overwrite
-    MarkCall,  // and nothing inside it
+  enum class Mode : uint8_t {
+    Follow,     // only the scopes
+    LogWrites,  // and keep what ops overwrite
+    MarkCall,   // and nothing inside it
     Mark,
     MarkSteps,   // of plans that would run as graphs
     MarkPython,  // and not what the engine does around it to warm up
@@ -39,7 +39,7 @@ class Profile {
   void name_module(const void* module, std::string path);
 
   // Around each call of the model. It may be ended early, from inside the call.
-  void begin(Duty duty);
+  void begin(Mode mode);
   void end();
 
   // These return the depth that `leave` goes back to.
@@ -47,14 +47,14 @@ class Profile {
   size_t enter_signpost(std::string name);
   void leave(size_t depth);
 
-  bool allows_graphs() const { return duty_ != Duty::MarkSteps; }
+  bool allows_graphs() const { return mode_ != Mode::MarkSteps; }
   size_t depth() const { return open_.size(); }
   // The ScopePaths number of the scopes that were entered since then.
   int32_t path_below(size_t depth) const;
 
-  Journal& journal() { return journal_; }
+  UndoLog& undo_log() { return undo_log_; }
   std::deque<Note> take_notes() { return std::exchange(notes_, {}); }
-  // The devices of the results that the journal has seen.
+  // The devices of the results that the undo_log has seen.
   const std::vector<c10::Device>& devices() const { return devices_; }
   // How long the model's Python ran in the last call under MarkPython, in microseconds.
   double python_time() const { return python_time_; }
@@ -82,15 +82,15 @@ class Profile {
   void finish_op(const at::RecordFunction& function, RunningOp& op);
   size_t enter(int32_t label);
   Span open_span(Note note);
-  bool sees_ops() const { return duty_ == Duty::Journal || duty_ >= Duty::Mark; }
-  bool is_marking() const { return duty_ >= Duty::Mark && inside_ops_ == 0 && !is_paused_; }
+  bool sees_ops() const { return mode_ == Mode::LogWrites || mode_ >= Mode::Mark; }
+  bool is_marking() const { return mode_ >= Mode::Mark && inside_ops_ == 0 && !is_paused_; }
   bool enter_python();
   void leave_python(double microseconds);
 
   static inline std::atomic<int> running_ = 0;
 
   std::function<Site()> locate_;
-  Duty duty_ = Duty::Follow;
+  Mode mode_ = Mode::Follow;
   at::CallbackHandle callback_ = 0;
   std::unordered_map<const void*, int32_t> modules_;     // their labels
   std::unordered_map<const char*, Operator> operators_;  // by the address of the schema's name
@@ -100,7 +100,7 @@ class Profile {
   bool is_paused_ = false;  // under MarkPython, outside the model's Python
   double python_time_ = 0;
   std::deque<Note> notes_;
-  Journal journal_;
+  UndoLog undo_log_;
   std::vector<c10::Device> devices_;
 };
 

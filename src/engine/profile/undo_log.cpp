@@ -1,7 +1,7 @@
 #include "engine/profile/undo_log.h"
 
 #include "engine/aten/op_rules.h"
-#include "engine/record/recorder.h"
+#include "engine/aten/recording_pause.h"
 #include "engine/aten/tensor_arguments.h"
 #include "engine/aten/tensors.h"
 
@@ -20,7 +20,7 @@ void drop_temporaries(Writes& written, const Storages& made) {
 
 }  // namespace
 
-void Journal::note_write(const at::Tensor& tensor) {
+void UndoLog::note_write(const at::Tensor& tensor) {
   if (unsupported_kind(tensor)) return;
   const c10::Storage& storage = tensor.storage();
   if (new_.contains(storage.unsafeGetStorageImpl())) return;
@@ -30,17 +30,18 @@ void Journal::note_write(const at::Tensor& tensor) {
   ++written.writes;
   if (!is_first) return;
   written.bytes = bytes_of(storage, 0, static_cast<int64_t>(storage.nbytes()));
-  Recorder::unseen([&] { written.before = written.bytes.to(at::kCPU, written.bytes.scalar_type(), false, true); });
+  const RecordingPause pause;
+  written.before = written.bytes.to(at::kCPU, written.bytes.scalar_type(), false, true);
 }
 
-void Journal::before_op(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
+void UndoLog::before_op(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
   for (size_t position = 0; position < arguments.size(); ++position) {
     if (!writes_argument(handle, arguments, position)) continue;
     for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) { note_write(tensor); });
   }
 }
 
-std::vector<Journal::Written> Journal::take() {
+std::vector<UndoLog::Written> UndoLog::take() {
   drop_temporaries(written_, new_);
   new_.clear();
   std::vector<Written> taken;

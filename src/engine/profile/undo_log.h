@@ -9,7 +9,7 @@
 namespace respool {
 
 // Notes which storages the ops of a call write, of those that existed before it, and what they held.
-class Journal {
+class UndoLog {
  public:
   struct Written {
     at::Tensor bytes;   // of the whole storage

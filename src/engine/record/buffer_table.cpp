@@ -4,8 +4,8 @@
 #include <bit>
 #include <numeric>
 
-#include "engine/weights/paged_storage.h"
 #include "engine/aten/tensors.h"
+#include "engine/weights/paged_storage.h"
 
 namespace respool {
 
@@ -35,7 +35,7 @@ BufferTable::Entry& BufferTable::add(const c10::Storage& storage, Buffer buffer,
   forget_freed();
   const c10::StorageImpl* key = storage.unsafeGetStorageImpl();
   if (!buffer.is_external()) made_.push_back(key);
-  Source source;
+  ExternalBuffer source;
   source.first_use = site;
   if (buffer.kind == Buffer::Kind::State) {
     source.state = storage.getWeakStorageImpl();
@@ -48,7 +48,7 @@ BufferTable::Entry& BufferTable::add(const c10::Storage& storage, Buffer buffer,
 }
 
 View BufferTable::view_of(const at::TensorBase& tensor, Buffer::Kind kind_if_new, Site site) {
-  if (const char* kind = unsupported_kind(tensor)) throw Unrecordable{std::string("it uses ") + kind, ""};
+  if (const char* kind = unsupported_kind(tensor)) throw FallbackReason{std::string("it uses ") + kind, ""};
   const c10::Storage& storage = tensor.storage();
   const char* address = lasting_address(*storage.unsafeGetStorageImpl());
   const auto bytes = static_cast<int64_t>(storage.nbytes());
@@ -62,7 +62,7 @@ View BufferTable::view_of(const at::TensorBase& tensor, Buffer::Kind kind_if_new
   if (entry.address != address) {
     // An empty tensor that is given as `out=` gets its memory from the op.
     if (buffer.kind != Buffer::Kind::Temporary || buffer.bytes != 0) {
-      throw Unrecordable{"it resizes a tensor in place", "Allocate the tensor at its final size."};
+      throw FallbackReason{"it resizes a tensor in place", "Allocate the tensor at its final size."};
     }
     buffer.bytes = bytes;
     entry.address = address;
@@ -76,7 +76,7 @@ View BufferTable::view_of(const at::TensorBase& tensor, Buffer::Kind kind_if_new
   }
   view.offset -= entry.base / view.item_size;
   if (entry.base % view.item_size != 0 || view.offset < 0 || view.end_byte() > buffer.bytes) {
-    throw Unrecordable{"it reaches memory outside of the tensors that it was given", ""};
+    throw FallbackReason{"it reaches memory outside of the tensors that it was given", ""};
   }
   return view;
 }

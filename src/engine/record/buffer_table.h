@@ -6,16 +6,10 @@
 #include <span>
 #include <unordered_map>
 
+#include "engine/aten/fallback_reason.h"
 #include "engine/aten/recording.h"
 
 namespace respool {
-
-// Thrown inside the recorder when a call cannot be put on a tape.
-struct Unrecordable {
-  std::string reason;
-  std::string advice;
-  bool inherited = false;
-};
 
 // Gives each storage that a call touches a buffer of its recording. It keeps no storage's memory alive.
 class BufferTable {

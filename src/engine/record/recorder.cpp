@@ -7,13 +7,14 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include "base/names.h"
 #include "engine/aten/cached_casts.h"
 #include "engine/aten/compat.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/private_generators.h"
+#include "engine/aten/recording_pause.h"
 #include "engine/record/tape_writer.h"
-#include "base/names.h"
 
 namespace respool {
 namespace {
@@ -30,24 +31,26 @@ class Recorder::Impl {
     append_kernel_settings(settings_);
   }
 
-  // Runs a step of the recording with the recorder out of the way. A failure becomes the refusal.
+  // Runs a step of the recording with the recorder out of the way. A failure becomes the fallback_reason.
   template <typename Action>
   void attempt(Action&& action) {
-    if (refusal) return;
-    const Hidden hidden(*this);
+    if (fallback_reason) return;
+    const RecordingPause pause;
     try {
       action();
-    } catch (const Unrecordable& error) {
-      refusal = {error.reason, error.advice, locate(), error.inherited};
+    } catch (const FallbackReason& error) {
+      fallback_reason = {error.reason, error.advice, locate(), error.inherited};
     } catch (const std::exception& error) {
-      refusal = {std::string("recording failed: ") + c10::GetExceptionString(error), "", locate()};
+      fallback_reason = {std::string("recording failed: ") + c10::GetExceptionString(error), "", locate()};
     }
   }
 
   void intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
     const auto run = [&] { handle.redispatchBoxed(keys & kBelowRecorder, &stack); };
     if (reads_values_unseen(handle)) {
-      attempt([&] { throw Unrecordable{std::string(base_name(handle)) + " reads a tensor's values on the host", ""}; });
+      attempt([&] {
+        throw FallbackReason{std::string(base_name(handle)) + " reads a tensor's values on the host", ""};
+      });
     }
     // A named kernel is recorded as the ops that it calls.
     if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"})) return run();
@@ -82,10 +85,10 @@ class Recorder::Impl {
       pending = writer.begin(handle, arguments, locate());
     });
     try {
-      const Hidden hidden(*this);
+      const RecordingPause pause;
       run();
     } catch (...) {
-      attempt([&] { throw Unrecordable{"it catches an error from " + std::string(base_name(handle)), ""}; });
+      attempt([&] { throw FallbackReason{"it catches an error from " + std::string(base_name(handle)), ""}; });
       throw;
     }
     const auto results = torch::jit::last(stack, handle.schema().returns().size());
@@ -99,7 +102,7 @@ class Recorder::Impl {
     const c10::IValue& type = *argument(handle, arguments, "dtype");
     const at::Tensor weight = arguments[0].toTensor();
     at::Tensor cast;
-    if (!type.isNone()) hide([&] { cast = cached_cast_of(weight, type.toScalarType()); });
+    if (const RecordingPause pause; !type.isNone()) cast = cached_cast_of(weight, type.toScalarType());
     if (!cast.defined()) return false;
     ++op_count;
     attempt([&] { writer.add_cached_cast(weight, type.toScalarType(), cast, locate()); });
@@ -108,43 +111,29 @@ class Recorder::Impl {
     return true;
   }
 
-  void hide(const std::function<void()>& action) {
-    const Hidden hidden(*this);
-    action();
-  }
+  // A recording can start inside the pause of an op, such as a kernel in Python.
+  bool is_paused() const { return RecordingPause::depth() > outer_pauses_; }
 
   TapeWriter writer;
   std::function<Site()> locate;
   std::function<void(c10::ArrayRef<c10::IValue>)> on_results;
   const bool cache_outlives_call = autocast_cache_outlives_call();
   bool in_composite = false;
-  std::optional<Refusal> refusal;
+  std::optional<FallbackReason> fallback_reason;
   int64_t op_count = 0;
-  int depth = 0;  // of Hidden scopes
   std::optional<c10::impl::IncludeDispatchKeyGuard> included;
   at::CallbackHandle callback = 0;
 
  private:
-  class Hidden {
-   public:
-    explicit Hidden(Impl& recorder) : recorder_(recorder) { ++recorder_.depth; }
-    Hidden(const Hidden&) = delete;
-    Hidden& operator=(const Hidden&) = delete;
-    ~Hidden() { --recorder_.depth; }
-
-   private:
-    Impl& recorder_;
-    c10::impl::ExcludeDispatchKeyGuard excluded_{compat::kRecorderKey};
-  };
-
   void check_settings() {
     now_.clear();
     append_kernel_settings(now_);
     if (now_ == settings_) return;
-    throw Unrecordable{"it changes a global setting of torch, such as TF32 or cuDNN, while it runs",
-                       "Change the setting outside the model."};
+    throw FallbackReason{"it changes a global setting of torch, such as TF32 or cuDNN, while it runs",
+                         "Change the setting outside the model."};
   }
 
+  const int outer_pauses_ = RecordingPause::depth();
   std::vector<int64_t> settings_;
   std::vector<int64_t> now_;
   bool is_casting_ = false;  // inside an autocast kernel whose casts would go to the cache
@@ -153,17 +142,18 @@ class Recorder::Impl {
 namespace {
 
 void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (PrivateGenerators* own = PrivateGenerators::current()) return own->redispatch(handle, keys & kBelowRecorder, *stack);
-  if (active && active->depth == 0) return active->intercept(handle, keys, *stack);
+  if (PrivateGenerators* own = PrivateGenerators::current())
+    return own->redispatch(handle, keys & kBelowRecorder, *stack);
+  if (active && !active->is_paused()) return active->intercept(handle, keys, *stack);
   handle.redispatchBoxed(keys & kBelowRecorder, stack);  // a worker thread that inherited the key
 }
 
 // torch.tensor([t, t]) switches the recorder's key off, and then reads the tensors.
 std::unique_ptr<at::ObserverContext> on_any_op(const at::RecordFunction& function) {
-  if (active && active->depth == 0 && c10::impl::tls_is_dispatch_key_excluded(compat::kRecorderKey) &&
+  if (active && !active->is_paused() && c10::impl::tls_is_dispatch_key_excluded(compat::kRecorderKey) &&
       std::string_view(function.name()) == "aten::_local_scalar_dense") {
     active->attempt([] {
-      throw Unrecordable{"it builds a tensor from the values of other tensors", "Use torch.stack."};
+      throw FallbackReason{"it builds a tensor from the values of other tensors", "Use torch.stack."};
     });
   }
   return nullptr;
@@ -202,11 +192,11 @@ void Recorder::stop() {
 
 void Recorder::look_away(bool is_away) { c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, !is_away); }
 
-void Recorder::refuse(Refusal refusal) {
-  if (!impl_->refusal) impl_->refusal = std::move(refusal);
+void Recorder::refuse(FallbackReason fallback_reason) {
+  if (!impl_->fallback_reason) impl_->fallback_reason = std::move(fallback_reason);
 }
 
-const std::optional<Refusal>& Recorder::refusal() const { return impl_->refusal; }
+const std::optional<FallbackReason>& Recorder::fallback_reason() const { return impl_->fallback_reason; }
 
 void Recorder::note_read(const at::Tensor& tensor) {
   impl_->attempt([&] { impl_->writer.add_read(tensor, impl_->locate()); });
@@ -220,11 +210,9 @@ std::optional<size_t> Recorder::add_output(const at::Tensor& tensor) {
 
 int64_t Recorder::op_count() const { return impl_->op_count; }
 
-bool Recorder::inside_op() const { return impl_->depth > 0; }
+bool Recorder::inside_op() const { return impl_->is_paused(); }
 
 bool Recorder::inside_composite_op() const { return impl_->in_composite; }
-
-void Recorder::set_paused(bool is_paused) { impl_->depth += is_paused ? 1 : -1; }
 
 bool Recorder::shares_autocast_cache() const { return impl_->cache_outlives_call; }
 
@@ -237,8 +225,6 @@ const Recording& Recorder::recording() const { return impl_->writer.recording();
 Recording Recorder::take() { return impl_->writer.take(); }
 
 bool Recorder::is_recording() { return active != nullptr; }
-
-void Recorder::unseen(const std::function<void()>& action) { active ? active->hide(action) : action(); }
 
 std::optional<std::string> Recorder::self_test() {
   try {

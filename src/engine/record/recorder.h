@@ -12,7 +12,7 @@
 namespace respool {
 
 // Writes down the ATen ops that this thread runs between construction and `stop`. The ops run as they would have,
-// and nothing that cannot be recorded raises: it becomes the refusal.
+// and nothing that cannot be recorded raises: it becomes the fallback_reason.
 class Recorder {
  public:
   // `locate` says where the model is. It is called without the GIL.
@@ -23,20 +23,21 @@ class Recorder {
 
   void stop();
 
-  // After a refusal: takes its dispatch key off the thread, or puts it back. The ops in between are not counted.
+  // After a fallback_reason: takes its dispatch key off the thread, or puts it back. The ops in between are not
+  // counted.
   static void look_away(bool is_away);
 
-  // The first refusal is kept.
-  void refuse(Refusal refusal);
-  const std::optional<Refusal>& refusal() const;
+  // The first fallback_reason is kept.
+  void refuse(FallbackReason fallback_reason);
+  const std::optional<FallbackReason>& fallback_reason() const;
 
   // Python has read all of the tensor's values.
   void note_read(const at::Tensor& tensor);
 
-  // Declares a tensor that the call returns. Returns its index among the outputs, or nothing after a refusal.
+  // Declares a tensor that the call returns. Returns its index among the outputs, or nothing after a fallback_reason.
   std::optional<size_t> add_output(const at::Tensor& tensor);
 
-  // Views count, and so do the ops after a refusal.
+  // Views count, and so do the ops after a fallback_reason.
   int64_t op_count() const;
 
   // True while an op's kernel runs. Whatever happens in there is repeated by replaying the op.
@@ -44,9 +45,6 @@ class Recorder {
 
   // True while an op runs that is recorded as the ops that it calls.
   bool inside_composite_op() const;
-
-  // While it is paused, what runs counts as inside an op. Each pause needs its end.
-  void set_paused(bool is_paused);
 
   // True if the call found autocast's cache in use, and leaves its casts there.
   bool shares_autocast_cache() const;
@@ -58,9 +56,6 @@ class Recorder {
   Recording take();
 
   static bool is_recording();
-
-  // Runs something that is no part of the model, out of the sight of this thread's recorder if it has one.
-  static void unseen(const std::function<void()>& action);
 
   // Why recording does not work with this torch, or nothing.
   static std::optional<std::string> self_test();

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "base/add_once.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensors.h"
-#include "base/add_once.h"
 
 namespace respool {
 namespace {
@@ -24,15 +24,15 @@ const c10::OperatorHandle& clone_handle() {
 void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = handle.operator_name().name;
   if (!name.starts_with("aten::")) {
-    throw Unrecordable{"it calls " + name + ", an operator from outside ATen that may have effects of its own",
-                       "Move the call into a small module of its own: the modules around it then replay."};
+    throw FallbackReason{"it calls " + name + ", an operator from outside ATen that may have effects of its own",
+                         "Move the call into a small module of its own: the modules around it then replay."};
   }
   const c10::IValue* pinned = argument(handle, arguments, "pin_memory");
   if (name == "aten::_pin_memory" || (pinned && pinned->isBool() && pinned->toBool())) {
-    throw Unrecordable{"it allocates pinned memory", ""};
+    throw FallbackReason{"it allocates pinned memory", ""};
   }
   for (const c10::IValue& value : arguments) {
-    if (value.isStorage() || value.isStream()) throw Unrecordable{"it passes a storage or a stream to " + name, ""};
+    if (value.isStorage() || value.isStream()) throw FallbackReason{"it passes a storage or a stream to " + name, ""};
   }
 }
 
@@ -41,8 +41,8 @@ void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue
 int TapeWriter::add_argument(Pending& pending, const at::Tensor& tensor, bool written) {
   if (!tensor.defined()) return -1;
   if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
-    if (!caller_has_grad_) throw Unrecordable{"it switches gradients on", "Move that part into a module of its own."};
-    throw Unrecordable{"gradients are on", "Call it under torch.no_grad() or torch.inference_mode().", true};
+    if (!caller_has_grad_) throw FallbackReason{"it switches gradients on", "Move that part into a module of its own."};
+    throw FallbackReason{"gradients are on", "Call it under torch.no_grad() or torch.inference_mode().", {}, true};
   }
   // Kernels ask whether two arguments are the same tensor, and take other paths if so.
   const auto index = static_cast<int>(pending.numbers.number_of(tensor.unsafeGetTensorImpl()));
@@ -88,11 +88,11 @@ TapeWriter::Pending TapeWriter::begin(const c10::OperatorHandle& handle, c10::Ar
   const c10::IValue* offset = argument(handle, arguments, "storage_offset");
   const auto is_input = [&](const View& v) { return recording_.tape.buffers[v.buffer].kind == Buffer::Kind::Input; };
   if (offset && !offset->isNone() && std::any_of(pending.op.args.begin(), pending.op.args.end(), is_input)) {
-    throw Unrecordable{"it views an argument at a fixed offset of its storage", "Leave out `storage_offset`."};
+    throw FallbackReason{"it views an argument at a fixed offset of its storage", "Leave out `storage_offset`."};
   }
   if (resizes_by_values(pending.op)) {
-    throw Unrecordable{std::string(base_name(handle)) + " gives its `out=` argument a shape that depends on values",
-                       "Leave out `out=`."};
+    throw FallbackReason{std::string(base_name(handle)) + " gives its `out=` argument a shape that depends on values",
+                         "Leave out `out=`."};
   }
   return pending;
 }
@@ -120,16 +120,16 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
   const bool only_views = op.writes().empty() && !op.results.empty();
   if (only_views) return;
   if (only_allocates(handle)) {
-    for (BufferId buffer : op.writes()) blanks_.allocated(buffer);
+    for (BufferId buffer : op.writes()) uninitialized_.allocated(buffer);
     if (!at::globalContext().deterministicAlgorithms()) return;
-  } else if (blanks_.note(op)) {
-    throw Unrecordable{std::string(base_name(handle)) + " reads a tensor that no op has filled", ""};
+  } else if (uninitialized_.note(op)) {
+    throw FallbackReason{std::string(base_name(handle)) + " reads a tensor that no op has filled", ""};
   }
   if (op.traits.random) add_generator(op);
   packed_.add_op(std::move(op), std::move(*pending.call));
 }
 
-void TapeWriter::begin_composite() { blanks_.enter(static_cast<BufferId>(recording_.tape.buffers.size())); }
+void TapeWriter::begin_composite() { uninitialized_.enter(static_cast<BufferId>(recording_.tape.buffers.size())); }
 
 void TapeWriter::finish_composite(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> results) {
   c10::SmallVector<at::Tensor, 4> tensors;
@@ -140,8 +140,8 @@ void TapeWriter::finish_composite(const c10::OperatorHandle& handle, c10::ArrayR
     if (!tensor.defined() || unsupported_kind(tensor) || tensor.numel() == 0 || !buffers_.knows(tensor)) continue;
     buffers.push_back(buffers_.view_of(tensor, Buffer::Kind::Temporary, {}).buffer);
   }
-  if (!blanks_.leave(handle, buffers)) return;
-  throw Unrecordable{std::string(base_name(handle)) + " fills a tensor where respool cannot see it", ""};
+  if (!uninitialized_.leave(handle, buffers)) return;
+  throw FallbackReason{std::string(base_name(handle)) + " fills a tensor where respool cannot see it", ""};
 }
 
 void TapeWriter::add_generator(const Op& op) {
@@ -161,8 +161,8 @@ void TapeWriter::add_generator(const Op& op) {
 void TapeWriter::add_literal(const at::Tensor& tensor, Site site) {
   if (buffers_.knows(tensor)) return;
   if (!tensor.storage().resizable()) {
-    throw Unrecordable{"it makes a tensor from a NumPy array or another buffer",
-                       "Make the tensor once, outside the forward, and register it as a buffer."};
+    throw FallbackReason{"it makes a tensor from a NumPy array or another buffer",
+                         "Make the tensor once, outside the forward, and register it as a buffer."};
   }
   // The call may write to its tensor, so it gets a copy of the constant each time.
   const at::Tensor constant = tensor.detach().clone();
@@ -172,7 +172,7 @@ void TapeWriter::add_literal(const at::Tensor& tensor, Site site) {
 
 void TapeWriter::add_read(const at::Tensor& tensor, Site site) {
   if (tensor.numel() > kLargestRead) {
-    throw Unrecordable{"it reads a large tensor into Python", "Keep the computation in tensors."};
+    throw FallbackReason{"it reads a large tensor into Python", "Keep the computation in tensors."};
   }
   const at::Tensor source = tensor.detach();
   const at::Tensor contents = source.clone();
@@ -186,8 +186,8 @@ void TapeWriter::add_cached_cast(const at::Tensor& weight, c10::ScalarType type,
   // A plan asks for its casts before its first step.
   const BufferId source = buffers_.view_of(weight, Buffer::Kind::State, site).buffer;
   if (recording_.tape.buffers[source].kind != Buffer::Kind::State || std::ranges::count(written_state_, source) > 0) {
-    throw Unrecordable{"autocast caches its cast of an argument, or of a weight that the call has written",
-                       "Use torch.inference_mode(), or pass cache_enabled=False to autocast."};
+    throw FallbackReason{"autocast caches its cast of an argument, or of a weight that the call has written",
+                         "Use torch.inference_mode(), or pass cache_enabled=False to autocast."};
   }
   recording_.casts.push_back({decltype(CachedCast::weight)(weight.getIntrusivePtr()), type,
                               buffers_.view_of(result, Buffer::Kind::Input, site)});

@@ -2,15 +2,15 @@
 
 #include <c10/core/GradMode.h>
 
+#include "base/numbering.h"
 #include "engine/aten/aten_call.h"
-#include "engine/record/uninitialized.h"
 #include "engine/record/buffer_table.h"
 #include "engine/record/packed_tape.h"
-#include "base/numbering.h"
+#include "engine/record/uninitialized.h"
 
 namespace respool {
 
-// Turns calls of ATen ops into the ops of a recording. Throws Unrecordable.
+// Turns calls of ATen ops into the ops of a recording. Throws FallbackReason.
 class TapeWriter {
  public:
   // An op whose kernel has yet to run.
@@ -48,7 +48,7 @@ class TapeWriter {
   Recording recording_;  // without the ops and constants that are packed
   PackedTape packed_;
   BufferTable buffers_;
-  BlankBuffers blanks_;
+  UninitializedBuffers uninitialized_;
   std::vector<BufferId> written_state_;
   bool caller_has_grad_ = c10::GradMode::is_enabled();
 };

@@ -10,9 +10,9 @@ namespace respool {
 
 // Finds tensors that are allocated by an op and then filled by none: by `at::tensor`, or by a composite op with a
 // kernel of its own. The tape would lack that work, and verification can miss the lack if it is used only as a mask.
-class BlankBuffers {
+class UninitializedBuffers {
  public:
-  void allocated(BufferId buffer) { blank_.insert(buffer); }
+  void allocated(BufferId buffer) { unwritten_.insert(buffer); }
 
   // For each op that goes onto the tape. True if it reads such a tensor.
   bool note(const Op& op);
@@ -22,8 +22,8 @@ class BlankBuffers {
   bool leave(const c10::OperatorHandle& handle, std::span<const BufferId> results) const;
 
  private:
-  std::pmr::unsynchronized_pool_resource pool_;      // packed_tape.h says why
-  std::pmr::unordered_set<BufferId> blank_{&pool_};  // allocated, and written by no op since
+  std::pmr::unsynchronized_pool_resource pool_;          // packed_tape.h says why
+  std::pmr::unordered_set<BufferId> unwritten_{&pool_};  // allocated, and written by no op since
   BufferId first_ = 0;
 };
 

@@ -19,7 +19,8 @@ void mark_capture([[maybe_unused]] Device device, [[maybe_unused]] bool begins) 
   auto& allocator = static_cast<c10::cuda::CUDACachingAllocator::CUDAAllocator&>(*c10::GetAllocator(c10::kCUDA));
   begins ? allocator.markCaptureBegin(device.index) : allocator.markCaptureEnd(device.index);
 #elif RESPOOL_MARKS_CAPTURES
-  throw std::runtime_error("the engine was built without CUDA's headers: set CUDA_HOME and run `respool build --force`");
+  throw std::runtime_error(
+      "the engine was built without CUDA's headers: set CUDA_HOME and run `respool build --force`");
 #endif
 }
 

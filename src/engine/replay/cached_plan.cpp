@@ -25,22 +25,24 @@ std::vector<PlanStats::FusedKernel> fused_kernels_of(const Plan& plan) {
 }  // namespace
 
 void CachedPlan::compile(PlannedCall& call, Recording recording, int64_t op_count, const PlanOptions& options,
-                         std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency) {
+                         std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget) {
   op_count_ = op_count;
   try {
     call.unlocked([&] {
-      replayer_ = std::make_unique<Replayer>(std::move(recording), call.inputs, options, std::move(pools), std::move(residency));
+      replayer_ = std::make_unique<Replayer>(std::move(recording), call.inputs, options, std::move(pools),
+                                             std::move(device_budget));
     });
   } catch (const std::exception& error) {
-    throw Refusal{"planning failed: " + summary_of(error), "", {}};
+    throw FallbackReason{"planning failed: " + summary_of(error), "", {}};
   }
   if (program().has_hidden_aliases(call.inputs)) {
-    throw Refusal{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
+    throw FallbackReason{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
   }
 }
 
 bool CachedPlan::is_obsolete() const {
-  return std::ranges::any_of(program().sources(), [](const Source& s) { return s.address && s.state.expired(); });
+  return std::ranges::any_of(program().sources(),
+                             [](const ExternalBuffer& s) { return s.address && s.state.expired(); });
 }
 
 Outcome CachedPlan::run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result) {
@@ -77,7 +79,8 @@ Verdict CachedPlan::verify(PlannedCall& call, c10::function_ref<bool(Frame&)> co
       dry_run();
     });
   };
-  Verdict verdict = respool::verify(program(), call.inputs, [&] { payoff_.verified(run_timed(call)); }, compare, within_budget);
+  Verdict verdict = respool::verify(
+      program(), call.inputs, [&] { payoff_.verified(run_timed(call)); }, compare, within_budget);
   is_verified_ = verdict.has_passed();
   return verdict;
 }

@@ -24,9 +24,9 @@ class CachedPlan {
   void time_eager(PlannedCall& call) { payoff_.ran_eager(run_timed(call)); }
 
  protected:
-  // Plans and compiles. `op_count` includes the view ops, which leave nothing on the tape. Throws Refusal.
+  // Plans and compiles. `op_count` includes the view ops, which leave nothing on the tape. Throws FallbackReason.
   void compile(PlannedCall& call, Recording recording, int64_t op_count, const PlanOptions& options,
-               std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency = nullptr);
+               std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget = nullptr);
 
   // `build_result` is called if the run is done.
   Outcome run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result);

@@ -10,44 +10,44 @@
 
 namespace respool {
 
-Lanes& Lanes::of(Device device) {
+CaptureStreams& CaptureStreams::of(Device device) {
   static std::mutex mutex;
-  static std::map<int, Lanes*> all;  // never destroyed: the driver may be gone by then
+  static std::map<int, CaptureStreams*> all;  // never destroyed: the driver may be gone by then
   const std::lock_guard lock(mutex);
-  Lanes*& lanes = all[device.index];
-  if (!lanes) {
+  CaptureStreams*& streams = all[device.index];
+  if (!streams) {
     cuda::use_device(device.index);
-    lanes = new Lanes(device);
+    streams = new CaptureStreams(device);
   }
-  return *lanes;
+  return *streams;
 }
 
-Lanes::Lanes(Device device) : device_(device) {
+CaptureStreams::CaptureStreams(Device device) : device_(device) {
   for (cuda::Stream& stream : streams_) stream = cuda::create_stream();
 }
 
 // Torch's id for a stream that it did not make is the stream's address.
-c10::Stream Lanes::stream(int lane) const {
-  return c10::Stream(c10::Stream::UNSAFE, torch_device(device_), reinterpret_cast<c10::StreamId>(streams_[lane]));
+c10::Stream CaptureStreams::stream(int index) const {
+  return c10::Stream(c10::Stream::UNSAFE, torch_device(device_), reinterpret_cast<c10::StreamId>(streams_[index]));
 }
 
-void Lanes::pin_workspaces(int count, MemoryPools& pools) const {
+void CaptureStreams::pin_workspaces(int count, MemoryPools& pools) const {
   with_pool(*pools.permanent(device_.index), [&] {
-    for (int lane = 0; lane < count; ++lane) {
-      const c10::StreamGuard guard(stream(lane));
+    for (int index = 0; index < count; ++index) {
+      const c10::StreamGuard guard(stream(index));
       const at::Tensor square = at::zeros({8, 8}, at::TensorOptions(torch_device(device_)).dtype(at::kFloat));
       square.mm(square);
       at::addmm(square[0], square, square);  // with a bias it goes to cuBLASLt
-      cuda::synchronize(streams_[lane]);
+      cuda::synchronize(streams_[index]);
     }
   });
 }
 
-void Lanes::begin_turn(cuda::Stream stream) {
+void CaptureStreams::begin_turn(cuda::Stream stream) {
   if (last_stream_ && *last_stream_ != stream) last_turn_.block(stream);
 }
 
-void Lanes::end_turn(cuda::Stream stream) {
+void CaptureStreams::end_turn(cuda::Stream stream) {
   last_turn_.record(stream);
   last_stream_ = stream;
 }

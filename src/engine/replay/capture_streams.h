@@ -9,25 +9,25 @@
 
 #include "cuda/driver.h"
 #include "engine/replay/memory_pools.h"
-#include "tuning/stream_choices.h"
 #include "plan/plan.h"
+#include "tuning/stream_choices.h"
 
 namespace respool {
 
 // The streams on which a device's graphs are captured. Graphs share these streams' cuBLAS workspaces and their
 // model's scratch, so on one device they take turns.
-class Lanes {
+class CaptureStreams {
  public:
-  static Lanes& of(Device device);
+  static CaptureStreams& of(Device device);
 
   // Held while capturing, and while launching a graph and copying in and out of it. Never wait for it with the GIL.
   std::recursive_mutex mutex;
-  LaneChoices choices;  // guarded by it
+  StreamChoices choices;  // guarded by it
 
-  cuda::Stream native(int lane) const { return streams_[lane]; }
-  c10::Stream stream(int lane) const;
+  cuda::Stream native(int index) const { return streams_[index]; }
+  c10::Stream stream(int index) const;
 
-  // Has cuBLAS allocate its workspaces for this thread's first `count` lanes where they stay valid for any graph,
+  // Has cuBLAS allocate its workspaces for this thread's first `count` streams where they stay valid for any graph,
   // even after torch.compile tells torch to free them.
   void pin_workspaces(int count, MemoryPools& pools) const;
 
@@ -36,10 +36,10 @@ class Lanes {
   void end_turn(cuda::Stream stream);
 
  private:
-  explicit Lanes(Device device);
+  explicit CaptureStreams(Device device);
 
   Device device_;
-  std::array<cuda::Stream, kLanes> streams_{};
+  std::array<cuda::Stream, kMaxStreams> streams_{};
   cuda::Event last_turn_;
   std::optional<cuda::Stream> last_stream_;
 };

@@ -8,11 +8,11 @@
 #include <list>
 #include <map>
 
+#include "base/names.h"
+#include "engine/aten/tensors.h"
+#include "engine/profile/profile.h"
 #include "engine/replay/allocator_capture.h"
 #include "engine/weights/paged_storage.h"
-#include "engine/profile/profile.h"
-#include "engine/aten/tensors.h"
-#include "base/names.h"
 
 namespace respool {
 namespace {
@@ -35,15 +35,15 @@ bool may_use_cublas(const Step& step, const Tape& tape) {
 
 }  // namespace
 
-Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule, const Frame& memory,
-             const std::vector<bool>& in_place, MemoryPools& pools)
+CapturedProgram::CapturedProgram(const Program& program, const Plan& plan, const Schedule& schedule,
+                                 const Frame& memory, const std::vector<bool>& in_place, MemoryPools& pools)
     : program_(program),
       device_(program.accelerators()[0]),
-      lanes_(Lanes::of(device_)),
+      streams_(CaptureStreams::of(device_)),
       pool_(pools.scratch(device_.index)),
       addresses_(plan.tape.buffers.size()) {
   if (std::ranges::any_of(plan.steps, [&](const Step& step) { return may_use_cublas(step, plan.tape); })) {
-    lanes_.pin_workspaces(lanes_used(schedule), pools);
+    streams_.pin_workspaces(streams_used(schedule), pools);
   }
 
   const std::vector<Buffer>& buffers = plan.tape.buffers;
@@ -52,7 +52,7 @@ Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule,
     for (BufferId b : step.touches(plan.tape)) used[b] = buffers[b].device.is_cuda() && buffers[b].bytes > 0;
   }
   with_pool(*pool_, [&] {
-    const c10::StreamGuard guard(lanes_.stream(0));
+    const c10::StreamGuard guard(streams_.stream(0));
     Frame frame = memory.blank();
     const std::span<const Input> inputs = frame.inputs();
     for (BufferId b = 0; b < std::ssize(inputs); ++b) {
@@ -75,7 +75,7 @@ Graph::Graph(const Program& program, const Plan& plan, const Schedule& schedule,
   });
 }
 
-void Graph::bind_resident_weights(const Plan& plan, Frame& frame) {
+void CapturedProgram::bind_resident_weights(const Plan& plan, Frame& frame) {
   for (size_t step = 0; step < plan.steps.size(); ++step) {
     for (BufferId b : program_.paged_weights(step)) {
       if (plan.steps[step].on_host || frame.is_bound(b)) continue;
@@ -87,9 +87,9 @@ void Graph::bind_resident_weights(const Plan& plan, Frame& frame) {
   }
 }
 
-void Graph::note_address(BufferId buffer, Frame& frame) { addresses_[buffer] = frame.address(buffer); }
+void CapturedProgram::note_address(BufferId buffer, Frame& frame) { addresses_[buffer] = frame.address(buffer); }
 
-void Graph::capture(const Plan& plan, const Schedule& schedule, Frame& frame) {
+void CapturedProgram::capture(const Plan& plan, const Schedule& schedule, Frame& frame) {
   for (size_t step = 0; step < plan.steps.size();) {
     if (plan.steps[step].on_host) {
       for (BufferId b : schedule[step].releases) frame.release(b);
@@ -109,52 +109,53 @@ void Graph::capture(const Plan& plan, const Schedule& schedule, Frame& frame) {
   }
 }
 
-cuda::Graph Graph::capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame, StateBackup* backup) {
+cuda::Graph CapturedProgram::capture_steps(const Schedule& schedule, size_t begin, size_t end, Frame& frame,
+                                           StateBackup* backup) {
   std::map<size_t, cuda::Event> awaited;  // by step
   for (size_t step = begin; step < end; ++step) {
     for (int other : schedule[step].waits) awaited[other];
   }
   cuda::Event edge;
   const AllocatorCapture known_to_allocator(device_);
-  cuda::Capture capture(lanes_.native(0));
-  edge.record(lanes_.native(0));
-  std::array<bool, kLanes> forked = {true};
+  cuda::Capture capture(streams_.native(0));
+  edge.record(streams_.native(0));
+  std::array<bool, kMaxStreams> forked = {true};
   for (size_t step = begin; step < end; ++step) {
-    const Slot& slot = schedule[step];
-    cuda::Stream stream = lanes_.native(slot.lane);
-    if (!std::exchange(forked[slot.lane], true)) edge.block(stream);
+    const ScheduledStep& slot = schedule[step];
+    cuda::Stream stream = streams_.native(slot.stream);
+    if (!std::exchange(forked[slot.stream], true)) edge.block(stream);
     for (int other : slot.waits) awaited.at(other).block(stream);
     for (BufferId buffer : slot.releases) frame.release(buffer);
     try {
-      const c10::StreamGuard guard(lanes_.stream(slot.lane));
+      const c10::StreamGuard guard(streams_.stream(slot.stream));
       TORCH_CHECK(program_.run_step(step, frame, backup), "it gives another layout while it is captured");
     } catch (const std::exception& error) {
       throw Uncapturable{step, summary_of(error)};
     }
     if (const auto found = awaited.find(step); found != awaited.end()) found->second.record(stream);
   }
-  for (int lane = 1; lane < kLanes; ++lane) {
-    if (!forked[lane]) continue;
-    edge.record(lanes_.native(lane));
-    edge.block(lanes_.native(0));
+  for (int stream = 1; stream < kMaxStreams; ++stream) {
+    if (!forked[stream]) continue;
+    edge.record(streams_.native(stream));
+    edge.block(streams_.native(0));
   }
   return capture.finish();
 }
 
-bool Graph::accepts(std::span<const Input> inputs) const {
+bool CapturedProgram::accepts(std::span<const Input> inputs) const {
   return std::all_of(in_place_.begin(), in_place_.end(),
                      [&](const auto& input) { return inputs[input.first].address() == input.second; }) &&
          std::all_of(resident_.begin(), resident_.end(),
                      [&](const auto& weight) { return home_of(program_.sources()[weight.first]) == weight.second; });
 }
 
-Outcome Graph::run(Frame& frame) const {
+Outcome CapturedProgram::run(Frame& frame) const {
   if (const Profile* profile = Profile::current(); profile && !profile->allows_graphs()) return program_.run(frame);
   cuda::Stream stream = current_stream(device_);
-  lanes_.begin_turn(stream);
+  streams_.begin_turn(stream);
   const auto end_turn = c10::make_scope_exit([&] {
     try {
-      lanes_.end_turn(stream);
+      streams_.end_turn(stream);
     } catch (const cuda::Error&) {  // the device has failed, which the next op reports
     }
   });
@@ -162,7 +163,7 @@ Outcome Graph::run(Frame& frame) const {
   return program_.run_with_rollback(frame, backup, [&](Progress& at) { return run_segments(frame, backup, at); });
 }
 
-bool Graph::run_segments(Frame& frame, StateBackup& backup, Progress& progress) const {
+bool CapturedProgram::run_segments(Frame& frame, StateBackup& backup, Progress& progress) const {
   std::list<Lease> leases;
   for (const auto& [b, home] : resident_) {
     std::shared_ptr<PagedWeight> weight = paged_weight(program_.sources()[b]);

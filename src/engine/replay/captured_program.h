@@ -11,14 +11,14 @@ struct Uncapturable {
   std::string error;
 };
 
-// A program as CUDA graphs, with its host steps between them. The caller holds the mutex of the device's lanes.
-class Graph {
+// A program as CUDA graphs, with its host steps between them. The caller holds the mutex of the device's streams.
+class CapturedProgram {
  public:
   // Runs nothing. It serves frames on the state of `memory`. An input is read at its present address if `in_place`
   // says so, and is copied in and out otherwise. `plan` is the program's, with any further steps marked for the host,
   // such as those whose weights are streamed. Throws Uncapturable.
-  Graph(const Program& program, const Plan& plan, const Schedule& schedule, const Frame& memory,
-        const std::vector<bool>& in_place, MemoryPools& pools);
+  CapturedProgram(const Program& program, const Plan& plan, const Schedule& schedule, const Frame& memory,
+                  const std::vector<bool>& in_place, MemoryPools& pools);
 
   // True if the inputs that are read in place, and the weights under a budget, are where they were.
   bool accepts(std::span<const Input> inputs) const;
@@ -44,7 +44,7 @@ class Graph {
 
   const Program& program_;
   Device device_;
-  Lanes& lanes_;
+  CaptureStreams& streams_;
   std::shared_ptr<MemoryPool> pool_;
   std::vector<Segment> segments_;
   std::vector<char*> addresses_;  // by buffer: where in the pool the host needs to find it

@@ -9,7 +9,7 @@
 namespace respool {
 namespace {
 
-constexpr int kMostTimedRuns = 6;
+constexpr int kMaxTimedRuns = 6;
 constexpr double kTimingBudget = 20e3;  // microseconds
 
 std::vector<at::Tensor> results_on_host(const Program& program, Frame& frame, const StateBackup& written) {
@@ -92,7 +92,7 @@ bool DryRun::is_repeated_by(Way run) {
 double DryRun::time(Way run) {
   double best = std::numeric_limits<double>::infinity();
   const Stopwatch total;
-  for (int i = 0; i < kMostTimedRuns && (i == 0 || total.microseconds() < kTimingBudget); ++i) {
+  for (int i = 0; i < kMaxTimedRuns && (i == 0 || total.microseconds() < kTimingBudget); ++i) {
     Frame frame = new_frame();
     program_.wait();
     const Stopwatch watch;

@@ -44,7 +44,7 @@ class DryRun {
   Frame real_;
   std::vector<c10::Storage> memory_;  // of the copies
   std::vector<Input> inputs_;
-  std::vector<Source> sources_;
+  std::vector<ExternalBuffer> sources_;
   PrivateGenerators generators_;
   Frame results_;
   StateBackup written_;

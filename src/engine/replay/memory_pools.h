@@ -17,7 +17,7 @@ class MemoryPool {
   virtual void end() = 0;
 };
 
-// Whoever asks for a pool holds the mutex of its device's lanes.
+// Whoever asks for a pool holds the mutex of its device's streams.
 class MemoryPools {
  public:
   // `make_pool` throws if the allocator in use has no pools that graphs can rely on.

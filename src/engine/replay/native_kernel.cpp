@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "engine/aten/tensors.h"
 #include "engine/record/recorder.h"
 #include "engine/replay/replayer.h"
-#include "engine/aten/tensors.h"
 #include "engine/replay/verify.h"
 
 namespace respool {
@@ -66,8 +66,8 @@ at::Tensor NativeKernel::record(std::span<const Input> inputs, Definition defini
   at::Tensor result = definition();
   recorder.stop();
   recorder.add_output(result);
-  if (recorder.refusal()) {
-    fail(recorder.refusal()->reason);
+  if (recorder.fallback_reason()) {
+    fail(recorder.fallback_reason()->reason);
   } else if (is_self_contained(recorder.recording())) {
     recording_ = recorder.take();
     stage_ = Stage::Recorded;
@@ -87,8 +87,9 @@ at::Tensor NativeKernel::plan(std::span<const Input> inputs, Definition definiti
   }
   at::Tensor expected;
   const auto compare = [&](Frame& frame) { return same_bits(frame.tensor(program_->outputs()[0]), expected); };
-  const Verdict verdict = verify(*program_, inputs, [&] { expected = definition(); }, compare,
-                                 [](c10::function_ref<void()> dry_run) { dry_run(); });
+  const Verdict verdict = verify(
+      *program_, inputs, [&] { expected = definition(); }, compare,
+      [](c10::function_ref<void()> dry_run) { dry_run(); });
   if (verdict.has_passed()) {
     stage_ = Stage::Ready;
   } else {

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <mutex>
 
-#include "engine/replay/program.h"
 #include "dispatch/eligibility.h"
+#include "engine/replay/program.h"
 
 namespace respool {
 

@@ -7,10 +7,10 @@
 #include <memory>
 #include <variant>
 
+#include "base/forks.h"
 #include "base/scoped.h"
 #include "engine/replay/cached_plan.h"
 #include "tuning/backoff.h"
-#include "base/forks.h"
 
 namespace respool {
 
@@ -50,11 +50,12 @@ class PlanCache {
   }
 
   // One thread at a time records or verifies. This one does for as long as it holds the result.
-  [[nodiscard]] Scoped<stream::ThreadId> start_warm_up() { return {warming_thread_, stream::this_thread()}; }
-  bool is_warming_up() const { return warming_thread_ != 0 && !stream::is_left_behind(warming_thread_); }
+  [[nodiscard]] Scoped<ThreadId> start_warm_up() { return {warming_thread_, current_thread()}; }
+  bool is_warming_up() const { return warming_thread_ != 0 && !is_left_behind(warming_thread_); }
 
   // The first recording that this one repeats, or null. `differs_at` is where the last one with its key differs.
-  const FirstRecording* find_repeated(const Key& key, const Recording& recording, std::optional<Site>& differs_at) const {
+  const FirstRecording* find_repeated(const Key& key, const Recording& recording,
+                                      std::optional<Site>& differs_at) const {
     const auto found = std::ranges::find_if(first_recordings_, [&](const FirstRecording& first) {
       return first.key == key && !(differs_at = difference(first.recording, recording));
     });
@@ -62,14 +63,14 @@ class PlanCache {
   }
 
   // `cause` says why no plan took the call, should that go on.
-  void add_first_recording(Call& call, Recording recording, Trace trace, Refusal cause) {
+  void add_first_recording(Call& call, Recording recording, Trace trace, FallbackReason cause) {
     if (first_recordings_.size() == kMaxFirstRecordings) first_recordings_.erase(first_recordings_.begin());
     first_recordings_.push_back({call.key(), std::move(recording), std::move(trace)});
     penalize(call, std::move(cause), Backoff::kMiss);
   }
 
   // The plan takes the place of the first recording that it repeats.
-  void add_plan(Call& call, std::shared_ptr<Guarded> plan, const FirstRecording& repeated, Refusal cause) {
+  void add_plan(Call& call, std::shared_ptr<Guarded> plan, const FirstRecording& repeated, FallbackReason cause) {
     constexpr int64_t kReplaysThatRepay = 16;  // making a plan
     first_recordings_.erase(first_recordings_.begin() + (&repeated - first_recordings_.data()));
     // A plan that was never verified has had its chance: whatever it guards changed in between.
@@ -86,9 +87,9 @@ class PlanCache {
   }
 
   // Counts a wasted attempt. The cause is reported if it is certain, or if a cooldown starts.
-  void penalize(Call& call, Refusal cause, int cost) {
-    const bool starts_cooldown = backoff().strike(cost);
-    if (starts_cooldown || cost >= Backoff::kRefusal) call.fall_back(std::move(cause), starts_cooldown);
+  void penalize(Call& call, FallbackReason cause, int cost) {
+    const bool starts_cooldown = backoff().penalize(cost);
+    if (starts_cooldown || cost >= Backoff::kFallback) call.fall_back(std::move(cause), starts_cooldown);
   }
 
   // Calls with grad and without back off apart.
@@ -112,7 +113,8 @@ class PlanCache {
     if (!plan->is_verified()) return may_verify && !is_warming_up() && verify(plan, call);
     if (plan->payoff().wants_eager_time()) {
       plan->time_eager(call);
-      if (plan->payoff().has_failed()) drop(plan, call, {"replaying it was no faster than eager", "", {}, true}, Backoff::kLimit);
+      if (plan->payoff().has_failed())
+        drop(plan, call, {"replaying it was no faster than eager", "", {}, true}, Backoff::kLimit);
       return true;
     }
     const Outcome outcome = plan->replay(call);
@@ -122,14 +124,14 @@ class PlanCache {
       return false;
     }
     call.run_eagerly();  // if the fault is the call's, this throws, and the plan stays
-    drop(plan, call, {"its plan failed: " + outcome.error, "", outcome.site}, Backoff::kRefusal);
+    drop(plan, call, {"its plan failed: " + outcome.error, "", outcome.site}, Backoff::kFallback);
     return true;
   }
 
   bool verify(const std::shared_ptr<Guarded>& plan, Call& call) {
     const auto warm_up = start_warm_up();
     Verdict verdict = plan->verify(call);
-    if (verdict.failure) drop(plan, call, std::move(*verdict.failure), Backoff::kRefusal);
+    if (verdict.failure) drop(plan, call, std::move(*verdict.failure), Backoff::kFallback);
     return !verdict.has_diverged;
   }
 
@@ -143,7 +145,7 @@ class PlanCache {
     return true;
   }
 
-  void drop(const std::shared_ptr<Guarded>& plan, Call& call, Refusal cause, int cost) {
+  void drop(const std::shared_ptr<Guarded>& plan, Call& call, FallbackReason cause, int cost) {
     std::erase(plans_, plan);
     penalize(call, std::move(cause), cost);
   }
@@ -152,7 +154,7 @@ class PlanCache {
   std::vector<FirstRecording> first_recordings_;  // the oldest first; only the warming thread changes them
   std::array<Backoff, 2> backoffs_;
   std::optional<Site> diverged_at_;
-  stream::ThreadId warming_thread_ = 0;
+  ThreadId warming_thread_ = 0;
 };
 
 }  // namespace respool

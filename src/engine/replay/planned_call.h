@@ -4,9 +4,9 @@
 
 #include <span>
 
-#include "engine/aten/recording.h"
-#include "engine/aten/fallback_reason.h"
 #include "base/stopwatch.h"
+#include "engine/aten/fallback_reason.h"
+#include "engine/aten/recording.h"
 
 namespace respool {
 
@@ -25,7 +25,7 @@ class PlannedCall {
   virtual void run_eagerly() = 0;
   virtual void unlocked(c10::function_ref<void()> work) = 0;
   // Tells why this kind of call runs eager.
-  virtual void fall_back(Refusal reason, bool starts_cooldown) = 0;
+  virtual void fall_back(FallbackReason reason, bool starts_cooldown) = 0;
 
   const std::span<const Input> inputs;
   const Stopwatch& clock;  // started with the call

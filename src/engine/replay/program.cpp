@@ -5,28 +5,26 @@
 #include <algorithm>
 #include <list>
 
+#include "base/add_once.h"
 #include "engine/aten/cached_casts.h"
+#include "engine/aten/op_text.h"
+#include "engine/aten/private_generators.h"
+#include "engine/aten/tensors.h"
 #include "engine/lower/convolutions.h"
 #include "engine/lower/lowering.h"
-#include "engine/aten/op_text.h"
-#include "engine/weights/paged_storage.h"
-#include "engine/aten/private_generators.h"
 #include "engine/profile/profile.h"
-#include "engine/aten/tensors.h"
-#include "base/add_once.h"
+#include "engine/weights/paged_storage.h"
 
 namespace respool {
 
-std::string summary_of(const std::exception& error) {
-  const std::string text = error.what();
-  return text.substr(0, text.find('\n'));
-}
-
 Program::Program(Recording recording, PlanOptions options, std::string not_to_fuse)
-    : recording_(with_casts_as_inputs(std::move(recording))), options_(std::move(options)), fusion_problem_(std::move(not_to_fuse)) {
+    : recording_(with_casts_as_inputs(std::move(recording))),
+      options_(std::move(options)),
+      fusion_problem_(std::move(not_to_fuse)) {
   const ReplayScope scope;
   // Checking a convolution's other spelling takes several times its memory, which a budget does not allow for.
-  const bool has_budget = std::ranges::any_of(recording_.sources, [](const Source& s) { return !!paged_weight(s); });
+  const bool has_budget =
+      std::ranges::any_of(recording_.sources, [](const ExternalBuffer& s) { return !!paged_weight(s); });
   const auto spell_and_lower = [has_budget](Tape& tape) {
     if (!has_budget) convolve_channels_last(tape);
     return lower(tape);

@@ -75,7 +75,7 @@ class Program {
 
   const Plan& plan() const { return plan_; }
   const std::vector<View>& outputs() const { return recording_.outputs; }
-  const std::vector<Source>& sources() const { return recording_.sources; }
+  const std::vector<ExternalBuffer>& sources() const { return recording_.sources; }
   const std::vector<BufferId>& changed_buffers() const { return changed_; }
   const std::vector<at::Generator>& generators() const { return recording_.generators; }
   bool has_cached_casts() const { return !recording_.casts.empty(); }
@@ -103,8 +103,5 @@ class Program {
   size_t saving_steps_ = 0;                        // the leading steps, in or after which a run can fail
   std::string fusion_problem_;
 };
-
-// The first line of an error's message.
-std::string summary_of(const std::exception& error);
 
 }  // namespace respool

@@ -4,33 +4,33 @@
 
 #include <algorithm>
 
-#include "engine/replay/dry_run.h"
+#include "engine/aten/tensors.h"
 #include "engine/lower/exactness.h"
 #include "engine/replay/captured_program.h"
+#include "engine/replay/dry_run.h"
 #include "engine/weights/paged_storage.h"
-#include "engine/aten/tensors.h"
 #include "tuning/graph_choice.h"
 
 namespace respool {
 namespace {
 
-constexpr int kMostUncapturable = 4;
+constexpr int kMaxUncapturable = 4;
 constexpr int64_t kRunsThatRepayCapture = 32;
 // Before a pool takes the place of eager's activations, the allocator's cache of those is dropped. That is slow, so
 // it is left out for the small plans of which a model can have hundreds.
 constexpr int64_t kLargeScratch = 1 << 20;
 
-Program make_program(Recording recording, const PlanOptions& options, Residency* residency) {
-  const bool has_room = !residency || residency->budget().make_room(trial_bytes(recording.tape), 0);
+Program make_program(Recording recording, const PlanOptions& options, DeviceBudget* device_budget) {
+  const bool has_room = !device_budget || device_budget->budget().make_room(trial_bytes(recording.tape), 0);
   return {std::move(recording), options, has_room ? "" : "the budget has no room to check the fused kernels"};
 }
 
 }  // namespace
 
 Replayer::Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
-                   std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency)
-    : residency_(std::move(residency)),
-      program_(make_program(std::move(recording), options, residency_.get())),
+                   std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget)
+    : device_budget_(std::move(device_budget)),
+      program_(make_program(std::move(recording), options, device_budget_.get())),
       pools_(std::move(pools)) {
   note_addresses(inputs);
   // Another thread may run the program on another stream, and must find its constants there.
@@ -50,12 +50,12 @@ void Replayer::note_addresses(std::span<const Input> inputs) {
 
 // A dry run keeps its results and its copies of the state while the call runs again.
 bool Replayer::make_room_for_dry_run() const {
-  if (!residency_) return true;
+  if (!device_budget_) return true;
   const Plan& plan = program_.plan();
   int64_t kept = 0;
   for (const Buffer& buffer : plan.tape.buffers) kept += buffer.escapes ? buffer.bytes : 0;
   for (BufferId b : program_.changed_buffers()) kept += plan.tape.buffers[b].bytes;
-  return residency_->budget().make_room(peak_scratch(plan), kept + kept / 8);
+  return device_budget_->budget().make_room(peak_scratch(plan), kept + kept / 8);
 }
 
 Plan Replayer::plan_to_capture() const {
@@ -69,16 +69,16 @@ Plan Replayer::plan_to_capture() const {
       continue;
     plan.steps[i].on_host = changed = true;
   }
-  if (changed) reschedule(plan, kLanes);
+  if (changed) reschedule(plan, kMaxStreams);
   return plan;
 }
 
 // The pool's memory is taken from the weights, which is worth it only while few steps wait for an upload.
 bool Replayer::budget_allows_graph() {
-  if (!residency_) return true;
+  if (!device_budget_) return true;
   const std::vector<Step> steps = plan_to_capture().steps;
   const auto on_host = std::count_if(steps.begin(), steps.end(), [](const Step& step) { return step.on_host; });
-  claim_ = on_host * 4 <= std::ssize(steps) ? residency_->budget().claim_for_graphs() : nullptr;
+  claim_ = on_host * 4 <= std::ssize(steps) ? device_budget_->budget().claim_for_graphs() : nullptr;
   return claim_ != nullptr;
 }
 
@@ -89,7 +89,7 @@ Outcome Replayer::run(Frame& frame) {
 
   const c10::DeviceGuard guard(torch_device(devices[0]));
   cuda::use_device(devices[0].index);
-  std::unique_lock lock(Lanes::of(devices[0]).mutex);
+  std::unique_lock lock(CaptureStreams::of(devices[0]).mutex);
   if (device_time_ == 0) {
     if (Outcome outcome = tune(frame); !outcome.done()) return outcome;
   }
@@ -109,7 +109,7 @@ bool Replayer::launch_whole(Frame& frame) {
   const Device device = program_.accelerators()[0];
   const c10::DeviceGuard guard(torch_device(device));
   cuda::use_device(device.index);
-  const std::lock_guard lock(Lanes::of(device).mutex);
+  const std::lock_guard lock(CaptureStreams::of(device).mutex);
   if (!graph_ || graph_->has_host_steps() || !graph_->accepts(frame.inputs())) return false;
   misses_ = 0;
   ++graph_runs_;
@@ -129,26 +129,26 @@ Outcome Replayer::tune(const Frame& real) {
     if (!reference.outcome().done()) return reference.outcome();
     reference.move_results_to_host();
     best = reference.time(by_steps);
-    LaneChoices& choices = Lanes::of(program_.accelerators()[0]).choices;
-    const std::optional<bool> earlier = residency_ ? std::nullopt : choices.find(plan);
-    GraphContest contest(best, {.steps = plan.steps.size(),
-                                .graph_is_sure = earlier.has_value() || is_launch_bound(plan),
-                                .has_budget = residency_ != nullptr});
-    if (contest.is_worth_capturing() && budget_allows_graph()) {
+    StreamChoices& choices = CaptureStreams::of(program_.accelerators()[0]).choices;
+    const std::optional<bool> earlier = device_budget_ ? std::nullopt : choices.find(plan);
+    GraphChoice choice(best, {.steps = plan.steps.size(),
+                              .graph_is_sure = earlier.has_value() || is_launch_bound(plan),
+                              .has_budget = device_budget_ != nullptr});
+    if (choice.is_worth_capturing() && budget_allows_graph()) {
       if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
-      const bool branches = lanes_used(plan.parallel) > 1 && !residency_;  // each stream has a workspace
+      const bool branches = streams_used(plan.parallel) > 1 && !device_budget_;  // each stream has a workspace
       const std::optional<bool> known = branches ? earlier : false;
-      std::unique_ptr<Graph> fastest;
+      std::unique_ptr<CapturedProgram> fastest;
       for (const bool parallel : {false, true}) {
         if (known && parallel != *known) continue;
-        std::unique_ptr<Graph> graph = checked_graph(parallel, real, reference);
-        if (!contest.offer(reference.time([&](Frame& frame) { return graph->run(frame); }))) continue;
+        std::unique_ptr<CapturedProgram> graph = checked_graph(parallel, real, reference);
+        if (!choice.offer(reference.time([&](Frame& frame) { return graph->run(frame); }))) continue;
         fastest = std::move(graph);
         parallel_ = parallel;
       }
       if (fastest) keep(std::move(fastest), real);
-      best = contest.best_time();
-      if (graph_ && !residency_ && !earlier) choices.note(plan, parallel_);
+      best = choice.best_time();
+      if (graph_ && !device_budget_ && !earlier) choices.note(plan, parallel_);
     }
   } catch (const std::exception& error) {
     if (best == 0) return {Outcome::Kind::Failed, {}, summary_of(error)};
@@ -171,28 +171,31 @@ std::vector<bool> Replayer::inputs_to_read_in_place(std::span<const Input> input
   return in_place;
 }
 
-std::unique_ptr<Graph> Replayer::capture(bool parallel, const Frame& memory, const std::vector<bool>& in_place) {
+std::unique_ptr<CapturedProgram> Replayer::capture(bool parallel, const Frame& memory,
+                                                   const std::vector<bool>& in_place) {
   for (int attempt = 0;; ++attempt) {
     const Plan plan = plan_to_capture();
     try {
-      return std::make_unique<Graph>(program_, plan, parallel ? plan.parallel : plan.serial, memory, in_place, *pools_);
+      return std::make_unique<CapturedProgram>(program_, plan, parallel ? plan.parallel : plan.serial, memory, in_place,
+                                               *pools_);
     } catch (const Uncapturable& failure) {
       const std::string name = plan.tape.ops[plan.steps[failure.step].op].name;
-      TORCH_CHECK(attempt < kMostUncapturable, name, " cannot be captured: ", failure.error);
+      TORCH_CHECK(attempt < kMaxUncapturable, name, " cannot be captured: ", failure.error);
       uncapturable_.push_back(name);
     }
   }
 }
 
-std::unique_ptr<Graph> Replayer::checked_graph(bool parallel, const Frame& real, DryRun& reference) {
-  std::unique_ptr<Graph> graph = capture(parallel, reference.new_frame(), inputs_to_read_in_place(real.inputs()));
+std::unique_ptr<CapturedProgram> Replayer::checked_graph(bool parallel, const Frame& real, DryRun& reference) {
+  std::unique_ptr<CapturedProgram> graph =
+      capture(parallel, reference.new_frame(), inputs_to_read_in_place(real.inputs()));
   TORCH_CHECK(reference.is_repeated_by([&](Frame& frame) { return graph->run(frame); }),
               "the graph gave other bits than its steps");
   return graph;
 }
 
 // A graph holds addresses, and the checked one writes to a dry run's copies.
-void Replayer::keep(std::unique_ptr<Graph> checked, const Frame& real) {
+void Replayer::keep(std::unique_ptr<CapturedProgram> checked, const Frame& real) {
   graph_ = program_.changed_buffers().empty() ? std::move(checked)
                                               : capture(parallel_, real, inputs_to_read_in_place(real.inputs()));
 }

@@ -9,15 +9,15 @@
 namespace respool {
 
 class DryRun;
-class Graph;
-class Residency;
+class CapturedProgram;
+class DeviceBudget;
 
 // Runs a program in the fastest way that was found to give its bits: step by step, or as CUDA graphs on one stream
 // or several. Call it without the GIL.
 class Replayer {
  public:
   Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
-           std::shared_ptr<MemoryPools> pools, std::shared_ptr<Residency> residency = nullptr);
+           std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget = nullptr);
   ~Replayer();
 
   // The first run on CUDA also captures, checks and times the graphs.
@@ -42,23 +42,23 @@ class Replayer {
  private:
   Outcome tune(const Frame& real);
   std::vector<bool> inputs_to_read_in_place(std::span<const Input> inputs) const;
-  std::unique_ptr<Graph> capture(bool parallel, const Frame& memory, const std::vector<bool>& in_place);
-  std::unique_ptr<Graph> checked_graph(bool parallel, const Frame& real, DryRun& reference);
-  void keep(std::unique_ptr<Graph> checked, const Frame& real);
+  std::unique_ptr<CapturedProgram> capture(bool parallel, const Frame& memory, const std::vector<bool>& in_place);
+  std::unique_ptr<CapturedProgram> checked_graph(bool parallel, const Frame& real, DryRun& reference);
+  void keep(std::unique_ptr<CapturedProgram> checked, const Frame& real);
   Plan plan_to_capture() const;
   bool budget_allows_graph();
   void recapture(const Frame& real);
   void note_addresses(std::span<const Input> inputs);
 
-  std::shared_ptr<Residency> residency_;  // null without a budget
+  std::shared_ptr<DeviceBudget> device_budget_;  // null without a budget
   Program program_;
   std::shared_ptr<MemoryPools> pools_;
   std::atomic<bool> uses_graph_ = false;
   std::atomic<double> device_time_ = 0;
   std::string graph_problem_;
 
-  // The rest is guarded by the mutex of the device's lanes.
-  std::unique_ptr<Graph> graph_;
+  // The rest is guarded by the mutex of the device's streams.
+  std::unique_ptr<CapturedProgram> graph_;
   std::shared_ptr<void> claim_;            // on the budget, for the graph's pool
   std::vector<std::string> uncapturable_;  // ops
   bool parallel_ = false;

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "engine/aten/aten_call.h"
-#include "engine/weights/paged_storage.h"
-#include "engine/aten/tensors.h"
 #include "base/names.h"
+#include "engine/aten/aten_call.h"
+#include "engine/aten/tensors.h"
+#include "engine/weights/paged_storage.h"
 
 namespace respool {
 namespace {
@@ -24,16 +24,16 @@ bool is_harmless(const Step& step, const Tape& tape) {
 
 }  // namespace
 
-std::optional<HeadStart> HeadStart::of(const Program& program) {
+std::optional<SpeculativeLaunch> SpeculativeLaunch::of(const Program& program) {
   const Tape& tape = program.plan().tape;
   if (!program.changed_buffers().empty() || program.has_cached_casts() ||
       !std::ranges::all_of(program.plan().steps, [&](const Step& step) { return is_harmless(step, tape); })) {
     return std::nullopt;
   }
-  HeadStart start;
+  SpeculativeLaunch start;
   for (size_t b = 0; b < program.sources().size(); ++b) {
     if (tape.buffers[b].kind != Buffer::Kind::State || tape.buffers[b].bytes == 0) continue;
-    const Source& source = program.sources()[b];
+    const ExternalBuffer& source = program.sources()[b];
     if (paged_weight(source)) return std::nullopt;
     start.weights_.push_back({source.state._unsafe_get_target(), source.address, tape.buffers[b].bytes});
   }
@@ -41,7 +41,7 @@ std::optional<HeadStart> HeadStart::of(const Program& program) {
   return start;
 }
 
-bool HeadStart::weights_are_in_place() const {
+bool SpeculativeLaunch::weights_are_in_place() const {
   constexpr size_t kAhead = 24;
   for (size_t i = 0; i < weights_.size(); ++i) {
     if (i + kAhead < weights_.size()) {

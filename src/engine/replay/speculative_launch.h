@@ -6,10 +6,10 @@ namespace respool {
 
 // Leave to launch a program's graph before it is known that the call wants it. Such a run writes only its own
 // memory and cannot fail on any data, so if its weights are still there, its results can simply be dropped.
-class HeadStart {
+class SpeculativeLaunch {
  public:
   // Nothing if a run could do harm. The program must outlive the result.
-  static std::optional<HeadStart> of(const Program& program);
+  static std::optional<SpeculativeLaunch> of(const Program& program);
 
   bool weights_are_in_place() const;
 

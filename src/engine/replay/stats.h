@@ -36,7 +36,7 @@ struct RegionStats {
   int64_t recordings = 0;
   int64_t ops = 0;  // of the last recording or replay
   bool last_replayed = false;
-  std::optional<Refusal> reason;  // why a call last ran eager
+  std::optional<FallbackReason> reason;  // why a call last ran eager
 };
 
 }  // namespace respool

@@ -16,15 +16,16 @@ Verdict verify(const Program& program, std::span<const Input> inputs, c10::funct
   if (outcome.kind == Outcome::Kind::Diverged) return {.has_diverged = true};
   if (!outcome.done()) dry_run.reset();
   run_reference();
-  if (!dry_run) return {.failure = Refusal{"its plan failed: " + outcome.error, "", outcome.site}};
+  if (!dry_run) return {.failure = FallbackReason{"its plan failed: " + outcome.error, "", outcome.site}};
   try {
     if (compare(dry_run->results()) && dry_run->matches_real_state()) return {};
-  } catch (const Refusal& refusal) {
-    return {.failure = refusal};
+  } catch (const FallbackReason& fallback_reason) {
+    return {.failure = fallback_reason};
   } catch (const c10::Error& error) {
-    return {.failure = Refusal{"checking its plan failed: " + summary_of(error), "", {}}};
+    return {.failure = FallbackReason{"checking its plan failed: " + summary_of(error), "", {}}};
   }
-  return {.failure = Refusal{"a replay gave other bits than eager: an op is not deterministic, reads memory that no op "
+  return {.failure =
+              FallbackReason{"a replay gave other bits than eager: an op is not deterministic, reads memory that no op "
                              "wrote, or gave another NaN",
                              "Try torch.use_deterministic_algorithms(True).",
                              {}}};

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "engine/replay/program.h"
 #include "engine/aten/fallback_reason.h"
+#include "engine/replay/program.h"
 
 namespace respool {
 
 struct Verdict {
   bool has_diverged = false;  // a host read gave another value, so nothing is known and the reference has not run
-  std::optional<Refusal> failure;
+  std::optional<FallbackReason> failure;
 
   bool has_passed() const { return !has_diverged && !failure; }
 };
@@ -16,7 +16,7 @@ struct Verdict {
 using Unlocked = c10::function_ref<void(c10::function_ref<void()>)>;
 
 // Makes a dry run of a program, then runs the code that it was recorded from, and compares the state that each leaves.
-// `compare` is given the dry run's outputs. It returns whether they are the reference's, or throws a Refusal.
+// `compare` is given the dry run's outputs. It returns whether they are the reference's, or throws a FallbackReason.
 // An error of `run_reference` passes through.
 Verdict verify(const Program& program, std::span<const Input> inputs, c10::function_ref<void()> run_reference,
                c10::function_ref<bool(Frame&)> compare, Unlocked unlocked);

@@ -3,8 +3,8 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "engine/weights/meters.h"
 #include "engine/aten/tensors.h"
+#include "engine/weights/meters.h"
 
 namespace respool {
 namespace {
@@ -20,7 +20,7 @@ stream::Pager::Spill spill_on(c10::Device device) {
 
 }  // namespace
 
-Residency::Residency(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings)
+DeviceBudget::DeviceBudget(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings)
     : device_(device),
       seals_cpu_(settings.seals_cpu),
       budget_(bytes, device.is_cpu() ? make_cpu_meter() : make_cuda_meter(device.index(), settings.reads_driver),
@@ -28,7 +28,7 @@ Residency::Residency(c10::Device device, int64_t bytes, int64_t pin_limit, const
                               : stream::make_cuda_link(device.index(), bytes),
               pin_limit, spill_on(device)) {}
 
-stream::Queue Residency::queue() const {
+stream::Stream DeviceBudget::queue() const {
   if (device_.is_cpu()) return nullptr;
   cuda::Stream current = current_stream(device_of(device_));
   TORCH_CHECK(!cuda::is_capturing(current), "a CUDA graph of your own cannot hold a weight that is under a budget");

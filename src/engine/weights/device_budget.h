@@ -14,10 +14,10 @@ struct TestSettings {
 };
 
 // A budget on one of torch's devices. It lives as long as any of its weights.
-class Residency {
+class DeviceBudget {
  public:
   // The device is the CPU or a CUDA device with its index.
-  Residency(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings);
+  DeviceBudget(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings);
 
   c10::Device device() const { return device_; }
   bool seals_cpu() const { return seals_cpu_; }
@@ -25,7 +25,7 @@ class Residency {
   stream::Pager& pager() { return budget_.pager(); }
 
   // This thread's stream. Throws if it is being captured, since a graph would keep a weight's address.
-  stream::Queue queue() const;
+  stream::Stream queue() const;
 
  private:
   c10::Device device_;

@@ -9,8 +9,8 @@
 
 #include <map>
 
-#include "engine/weights/paged_storage.h"
 #include "engine/aten/tensors.h"
+#include "engine/weights/paged_storage.h"
 
 namespace respool {
 namespace {

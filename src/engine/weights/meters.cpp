@@ -8,9 +8,9 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/forks.h"
 #include "cuda/memory.h"
 #include "engine/aten/tensor_arguments.h"
-#include "base/forks.h"
 
 namespace respool {
 namespace {
@@ -119,7 +119,7 @@ class CpuMeter final : public stream::Meter {
 
   static inline thread_local CpuMeter* current = nullptr;
 
-  stream::ForkSafeMutex mutex_;
+  ForkSafeMutex mutex_;
   CpuMeter* outer_ = nullptr;
   at::CallbackHandle callback_ = 0;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> results_;

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/aten/tensors.h"
 #include "engine/weights/loading.h"
 #include "engine/weights/paged_storage.h"
-#include "engine/aten/tensors.h"
 
 namespace respool {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 // An upload costs some microseconds whatever its size, so the smallest weights stay, up to a share of the model.
 constexpr int64_t kAlwaysFixed = 512;  // bytes
 constexpr int64_t kLargestFixed = 1 << 20;
-constexpr int64_t kMostFixed = 64 << 20;
+constexpr int64_t kMaxFixed = 64 << 20;
 constexpr int64_t kShareFixed = 100;
 
 // The tensors on one storage.
@@ -64,7 +64,7 @@ std::vector<Sharing> by_storage(const ModelTensors& model, c10::Device device) {
   }
   std::stable_sort(smallest_first.begin(), smallest_first.end(),
                    [](const Sharing* a, const Sharing* b) { return a->bytes() < b->bytes(); });
-  int64_t room = std::min(kMostFixed, total / kShareFixed);
+  int64_t room = std::min(kMaxFixed, total / kShareFixed);
   for (Sharing* sharing : smallest_first) {
     room -= sharing->footprint();
     const bool is_small = sharing->bytes() <= kAlwaysFixed || (sharing->bytes() < kLargestFixed && room >= 0);
@@ -109,9 +109,9 @@ c10::DataPtr memory_with(const std::shared_ptr<stream::HostCopy>& host, c10::Dev
 
 // `old_memory` is where the storage's own memory will be kept.
 std::shared_ptr<stream::HostCopy> host_copy_of(const Sharing& sharing, const ModelTensors& model,
-                                               const Residency& residency,
+                                               const DeviceBudget& device_budget,
                                                const std::shared_ptr<c10::DataPtr>& old_memory) {
-  const c10::Device device = residency.device();
+  const c10::Device device = device_budget.device();
   const bool stays = sharing.storage.device() == device;
   if (const auto weight = paged_weight(sharing.impl())) {
     return stays ? weight->host_copy(false) : weight->host_copy(false)->clone();
@@ -126,7 +126,7 @@ std::shared_ptr<stream::HostCopy> host_copy_of(const Sharing& sharing, const Mod
       static_cast<int64_t>(stays ? reinterpret_cast<uintptr_t>(address) % (device.is_cpu() ? 64 : 256) : 0);
   if (stays && device.is_cpu()) {  // anything may have its address
     return std::make_shared<stream::HostCopy>(sharing.bytes(), skew, std::shared_ptr<char>(old_memory, address),
-                                              !residency.seals_cpu());
+                                              !device_budget.seals_cpu());
   }
   auto host = std::make_shared<stream::HostCopy>(sharing.bytes(), skew);
   copy_bytes(storage_over(*host), sharing.storage);
@@ -142,25 +142,26 @@ void move_plain(const Sharing& sharing, c10::Device device) {
 
 }  // namespace
 
-stream::Minimum minimum_for(const ModelTensors& tensors, Residency& residency) {
+stream::Minimum minimum_for(const ModelTensors& tensors, DeviceBudget& device_budget) {
   std::vector<stream::Candidate> paged;
   int64_t fixed = 0;
-  for (const Sharing& sharing : by_storage(tensors, residency.device())) {
+  for (const Sharing& sharing : by_storage(tensors, device_budget.device())) {
     if (sharing.fixed) fixed += sharing.footprint();
     if (!sharing.fixed) paged.push_back({sharing.footprint()});
   }
-  return residency.budget().minimum_for(paged, fixed);
+  return device_budget.budget().minimum_for(paged, fixed);
 }
 
-void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<Residency>& residency) {
-  const c10::Device device = residency->device();
+void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<DeviceBudget>& device_budget) {
+  const c10::Device device = device_budget->device();
   const auto unseen = plain_ops();
   std::vector<Sharing> all = by_storage(tensors, device);
   for (Sharing& sharing : all) {
     const std::shared_ptr<PagedWeight> old = paged_weight(sharing.impl());
-    if (sharing.fixed || (old && &old->residency() == residency.get())) continue;
+    if (sharing.fixed || (old && &old->device_budget() == device_budget.get())) continue;
     const auto old_memory = std::make_shared<c10::DataPtr>();
-    auto weight = std::make_shared<PagedWeight>(residency, host_copy_of(sharing, tensors, *residency, old_memory));
+    auto weight =
+        std::make_shared<PagedWeight>(device_budget, host_copy_of(sharing, tensors, *device_budget, old_memory));
     if (sharing.storage.device() == device) {
       *old_memory = page(sharing.impl(), std::move(weight));
     } else {
@@ -180,7 +181,7 @@ void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<Residen
     fixed += sharing.footprint();
   }
   all.clear();
-  residency->budget().set_fixed(fixed);
+  device_budget->budget().set_fixed(fixed);
 }
 
 void take_out_of_budget(c10::StorageImpl& storage) {

@@ -17,11 +17,11 @@ struct ModelTensors {
 };
 
 // It changes nothing, and meta tensors will do.
-stream::Minimum minimum_for(const ModelTensors& tensors, Residency& residency);
+stream::Minimum minimum_for(const ModelTensors& tensors, DeviceBudget& device_budget);
 
 // Afterwards all are on the budget's device. The smallest are there for good, as ordinary tensors, and so are those
 // in memory of a GPU that another library or process has too.
-void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<Residency>& residency);
+void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<DeviceBudget>& device_budget);
 
 // Afterwards all are ordinary tensors on this device.
 void take_out_of_budget(const ModelTensors& tensors, c10::Device device);

@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "engine/aten/compat.h"
-#include "engine/profile/profile.h"
 #include "engine/aten/tensors.h"
+#include "engine/profile/profile.h"
 #include "engine/weights/paging_hook.h"
 
 namespace respool {
@@ -41,14 +41,14 @@ void unseal(c10::StorageImpl& storage, char* address) {
   compat::clear_access_error(storage);
 }
 
-// The storages that have an Exposure. The lock also covers what stands behind each paged storage.
+// The storages that have an MappedWeight. The lock also covers what stands behind each paged storage.
 struct Exposed {
   struct Entry {
     c10::StorageImpl* storage;
-    stream::ThreadId thread;
+    ThreadId thread;
   };
 
-  stream::ForkSafeMutex mutex;
+  ForkSafeMutex mutex;
   std::vector<Entry> entries;
 
   bool has(const c10::StorageImpl& storage) const {
@@ -71,7 +71,7 @@ Exposed& exposed();
 void close_lost_exposures() {
   std::vector<Exposed::Entry>& entries = exposed().entries;
   const std::vector<Exposed::Entry> before = entries;
-  std::erase_if(entries, [](const Exposed::Entry& entry) { return stream::is_left_behind(entry.thread); });
+  std::erase_if(entries, [](const Exposed::Entry& entry) { return is_left_behind(entry.thread); });
   for (const Exposed::Entry& entry : before) exposed().close_if_unused(*entry.storage);
 }
 
@@ -82,8 +82,8 @@ Exposed& exposed() {
 
 }  // namespace
 
-PagedWeight::PagedWeight(std::shared_ptr<Residency> residency, std::shared_ptr<stream::HostCopy> host)
-    : residency_(std::move(residency)), host_(std::move(host)), id_(residency_->pager().add(host_)) {
+PagedWeight::PagedWeight(std::shared_ptr<DeviceBudget> device_budget, std::shared_ptr<stream::HostCopy> host)
+    : device_budget_(std::move(device_budget)), host_(std::move(host)), id_(device_budget_->pager().add(host_)) {
   [[maybe_unused]] static const int fork_handler = (exposed(), pthread_atfork(nullptr, nullptr, close_lost_exposures));
   count_watched_weights(1);
 }
@@ -91,13 +91,13 @@ PagedWeight::PagedWeight(std::shared_ptr<Residency> residency, std::shared_ptr<s
 PagedWeight::~PagedWeight() {
   count_watched_weights(-1);
   try {
-    residency_->pager().remove(id_);
+    device_budget_->pager().remove(id_);
   } catch (const std::exception&) {  // the device has failed, or the process is ending
   }
 }
 
 std::shared_ptr<stream::HostCopy> PagedWeight::host_copy(bool to_edit) const {
-  residency_->pager().hand_over(id_);
+  device_budget_->pager().hand_over(id_);
   if (to_edit) host_->edit();
   return host_;
 }
@@ -115,7 +115,7 @@ std::shared_ptr<PagedWeight> paged_weight(const c10::StorageImpl& storage) {
   return handle_of(storage);
 }
 
-std::shared_ptr<PagedWeight> paged_weight(const Source& source) {
+std::shared_ptr<PagedWeight> paged_weight(const ExternalBuffer& source) {
   const c10::intrusive_ptr<c10::StorageImpl> storage = source.state.lock();
   return storage ? paged_weight(*storage) : nullptr;
 }
@@ -125,13 +125,13 @@ char* lasting_address(const c10::StorageImpl& storage) {
   return weight ? weight->host_address() : address_of(storage);
 }
 
-char* home_of(const Source& source) {
+char* home_of(const ExternalBuffer& source) {
   const WeightHandle weight = paged_weight(source);
-  return weight ? weight->residency().pager().home_of(weight->id()) : nullptr;
+  return weight ? weight->device_budget().pager().home_of(weight->id()) : nullptr;
 }
 
 c10::DataPtr page(c10::StorageImpl& storage, std::shared_ptr<PagedWeight> weight) {
-  const c10::Device device = weight->residency().device();
+  const c10::Device device = weight->device_budget().device();
   // An op in another thread goes on with the address that it has.
   c10::DataPtr paged(address_of(storage), new WeightHandle(std::move(weight)), delete_weight, device);
   const std::lock_guard lock(exposed().mutex);
@@ -152,50 +152,51 @@ void seal_with_error(c10::StorageImpl& storage, const std::string& error) {
 }
 
 Lease::Lease(std::shared_ptr<PagedWeight> weight, bool writes, double reuse)
-    : weight_(std::move(weight)), queue_(weight_->residency().queue()), writes_(writes) {
-  weight_->residency().budget().watch();
+    : weight_(std::move(weight)), queue_(weight_->device_budget().queue()), writes_(writes) {
+  weight_->device_budget().budget().watch();
   const Profile::Mark mark{Profile::Mark::Wait()};
-  address_ = weight_->residency().pager().acquire(weight_->id(), queue_, reuse);
+  address_ = weight_->device_budget().pager().acquire(weight_->id(), queue_, reuse);
 }
 
 Lease::~Lease() {
   try {
-    weight_->residency().pager().release(weight_->id(), queue_, writes_);
+    weight_->device_budget().pager().release(weight_->id(), queue_, writes_);
   } catch (const std::exception&) {  // the device has failed, which the next op reports
   }
 }
 
-Exposure::Exposure(c10::Storage storage, bool writes, double reuse)
+MappedWeight::MappedWeight(c10::Storage storage, bool writes, double reuse)
     : storage_(std::move(storage)), weight_(paged_weight(*storage_.unsafeGetStorageImpl())) {
   if (weight_) open(lease_.emplace(weight_, writes, reuse).address(), true);
 }
 
-Exposure::Exposure(c10::Storage storage, InPlace)
+MappedWeight::MappedWeight(c10::Storage storage, InPlace)
     : storage_(std::move(storage)), weight_(paged_weight(*storage_.unsafeGetStorageImpl())) {
   if (!weight_) return;
   if (storage_.device().is_cpu()) weight_->share();
-  Residency& residency = weight_->residency();
-  open(weight_->is_shared() ? nullptr : residency.pager().lend(weight_->id(), residency.queue()), false);
+  DeviceBudget& device_budget = weight_->device_budget();
+  open(weight_->is_shared() ? nullptr : device_budget.pager().lend(weight_->id(), device_budget.queue()), false);
 }
 
-// A storage has one address for all its exposures. A shared one has its host copy's, which anything may take and keep.
-void Exposure::open(char* address, bool is_leased) {
+// A storage has one address for all its mapped_weights. A shared one has its host copy's, which anything may take and
+// keep.
+void MappedWeight::open(char* address, bool is_leased) {
   c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
   const std::lock_guard lock(exposed().mutex);
   const bool is_shared = weight_->is_shared();
   if (handle_of(storage) == weight_ && (is_shared || is_leased || !exposed().has(storage))) {
     unseal(storage, is_shared ? weight_->host_address() : address);
   }
-  exposed().entries.push_back({&storage, stream::this_thread()});
+  exposed().entries.push_back({&storage, current_thread()});
 }
 
-Exposure::~Exposure() {
+MappedWeight::~MappedWeight() {
   if (!weight_) return;
   c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
   const std::lock_guard lock(exposed().mutex);
   std::vector<Exposed::Entry>& entries = exposed().entries;
   entries.erase(std::find_if(entries.begin(), entries.end() - 1, [&](const Exposed::Entry& entry) {
-    return entry.storage == &storage && entry.thread == stream::this_thread();
+    return entry.storage == &storage && entry.thread == current_thread();
   }));
   exposed().close_if_unused(storage);
 }

@@ -10,12 +10,12 @@ namespace respool {
 // What stands behind such a storage.
 class PagedWeight {
  public:
-  PagedWeight(std::shared_ptr<Residency> residency, std::shared_ptr<stream::HostCopy> host);
+  PagedWeight(std::shared_ptr<DeviceBudget> device_budget, std::shared_ptr<stream::HostCopy> host);
   PagedWeight(const PagedWeight&) = delete;
   PagedWeight& operator=(const PagedWeight&) = delete;
   ~PagedWeight();
 
-  Residency& residency() const { return *residency_; }
+  DeviceBudget& device_budget() const { return *device_budget_; }
   stream::WeightId id() const { return id_; }
 
   // Its bytes as they are now, edits included. They are in memory afterwards if `to_edit`.
@@ -24,24 +24,24 @@ class PagedWeight {
 
   // Whether others can write to its host copy unseen. Only on the CPU.
   bool is_shared() const { return host_->is_shared(); }
-  void share() const { residency_->pager().share(id_); }
+  void share() const { device_budget_->pager().share(id_); }
 
  private:
-  std::shared_ptr<Residency> residency_;
+  std::shared_ptr<DeviceBudget> device_budget_;
   std::shared_ptr<stream::HostCopy> host_;
   stream::WeightId id_;
 };
 
 // Null unless it is under a budget.
 std::shared_ptr<PagedWeight> paged_weight(const c10::StorageImpl& storage);
-std::shared_ptr<PagedWeight> paged_weight(const Source& source);
+std::shared_ptr<PagedWeight> paged_weight(const ExternalBuffer& source);
 bool is_paged(const c10::StorageImpl& storage);
 bool is_paged(const at::TensorBase& tensor);
 
 // An address that tells the storage's memory from all other, and does not change while a weight comes and goes.
 char* lasting_address(const c10::StorageImpl& storage);
 // Null unless it is a resident weight.
-char* home_of(const Source& source);
+char* home_of(const ExternalBuffer& source);
 
 // These give the storage other memory. `page` returns what it had.
 c10::DataPtr page(c10::StorageImpl& storage, std::shared_ptr<PagedWeight> weight);
@@ -62,23 +62,23 @@ class Lease {
 
  private:
   std::shared_ptr<PagedWeight> weight_;
-  stream::Queue queue_;
+  stream::Stream queue_;
   bool writes_;
   char* address_;
 };
 
 // Gives a paged storage an address for as long as it lives. One that has just left its budget is left alone.
-class Exposure {
+class MappedWeight {
  public:
   // On its device.
-  Exposure(c10::Storage storage, bool writes, double reuse = 0);
+  MappedWeight(c10::Storage storage, bool writes, double reuse = 0);
   // For a raw pointer outside a call: where the weight is, without taking any memory of the device. On the CPU the
   // weight is shared from then on, so that the pointer stays good.
   struct InPlace {};
-  Exposure(c10::Storage storage, InPlace);
-  Exposure(const Exposure&) = delete;
-  Exposure& operator=(const Exposure&) = delete;
-  ~Exposure();
+  MappedWeight(c10::Storage storage, InPlace);
+  MappedWeight(const MappedWeight&) = delete;
+  MappedWeight& operator=(const MappedWeight&) = delete;
+  ~MappedWeight();
 
  private:
   void open(char* address, bool is_leased);

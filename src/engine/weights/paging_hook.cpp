@@ -4,19 +4,19 @@
 
 #include <list>
 
-#include "engine/weights/offload.h"
+#include "base/names.h"
+#include "engine/aten/errors.h"
 #include "engine/aten/observed_op.h"
 #include "engine/aten/op_rules.h"
-#include "engine/weights/paged_storage.h"
-#include "engine/replay/program.h"
 #include "engine/aten/tensor_arguments.h"
-#include "base/names.h"
+#include "engine/weights/offload.h"
+#include "engine/weights/paged_storage.h"
 
 namespace respool {
 namespace {
 
 struct OpWeights final : at::ObserverContext {
-  std::list<Exposure> exposures;
+  std::list<MappedWeight> mapped_weights;
 };
 
 // Whether the operator is neither torch's nor respool's, whose schemas are known to be right.
@@ -66,7 +66,7 @@ void expose(OpWeights& weights, const c10::OperatorHandle& handle, const c10::St
       if (storage.device().is_cpu()) return take_out_for_good(*storage.unsafeGetStorageImpl());
       throw std::runtime_error("a collective cannot take a weight that is under a budget. Give it a clone");
     }
-    weights.exposures.emplace_back(storage, writes, reuse);
+    weights.mapped_weights.emplace_back(storage, writes, reuse);
   } catch (const std::exception& error) {
     seal_with_error(*storage.unsafeGetStorageImpl(), summary_of(error));
   }
@@ -102,13 +102,13 @@ std::unique_ptr<at::ObserverContext> bring_weights(const at::RecordFunction& fun
 }
 
 void release_weights(const at::RecordFunction&, at::ObserverContext* weights) {
-  if (weights) static_cast<OpWeights*>(weights)->exposures.clear();
+  if (weights) static_cast<OpWeights*>(weights)->mapped_weights.clear();
 }
 
 }  // namespace
 
 void count_watched_weights(int change) {
-  static stream::ForkSafeMutex mutex;
+  static ForkSafeMutex mutex;
   static int64_t count = 0;
   static at::CallbackHandle callback = 0;
   const std::lock_guard lock(mutex);

@@ -5,9 +5,9 @@
 
 #include "base/scoped.h"
 #include "frontend/cpython/call_context.h"
+#include "frontend/cpython/translated.h"
 #include "frontend/device/default_device.h"
 #include "frontend/device/device_audit.h"
-#include "frontend/cpython/translated.h"
 
 namespace respool {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "frontend/region/budgeted_module.h"
 #include "frontend/bindings/devices.h"
-#include "frontend/region/precision_scope.h"
 #include "frontend/bindings/profiling.h"
 #include "frontend/cpython/errors.h"
+#include "frontend/region/budgeted_module.h"
+#include "frontend/region/precision_scope.h"
 #include "frontend/region/region_description.h"
 
 namespace respool {
@@ -153,10 +153,10 @@ PyObject* get_module(PyObject* self, void*) {
   return Py_NewRef(entry_of(self).module ? referent_of(entry_of(self).module) : Py_None);
 }
 
-PyObject* get_sleepers(PyObject* self, void*) {
+PyObject* get_detached_entries(PyObject* self, void*) {
   return from_python([&] {
     py::list entries;
-    for (const py::object& entry : entry_of(self).region->sleepers()) entries.append(entry);
+    for (const py::object& entry : entry_of(self).region->detached_entries()) entries.append(entry);
     return entries;
   });
 }
@@ -176,10 +176,12 @@ void add_entry_type(py::module_& module) {
                                    METH_VARARGS | METH_KEYWORDS, nullptr},
                                   {"__reduce__", reduce, METH_NOARGS, nullptr},
                                   {}};
-  static PyGetSetDef properties[] = {
-      {"inner", get_inner, nullptr, nullptr, nullptr},       {"module", get_module, nullptr, nullptr, nullptr},
-      {"sleepers", get_sleepers, nullptr, nullptr, nullptr}, {"session", get_session, nullptr, nullptr, nullptr},
-      {"is_root", get_is_root, nullptr, nullptr, nullptr},   {}};
+  static PyGetSetDef properties[] = {{"inner", get_inner, nullptr, nullptr, nullptr},
+                                     {"module", get_module, nullptr, nullptr, nullptr},
+                                     {"detached_entries", get_detached_entries, nullptr, nullptr, nullptr},
+                                     {"session", get_session, nullptr, nullptr, nullptr},
+                                     {"is_root", get_is_root, nullptr, nullptr, nullptr},
+                                     {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                                 {Py_tp_call, reinterpret_cast<void*>(enter)},
                                 {Py_tp_traverse, reinterpret_cast<void*>(traverse)},

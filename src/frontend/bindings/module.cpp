@@ -1,22 +1,22 @@
 #include <pybind11/stl.h>
 
-#include "frontend/trace/executed_code.h"
-#include "frontend/bindings/devices.h"
-#include "frontend/bindings/entry.h"
-#include "frontend/budget/model_budget.h"
-#include "frontend/bindings/named_kernels.h"
-#include "frontend/bindings/profiling.h"
-#include "frontend/cpython/errors.h"
-#include "frontend/region/region.h"
-#include "frontend/region/session.h"
-#include "frontend/bindings/synchronization.h"
-#include "frontend/bindings/weights.h"
-#include "base/disk_cache.h"
 #include "cuda/driver.h"
+#include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
 #include "engine/aten/errors.h"
 #include "engine/aten/modes.h"
 #include "engine/record/recorder.h"
+#include "frontend/bindings/devices.h"
+#include "frontend/bindings/entry.h"
+#include "frontend/bindings/named_kernels.h"
+#include "frontend/bindings/profiling.h"
+#include "frontend/bindings/synchronization.h"
+#include "frontend/bindings/weights.h"
+#include "frontend/budget/model_budget.h"
+#include "frontend/cpython/errors.h"
+#include "frontend/region/region.h"
+#include "frontend/region/session.h"
+#include "frontend/trace/executed_code.h"
 
 namespace respool {
 namespace {
@@ -42,11 +42,11 @@ py::dict cuda_status() {
   return status;
 }
 
-std::shared_ptr<Session> make_session(py::object keys, py::object adopt, py::object on_fallback,
+std::shared_ptr<Session> make_session(py::object keys, py::object install_entries, py::object on_fallback,
                                       std::optional<int> precision) {
   auto session = std::make_shared<Session>();
   session->keys = std::move(keys);
-  session->adopt = std::move(adopt);
+  session->install_entries = std::move(install_entries);
   session->on_fallback = std::move(on_fallback);
   if (precision) session->precision = static_cast<Precision>(*precision);
   return session;

@@ -8,16 +8,17 @@
 #include <algorithm>
 
 #include "base/lru_cache.h"
-#include "frontend/guards/arguments.h"
+#include "dispatch/registry.h"
+#include "engine/aten/modes.h"
+#include "engine/aten/recording_pause.h"
+#include "engine/aten/tensors.h"
+#include "engine/record/recorder.h"
+#include "engine/replay/native_kernel.h"
+#include "engine/replay/replayer.h"
+#include "engine/weights/paged_storage.h"
 #include "frontend/cpython/errors.h"
 #include "frontend/cpython/torch_objects.h"
-#include "engine/aten/modes.h"
-#include "engine/replay/native_kernel.h"
-#include "engine/weights/paged_storage.h"
-#include "engine/record/recorder.h"
-#include "engine/replay/replayer.h"
-#include "engine/aten/tensors.h"
-#include "dispatch/registry.h"
+#include "frontend/guards/arguments.h"
 
 namespace respool {
 namespace {
@@ -61,7 +62,7 @@ bool is_under_a_mode() {
 }
 
 // False if an argument is one that a signature does not describe in full, or if the devices differ.
-bool flatten(const py::tuple& arguments, Flattened& call) {
+bool flatten(const py::tuple& arguments, FlatArguments& call) {
   for (const py::handle argument : arguments) {
     if (is_plain_tensor(argument.ptr())) {
       call.add_layout(argument.ptr());
@@ -76,7 +77,7 @@ bool flatten(const py::tuple& arguments, Flattened& call) {
   return true;
 }
 
-Demand demand_of_call(const Flattened& call) {
+Demand demand_of_call(const FlatArguments& call) {
   std::vector<at::Tensor> tensors(call.tensors.size());
   std::ranges::transform(call.tensors, tensors.begin(), tensor_of);
   return demand_of(tensors);
@@ -90,9 +91,8 @@ std::shared_ptr<Route> route_of(const Signature& signature) {
 // These calls happen once, so a model that is being recorded must not take them for its own.
 template <typename... Arguments>
 py::object call_hook(const py::object& hook, const Arguments&... arguments) {
-  py::object result;
-  Recorder::unseen([&] { result = hook(arguments...); });
-  return result;
+  const RecordingPause pause;
+  return hook(arguments...);
 }
 
 void announce(int kernel, Family family) {
@@ -119,7 +119,7 @@ std::optional<Offer> choose(int kernel, const Demand& demand, const Route& route
   return std::nullopt;
 }
 
-py::object run_native(Route& route, const Flattened& call, bool in_place, const py::handle& definition,
+py::object run_native(Route& route, const FlatArguments& call, bool in_place, const py::handle& definition,
                       const py::tuple& arguments) {
   const auto define = [&] {
     const py::gil_scoped_acquire gil;
@@ -138,7 +138,7 @@ py::object run_native(Route& route, const Flattened& call, bool in_place, const 
 
 // Returns the result, or what Python has to run: None for the definition, or the number of an implementation.
 py::object dispatch(int kernel, bool in_place, const py::handle& definition, const py::tuple& arguments) {
-  Flattened call;
+  FlatArguments call;
   call.signature.words.reserve(kUsualWords);
   call.signature.words.insert(call.signature.words.end(), {kernel, in_place});
   append_modes(call.signature.words);
@@ -208,6 +208,10 @@ py::object describe_last() {
 }  // namespace
 
 void add_named_kernels(py::module_ module) {
+  py::enum_<Precision>(module, "Precision", py::module_local())
+      .value("exact", Precision::Exact)
+      .value("strict", Precision::Strict)
+      .value("fast", Precision::Fast);
   module.def("set_hooks", [](py::object on_choice, py::object on_problem, py::object on_trial) {
     state().on_choice = std::move(on_choice);
     state().on_problem = std::move(on_problem);

@@ -4,15 +4,15 @@
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
-#include "frontend/trace/executed_code.h"
-#include "frontend/cpython/dynamo.h"
-#include "frontend/region/region.h"
-#include "frontend/region/session.h"
-#include "frontend/bindings/tensor_state.h"
-#include "frontend/cpython/translated.h"
 #include "cuda/call_tracing.h"
 #include "engine/aten/modes.h"
 #include "engine/profile/scope_paths.h"
+#include "frontend/bindings/tensor_state.h"
+#include "frontend/cpython/dynamo.h"
+#include "frontend/cpython/translated.h"
+#include "frontend/region/region.h"
+#include "frontend/region/session.h"
+#include "frontend/trace/executed_code.h"
 
 namespace respool {
 namespace {
@@ -25,23 +25,23 @@ class PythonProfile {
  public:
   Profile& engine() { return profile_; }
 
-  void call(const py::object& body, int duty) {
+  void call(const py::object& body, Profile::Mode mode) {
     translated([&] {
-      profile_.begin(static_cast<Profile::Duty>(duty));
+      profile_.begin(mode);
       const auto end = c10::make_scope_exit([&] { profile_.end(); });
       caller_ = PyEval_GetFrame();
       body();
     });
   }
 
-  void begin(int duty) {
-    translated([&] { profile_.begin(static_cast<Profile::Duty>(duty)); });
+  void begin(Profile::Mode mode) {
+    translated([&] { profile_.begin(mode); });
     caller_ = nullptr;
   }
 
   py::list take_writes() {
     py::list writes;
-    for (const auto& [bytes, before, count] : profile_.journal().take())
+    for (const auto& [bytes, before, count] : profile_.undo_log().take())
       writes.append(py::make_tuple(wrap(bytes), before.defined() ? wrap(before) : py::none(), count));
     return writes;
   }
@@ -103,8 +103,8 @@ class PythonProfile {
     }
     if (note.kind == Note::Kind::Graph) {
       py::list slots;
-      for (const Slot& slot : note.slots)
-        slots.append(py::dict(py::arg("lane") = slot.lane, py::arg("waits") = slot.waits));
+      for (const ScheduledStep& slot : note.slots)
+        slots.append(py::dict(py::arg("stream") = slot.stream, py::arg("waits") = slot.waits));
       dict["slots"] = slots;
     } else if (note.kind == Note::Kind::Op || note.kind == Note::Kind::Step) {
       dict["name"] = note.name;
@@ -124,11 +124,11 @@ class PythonProfile {
 };
 
 // It plans as the original does, in the same memory and under the same budget, and never raises for a fallback.
-std::shared_ptr<Session> twin_of(const Session& session) {
-  auto twin = std::make_shared<Session>(session);
-  twin->on_fallback = py::none();
-  twin->audit = {};
-  return twin;
+std::shared_ptr<Session> shadow_of(const Session& session) {
+  auto shadow = std::make_shared<Session>(session);
+  shadow->on_fallback = py::none();
+  shadow->audit = {};
+  return shadow;
 }
 
 }  // namespace
@@ -157,6 +157,17 @@ PyObject* call_observed(const py::object& module, c10::function_ref<PyObject*()>
 
 void add_profiling(py::module_ module) {
   add_tensor_state(module);
+  py::enum_<Profile::Mode>(module, "Mode", py::module_local())
+      .value("FOLLOW", Profile::Mode::Follow)
+      .value("LOG_WRITES", Profile::Mode::LogWrites)
+      .value("MARK_CALL", Profile::Mode::MarkCall)
+      .value("MARK", Profile::Mode::Mark)
+      .value("MARK_STEPS", Profile::Mode::MarkSteps)
+      .value("MARK_PYTHON", Profile::Mode::MarkPython);
+  py::enum_<Session::Phase>(module, "Phase", py::module_local())
+      .value("EAGER", Session::Phase::Eager)
+      .value("WARMING", Session::Phase::Warming)
+      .value("SETTLED", Session::Phase::Settled);
   py::class_<PythonProfile>(module, "Profile", py::module_local())
       .def(py::init())
       .def("name_module", [](PythonProfile& self, const py::handle& module,
@@ -179,8 +190,8 @@ void add_profiling(py::module_ module) {
   module.def("observe_calls", [](const py::handle& observer) {
     Py_XSETREF(call_observer, observer.is_none() ? nullptr : Py_NewRef(observer.ptr()));
   });
-  module.def("twin_of", &twin_of);
-  module.def("set_pace", [](Session& session, int pace) { session.pace = static_cast<Session::Pace>(pace); });
+  module.def("shadow_of", &shadow_of);
+  module.def("set_phase", [](Session& session, Session::Phase phase) { session.phase = phase; });
   // The depth is 0 on a thread without a profile.
   module.def("enter_signpost", [](std::string name) {
     Profile* profile = Profile::current();

@@ -2,8 +2,8 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "frontend/cpython/python.h"
 #include "engine/profile/profile.h"
+#include "frontend/cpython/python.h"
 
 namespace respool {
 
@@ -31,7 +31,7 @@ bool is_call_observed();
 // it returns null with an error set if that fails.
 PyObject* call_observed(const py::object& module, c10::function_ref<PyObject*()> call);
 
-// Adds the class `Profile`, the twins of sessions, and signposts.
+// Adds the class `Profile`, the shadows of sessions, and signposts.
 void add_profiling(py::module_ module);
 
 }  // namespace respool

@@ -3,8 +3,8 @@
 #include <array>
 #include <optional>
 
-#include "frontend/cpython/call_trap.h"
 #include "cuda/driver.h"
+#include "frontend/cpython/call_trap.h"
 
 namespace respool {
 namespace {
@@ -14,7 +14,8 @@ constexpr std::array kSynchronizers = {"_cuda_synchronize", "_accelerator_synchr
 std::array<std::optional<CallTrap>, kSynchronizers.size()> synchronizer_traps;
 
 template <size_t kIndex>
-PyObject* synchronize_between_captures(PyObject*, PyObject* const* arguments, size_t count_and_flag, PyObject* keywords) {
+PyObject* synchronize_between_captures(PyObject*, PyObject* const* arguments, size_t count_and_flag,
+                                       PyObject* keywords) {
   const auto no_captures = [] {
     const py::gil_scoped_release unlocked;
     return cuda::hold_off_captures();
@@ -25,7 +26,8 @@ PyObject* synchronize_between_captures(PyObject*, PyObject* const* arguments, si
 template <size_t kIndex>
 void trap_synchronizer() {
   const py::object found = py::getattr(py::module_::import("torch._C"), kSynchronizers[kIndex], py::none());
-  if (PyCFunction_Check(found.ptr())) synchronizer_traps[kIndex].emplace(found, synchronize_between_captures<kIndex>).hold();
+  if (PyCFunction_Check(found.ptr()))
+    synchronizer_traps[kIndex].emplace(found, synchronize_between_captures<kIndex>).hold();
 }
 
 }  // namespace

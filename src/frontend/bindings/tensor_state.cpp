@@ -2,10 +2,10 @@
 
 #include <pybind11/stl.h>
 
+#include "engine/aten/tensors.h"
+#include "engine/weights/paged_storage.h"
 #include "frontend/cpython/object_kind.h"
 #include "frontend/cpython/translated.h"
-#include "engine/weights/paged_storage.h"
-#include "engine/aten/tensors.h"
 
 namespace respool {
 namespace {

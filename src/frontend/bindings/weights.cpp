@@ -5,11 +5,11 @@
 
 #include <set>
 
+#include "engine/weights/loading.h"
+#include "engine/weights/offload.h"
 #include "frontend/budget/model_budget.h"
 #include "frontend/cpython/torch_objects.h"
 #include "frontend/cpython/translated.h"
-#include "engine/weights/offload.h"
-#include "engine/weights/loading.h"
 
 namespace respool {
 namespace {
@@ -34,7 +34,7 @@ std::vector<std::string> names_in(const weights::Checkpoint& checkpoint) {
 // A checkpoint, checked against a model.
 class Load {
  public:
-  // `slots` are respool._slots.Slot.
+  // `slots` are respool._model.tensor_slots.Slot.
   Load(std::shared_ptr<weights::Checkpoint> checkpoint, const py::list& slots,
        std::map<std::string, std::string> renamed, std::string base_model, bool strict)
       : checkpoint_(std::move(checkpoint)) {
@@ -82,7 +82,7 @@ class Load {
           options.extras.emplace_back(&stored, at::empty_like(meta_like(stored), at::TensorOptions(at::kCPU)));
         }
         loaded = load_tensors(tensors_, slots_, assignment_.sources, options);
-        if (budget) page(loaded, budget->residency(), from_file);
+        if (budget) page(loaded, budget->device_budget(), from_file);
       }
       py::list by_slot;
       for (const Loaded& each : loaded) {
@@ -95,7 +95,8 @@ class Load {
   }
 
  private:
-  void page(const std::vector<Loaded>& loaded, const std::shared_ptr<Residency>& residency, bool from_file) const {
+  void page(const std::vector<Loaded>& loaded, const std::shared_ptr<DeviceBudget>& device_budget,
+            bool from_file) const {
     ModelTensors tensors;
     for (size_t i = 0; i < loaded.size(); ++i) {
       if (!loaded[i].is_rebound) continue;
@@ -106,7 +107,7 @@ class Load {
       if (!from_file || !is_stored_verbatim(contents, source) || !source.tensor->file->is_held()) continue;
       tensors.stored[contents.storage().unsafeGetStorageImpl()] = {checkpoint_, source.tensor};
     }
-    put_under_budget(tensors, residency);
+    put_under_budget(tensors, device_budget);
   }
 
   void add(const py::handle& slot) {

@@ -2,10 +2,10 @@
 
 #include <pybind11/stl.h>
 
-#include "frontend/budget/raw_access.h"
-#include "frontend/cpython/translated.h"
 #include "engine/weights/offload.h"
 #include "engine/weights/paged_storage.h"
+#include "frontend/budget/raw_access.h"
+#include "frontend/cpython/translated.h"
 
 namespace respool {
 namespace {
@@ -17,7 +17,7 @@ ModelTensors model_tensors(const py::list& weights, const py::list& followers) {
   return tensors;
 }
 
-// `testing` is a respool._budget.TestSettings.
+// `testing` is a respool._accelerate.budget.TestSettings.
 std::shared_ptr<ModelBudget> make_budget(const py::object& front, const std::string& device, int64_t bytes,
                                          std::optional<int64_t> pin_limit, const py::handle& testing) {
   const TestSettings settings{{std::chrono::microseconds(testing.attr("upload_delay").cast<int64_t>()),
@@ -27,17 +27,17 @@ std::shared_ptr<ModelBudget> make_budget(const py::object& front, const std::str
   return translated([&] {
     trap_raw_access();
     return std::make_shared<ModelBudget>(
-        std::make_shared<Residency>(c10::Device(device), bytes, pin_limit.value_or(stream::kUnlimited), settings),
+        std::make_shared<DeviceBudget>(c10::Device(device), bytes, pin_limit.value_or(stream::kUnlimited), settings),
         front);
   });
 }
 
 void check_weights(const ModelBudget& budget, const py::handle& model, const py::list& weights) {
-  budget.check(model, minimum_for(model_tensors(weights, py::list()), *budget.residency()));
+  budget.check(model, minimum_for(model_tensors(weights, py::list()), *budget.device_budget()));
 }
 
-void adopt_tensors(const ModelBudget& budget, const py::list& weights, const py::list& followers) {
-  translated([&] { put_under_budget(model_tensors(weights, followers), budget.residency()); });
+void offload_tensors(const ModelBudget& budget, const py::list& weights, const py::list& followers) {
+  translated([&] { put_under_budget(model_tensors(weights, followers), budget.device_budget()); });
 }
 
 void release_tensors(const py::list& weights, const py::list& followers, const std::string& device) {
@@ -45,9 +45,9 @@ void release_tensors(const py::list& weights, const py::list& followers, const s
 }
 
 py::dict describe_budget(const ModelBudget& budget) {
-  const stream::Budget::Usage usage = budget.residency()->budget().usage();
+  const stream::Budget::Usage usage = budget.device_budget()->budget().usage();
   py::dict description;
-  description["budget_bytes"] = budget.residency()->budget().bytes();
+  description["budget_bytes"] = budget.device_budget()->budget().bytes();
   description["device_peak_bytes"] = std::max(usage.peak, usage.fixed);
   description["resident_bytes"] = usage.fixed + usage.pager.resident;
   description["streamed_bytes"] = usage.pager.weights - usage.pager.resident;
@@ -63,7 +63,7 @@ py::dict describe_budget(const ModelBudget& budget) {
 }  // namespace
 
 void ModelBudget::check(const py::handle& module, const stream::Minimum& minimum) const {
-  if (minimum.total() <= residency_->budget().bytes()) return;
+  if (minimum.total() <= device_budget_->budget().bytes()) return;
   front_.attr("on_shortfall")(module, minimum.weights, minimum.activations, minimum.libraries);
 }
 
@@ -72,8 +72,8 @@ void add_budget_type(py::module_& module) {
       .def(py::init(&make_budget))
       .def_property_readonly("front", &ModelBudget::front)
       .def("check", &check_weights)
-      .def("adopt", &adopt_tensors)
-      .def("close", [](const ModelBudget& budget) { translated([&] { budget.residency()->pager().close(); }); })
+      .def("offload", &offload_tensors)
+      .def("close", [](const ModelBudget& budget) { translated([&] { budget.device_budget()->pager().close(); }); })
       .def("describe", &describe_budget);
   module.def("release", &release_tensors);
   module.def("is_paged", [](const py::handle& tensor) { return is_paged(checked_tensor(tensor)); });

@@ -4,20 +4,20 @@
 
 #include <list>
 
-#include "frontend/cpython/call_trap.h"
-#include "frontend/cpython/method_trap.h"
-#include "frontend/cpython/errors.h"
-#include "frontend/cpython/torch_objects.h"
-#include "frontend/cpython/traps.h"
 #include "engine/weights/offload.h"
 #include "engine/weights/paged_storage.h"
+#include "frontend/cpython/call_trap.h"
+#include "frontend/cpython/errors.h"
+#include "frontend/cpython/method_trap.h"
+#include "frontend/cpython/torch_objects.h"
+#include "frontend/cpython/traps.h"
 
 namespace respool {
 namespace {
 
 struct RawHolds {
   int scopes = 0;
-  std::list<Exposure> exposures;
+  std::list<MappedWeight> mapped_weights;
 };
 thread_local RawHolds raw_holds;
 
@@ -26,17 +26,17 @@ PyObject* with_pointer(const c10::Storage& storage, c10::function_ref<PyObject*(
   if (raw_holds.scopes > 0) {
     const auto weight = paged_weight(*storage.unsafeGetStorageImpl());
     if (weight && storage.device().is_cpu()) weight->share();  // it may be kept for later calls
-    raw_holds.exposures.emplace_back(storage, true);
+    raw_holds.mapped_weights.emplace_back(storage, true);
     return original();
   }
-  const Exposure exposure(storage, Exposure::InPlace{});
+  const MappedWeight exposure(storage, MappedWeight::InPlace{});
   return original();
 }
 
 // For another library's array, which can be read and written at any later time.
 PyObject* with_lasting_pointer(const c10::Storage& storage, c10::function_ref<PyObject*()> original) {
   if (!storage.device().is_cpu()) take_out_for_good(*storage.unsafeGetStorageImpl());
-  const Exposure exposure(storage, Exposure::InPlace{});
+  const MappedWeight exposure(storage, MappedWeight::InPlace{});
   return original();
 }
 
@@ -67,7 +67,7 @@ PyObject* call_tensor_method(std::string_view method, PyObject* tensor, c10::fun
     }
     if (method == "numpy" && storage.device().is_cpu()) return with_lasting_pointer(storage, original);
     if (method != "tolist") return original();
-    const Exposure exposure(storage, false);
+    const MappedWeight exposure(storage, false);
     return original();
   });
 }
@@ -110,15 +110,15 @@ PyObject* call_raw_method(PyObject* self, PyObject* arguments, Keywords... keywo
   const RawMethod& method = raw_methods[kIndex];
   const auto original = [&] { return method.trap.call(self, arguments, keywords...); };
   return raising_in_python([&] {
-    std::list<Exposure> exposures;
+    std::list<MappedWeight> mapped_weights;
     if (const c10::Storage storage = paged_storage_of(self)) {
       if (method.use == RawUse::Points) return with_pointer(storage, original);
       if (method.use == RawUse::Replaces) take_out_of_budget(*storage.unsafeGetStorageImpl());
-      exposures.emplace_back(storage, method.use == RawUse::Writes);
+      mapped_weights.emplace_back(storage, method.use == RawUse::Writes);
     }
     for (Py_ssize_t i = 0; arguments && PyTuple_Check(arguments) && i < PyTuple_GET_SIZE(arguments); ++i) {
       if (const c10::Storage other = paged_storage_of(PyTuple_GET_ITEM(arguments, i)))
-        exposures.emplace_back(other, false);
+        mapped_weights.emplace_back(other, false);
     }
     return original();
   });
@@ -173,11 +173,11 @@ void trap_raw_access() {
           std::make_index_sequence<kDlpackExports.size()>());
 }
 
-RawAccessScope::RawAccessScope() : held_before_(raw_holds.exposures.size()) { ++raw_holds.scopes; }
+RawAccessScope::RawAccessScope() : held_before_(raw_holds.mapped_weights.size()) { ++raw_holds.scopes; }
 
 RawAccessScope::~RawAccessScope() {
   --raw_holds.scopes;
-  while (raw_holds.exposures.size() > held_before_) raw_holds.exposures.pop_back();
+  while (raw_holds.mapped_weights.size() > held_before_) raw_holds.mapped_weights.pop_back();
 }
 
 }  // namespace respool

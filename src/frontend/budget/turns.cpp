@@ -26,8 +26,8 @@ std::chrono::nanoseconds time_on(clockid_t clock) {
 
 }  // namespace
 
-stream::ThreadId Turns::holder() {
-  queue_.remove_if([](const Ticket& ticket) { return stream::is_left_behind(ticket.thread); });
+ThreadId Turns::holder() {
+  queue_.remove_if([](const Ticket& ticket) { return is_left_behind(ticket.thread); });
   return queue_.empty() ? 0 : queue_.front().thread;
 }
 
@@ -37,8 +37,8 @@ bool Turns::take(const stream::Pager& pager) {
   if (is_free) return true;
   // By the thread, since a signal's handler that calls the model may have used this ticket and left its own.
   auto leave = c10::make_scope_exit([&] {
-    if (holder() == stream::this_thread()) return give_back();
-    queue_.erase(std::ranges::find(queue_, stream::this_thread(), &Ticket::thread));
+    if (holder() == current_thread()) return give_back();
+    queue_.erase(std::ranges::find(queue_, current_thread(), &Ticket::thread));
   });
   if (!wait(queue_.back().is_first.get_future(), pager)) return false;
   leave.release();
@@ -48,7 +48,7 @@ bool Turns::take(const stream::Pager& pager) {
 bool Turns::wait(const std::future<void>& is_first, const stream::Pager& pager) {
   int64_t position = -1;
   std::chrono::nanoseconds time{};
-  for (int still = 0, asleep = 0; holder() != stream::this_thread();) {
+  for (int still = 0, asleep = 0; holder() != current_thread();) {
     if (asleep >= kLooksAtSleeper || still >= kLooksAtWorker) return false;
     const std::chrono::nanoseconds time_before = std::exchange(time, time_on(queue_.front().clock));
     const int64_t position_before = position;

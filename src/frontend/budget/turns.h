@@ -12,7 +12,7 @@ namespace respool {
 class Turns {
  public:
   // The thread that has the turn, or 0.
-  stream::ThreadId holder();
+  ThreadId holder();
 
   // Waits for the turn, and raises what a signal's handler raises meanwhile. False if the call that has the turn
   // stands still: it may be waiting for this thread, which then has to go on without one.
@@ -21,7 +21,7 @@ class Turns {
 
  private:
   struct Ticket {
-    stream::ThreadId thread = stream::this_thread();
+    ThreadId thread = current_thread();
     clockid_t clock = 0;  // of the thread's processor time
     std::promise<void> is_first;
   };

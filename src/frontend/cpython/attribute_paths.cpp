@@ -1,7 +1,7 @@
 #include "frontend/cpython/attribute_paths.h"
 
-#include "frontend/cpython/object_kind.h"
 #include "base/names.h"
+#include "frontend/cpython/object_kind.h"
 
 namespace respool {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "frontend/cpython/attribute_paths.h"
 #include "frontend/cpython/call_trap.h"
-#include "frontend/cpython/object_kind.h"
 #include "frontend/cpython/method_trap.h"
+#include "frontend/cpython/object_kind.h"
 #include "frontend/cpython/traps.h"
 
 namespace respool {
@@ -22,11 +22,11 @@ thread_local bool is_hashing = false;
 
 // C code hashes the items of these. Where a `__hash__` is written in Python, its own calls are trapped.
 void report_hashed(PyObject* object, Traps::Listener& listener) {
-  const Kind kind = kind_of(object);
-  if (kind == Kind::Value) return;
-  if (kind != Kind::Tuple) listener.on_identity(object, true);
-  if (kind == Kind::WeakRef) listener.on_identity(referent_of(object), true);
-  if (kind != Kind::Tuple && kind != Kind::Set && kind != Kind::Holder) return;
+  const ObjectKind kind = kind_of(object);
+  if (kind == ObjectKind::Value) return;
+  if (kind != ObjectKind::Tuple) listener.on_identity(object, true);
+  if (kind == ObjectKind::WeakRef) listener.on_identity(referent_of(object), true);
+  if (kind != ObjectKind::Tuple && kind != ObjectKind::Set && kind != ObjectKind::Holder) return;
   if (Py_EnterRecursiveCall(" while hashing") != 0) throw py::error_already_set();
   const auto leave = c10::make_scope_exit(Py_LeaveRecursiveCall);
   for (PyObject* item : held_by(object)) report_hashed(item, listener);
@@ -78,9 +78,8 @@ void set_format_trap(bool is_set) {
 }  // namespace
 
 void set_builtin_traps(bool are_set) {
-  [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
-    (set_builtin_trap<kIndices>(are_set), ...);
-  }(std::make_index_sequence<kTrappedBuiltins.size()>());
+  [&]<size_t... kIndices>(std::index_sequence<kIndices...>) { (set_builtin_trap<kIndices>(are_set), ...); }
+  (std::make_index_sequence<kTrappedBuiltins.size()>());
   set_format_trap<0>(are_set);
   set_format_trap<1>(are_set);
 }

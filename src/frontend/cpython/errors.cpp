@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "frontend/cpython/python.h"
 #include "engine/aten/errors.h"
+#include "frontend/cpython/python.h"
 
 namespace respool {
 namespace {

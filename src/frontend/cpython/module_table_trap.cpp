@@ -23,7 +23,9 @@ int set_module_entry(PyObject* table, PyObject* name, PyObject* value) {
   return report_lookup(name) ? PyDict_Type.tp_as_mapping->mp_ass_subscript(table, name, value) : -1;
 }
 
-int has_module_entry(PyObject* table, PyObject* name) { return report_lookup(name) ? PyDict_Contains(table, name) : -1; }
+int has_module_entry(PyObject* table, PyObject* name) {
+  return report_lookup(name) ? PyDict_Contains(table, name) : -1;
+}
 
 Py_ssize_t count_modules(PyObject* table) { return report_whole_table() ? PyDict_Size(table) : -1; }
 

@@ -5,9 +5,9 @@
 #include <map>
 #include <unordered_map>
 
+#include "base/names.h"
 #include "frontend/cpython/torch_objects.h"
 #include "tape/dtype.h"
-#include "base/names.h"
 
 namespace respool {
 namespace {
@@ -15,8 +15,8 @@ namespace {
 constexpr Py_ssize_t kLargestBuffer = 64 << 10;
 constexpr Py_ssize_t kLongestValueTuple = 256;
 
-std::unordered_map<PyTypeObject*, Kind>& native_kinds() {
-  static auto* const kinds = new std::unordered_map<PyTypeObject*, Kind>;
+std::unordered_map<PyTypeObject*, ObjectKind>& native_kinds() {
+  static auto* const kinds = new std::unordered_map<PyTypeObject*, ObjectKind>;
   return *kinds;
 }
 
@@ -26,9 +26,9 @@ bool is_written_in_python(const PyTypeObject* type) {
   return type->tp_dealloc == sample->tp_dealloc && type->tp_traverse == sample->tp_traverse;
 }
 
-Kind kind_by_name(std::string_view name) {
-  using enum Kind;
-  static const std::map<Kind, std::vector<std::string_view>> names = {
+ObjectKind kind_by_name(std::string_view name) {
+  using enum ObjectKind;
+  static const std::map<ObjectKind, std::vector<std::string_view>> names = {
       {Value, {"NoneType", "bool", "int", "float", "complex", "str", "bytes", "range", "torch.device", "torch.Size"}},
       {Token,
        {"ellipsis",
@@ -77,20 +77,22 @@ Kind kind_by_name(std::string_view name) {
   return name.starts_with("typing.") || name.starts_with("numpy.dtype") ? Token : Opaque;
 }
 
-Kind classify(PyTypeObject* native) {
-  if (const Kind named = kind_by_name(native->tp_name); named != Kind::Opaque) return named;
-  const std::pair<PyTypeObject*, Kind> bases[] = {
-      {&PyTuple_Type, Kind::Tuple},       {&PyList_Type, Kind::List},  {&PySet_Type, Kind::Set},
-      {&PyFrozenSet_Type, Kind::Set},     {&PyDict_Type, Kind::Dict},  {&PyFunction_Type, Kind::Function},
-      {&PyCFunction_Type, Kind::Builtin}, {&PyType_Type, Kind::Class}, {&PyModule_Type, Kind::Module}};
+ObjectKind classify(PyTypeObject* native) {
+  if (const ObjectKind named = kind_by_name(native->tp_name); named != ObjectKind::Opaque) return named;
+  const std::pair<PyTypeObject*, ObjectKind> bases[] = {
+      {&PyTuple_Type, ObjectKind::Tuple},       {&PyList_Type, ObjectKind::List},
+      {&PySet_Type, ObjectKind::Set},           {&PyFrozenSet_Type, ObjectKind::Set},
+      {&PyDict_Type, ObjectKind::Dict},         {&PyFunction_Type, ObjectKind::Function},
+      {&PyCFunction_Type, ObjectKind::Builtin}, {&PyType_Type, ObjectKind::Class},
+      {&PyModule_Type, ObjectKind::Module}};
   for (auto [base, kind] : bases) {
     if (PyType_IsSubtype(native, base)) return kind;
   }
   // Their bytes lack their unit.
-  if (is_one_of(native->tp_name, {"numpy.timedelta64", "numpy.datetime64"})) return Kind::Opaque;
-  if (is_generator_type(native)) return Kind::Generator;
-  if (_PyType_Lookup(native, py::str("__entries").ptr())) return Kind::Token;  // an enum of pybind11's
-  return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? Kind::Bytes : Kind::Opaque;
+  if (is_one_of(native->tp_name, {"numpy.timedelta64", "numpy.datetime64"})) return ObjectKind::Opaque;
+  if (is_generator_type(native)) return ObjectKind::Generator;
+  if (_PyType_Lookup(native, py::str("__entries").ptr())) return ObjectKind::Token;  // an enum of pybind11's
+  return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? ObjectKind::Bytes : ObjectKind::Opaque;
 }
 
 }  // namespace
@@ -100,33 +102,33 @@ PyTypeObject* native_base(PyTypeObject* type) {
   return type;
 }
 
-Kind kind_of(PyObject* object) {
+ObjectKind kind_of(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   const bool is_heap = type->tp_flags & Py_TPFLAGS_HEAPTYPE;
-  if (is_heap && is_tensor_type(type)) return Kind::Tensor;
+  if (is_heap && is_tensor_type(type)) return ObjectKind::Tensor;
   PyTypeObject* native = is_heap ? native_base(type) : type;
   auto found = native_kinds().find(native);
   if (found == native_kinds().end()) {
     Py_INCREF(native);
     found = native_kinds().emplace(native, classify(native)).first;
   }
-  const Kind kind = found->second;
-  if (kind == Kind::Class) {
+  const ObjectKind kind = found->second;
+  if (kind == ObjectKind::Class) {
     const auto flags = reinterpret_cast<PyTypeObject*>(object)->tp_flags;
-    return (flags & Py_TPFLAGS_HEAPTYPE) && !(flags & Py_TPFLAGS_IMMUTABLETYPE) ? kind : Kind::Token;
+    return (flags & Py_TPFLAGS_HEAPTYPE) && !(flags & Py_TPFLAGS_IMMUTABLETYPE) ? kind : ObjectKind::Token;
   }
   // A member of an int or str enum is one of a kind. So are a sentinel and a logger.
-  if (kind == Kind::Value && native != type) return Kind::Token;
-  if (kind == Kind::Plain && (type == &PyBaseObject_Type || is_logging_type(type))) return Kind::Token;
+  if (kind == ObjectKind::Value && native != type) return ObjectKind::Token;
+  if (kind == ObjectKind::Plain && (type == &PyBaseObject_Type || is_logging_type(type))) return ObjectKind::Token;
   return kind;
 }
 
-bool has_attributes(PyObject* object, Kind kind) {
-  if (kind == Kind::Plain) return true;
-  if (PyType_Check(object) || kind == Kind::Module || kind == Kind::ThreadLocal) return false;
+bool has_attributes(PyObject* object, ObjectKind kind) {
+  if (kind == ObjectKind::Plain) return true;
+  if (PyType_Check(object) || kind == ObjectKind::Module || kind == ObjectKind::ThreadLocal) return false;
   PyTypeObject* type = Py_TYPE(object);
   if ((type->tp_flags & Py_TPFLAGS_HEAPTYPE) && is_written_in_python(type)) return true;
-  if (kind == Kind::Function || kind == Kind::Holder || kind == Kind::Opaque) return false;
+  if (kind == ObjectKind::Function || kind == ObjectKind::Holder || kind == ObjectKind::Opaque) return false;
   return type->tp_dictoffset != 0 || (type->tp_flags & Py_TPFLAGS_MANAGED_DICT);
 }
 
@@ -142,7 +144,7 @@ PyObject* dict_of(PyObject* object) {
 }
 
 bool is_value(PyObject* object) {
-  if (!PyTuple_CheckExact(object)) return kind_of(object) == Kind::Value;
+  if (!PyTuple_CheckExact(object)) return kind_of(object) == ObjectKind::Value;
   PyObject** items = &PyTuple_GET_ITEM(object, 0);
   return PyTuple_GET_SIZE(object) <= kLongestValueTuple &&
          std::all_of(items, items + PyTuple_GET_SIZE(object), is_value);
@@ -240,6 +242,6 @@ std::vector<PyObject*> ordered_keys(PyObject* dict) {
   return keys;
 }
 
-void register_holder(PyTypeObject* type) { native_kinds()[type] = Kind::Holder; }
+void register_holder(PyTypeObject* type) { native_kinds()[type] = ObjectKind::Holder; }
 
 }  // namespace respool

@@ -11,7 +11,7 @@
 namespace respool {
 
 // What an object holds in its C part. An instance of a Python class has attributes besides.
-enum class Kind : uint8_t {
+enum class ObjectKind : uint8_t {
   Value,  // immutable; equal ones cannot be told apart
   Token,  // nothing in its C part can change
   Plain,  // nothing but its attributes
@@ -24,9 +24,9 @@ enum class Kind : uint8_t {
   Function,
   Builtin,
   Class,
-  Module,  // a Python module, not torch's
-  Holder,  // only references to other objects, which the garbage collector can list: a partial, a bound method
-  Memo,    // a function under functools.lru_cache
+  Module,    // a Python module, not torch's
+  Holder,    // only references to other objects, which the garbage collector can list: a partial, a bound method
+  Memo,      // a function under functools.lru_cache
   MemoLink,  // an entry of one that is bounded
   ContextVar,
   WeakRef,
@@ -35,13 +35,13 @@ enum class Kind : uint8_t {
   Opaque,  // state that cannot be read
 };
 
-Kind kind_of(PyObject* object);
+ObjectKind kind_of(PyObject* object);
 
 // The nearest base of a class that is written in C.
 PyTypeObject* native_base(PyTypeObject* type);
 
 // Whether the object may have a `__dict__` or slots besides its contents.
-bool has_attributes(PyObject* object, Kind kind);
+bool has_attributes(PyObject* object, ObjectKind kind);
 bool has_slots(PyObject* object);
 
 // The object's `__dict__`, or null if it has none yet.

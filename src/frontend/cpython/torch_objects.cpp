@@ -5,8 +5,8 @@
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "frontend/guards/tensor_probes.h"
 #include "engine/aten/tensors.h"
+#include "engine/weights/paged_storage.h"
 
 namespace respool {
 namespace {
@@ -22,6 +22,12 @@ void append_storage(const c10::TensorImpl& impl, std::vector<int64_t>& key) {
 }
 
 }  // namespace
+
+// A weight under a budget comes and goes, and plans find it through what stands behind it.
+const void* guarded_address(const c10::StorageImpl& storage) {
+  const c10::DataPtr& data = pointer_of(storage);
+  return data.get() != data.get_context() && is_paged(storage) ? data.get_context() : data.get();
+}
 
 bool is_tensor_type(PyTypeObject* type) {
   return PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(THPVariableClass));

@@ -5,6 +5,10 @@
 
 #include "frontend/cpython/python.h"
 
+namespace c10 {
+struct StorageImpl;
+}  // namespace c10
+
 namespace at {
 class Tensor;
 struct Generator;
@@ -24,6 +28,9 @@ py::object wrap(const at::Tensor& tensor);
 // What tells storages and generators apart. Null for a tensor without a storage.
 const void* storage_identity(PyObject* tensor);
 const void* generator_identity(PyObject* generator);
+
+// What the guards take for the address of a storage's data. They read it nowhere else.
+const void* guarded_address(const c10::StorageImpl& storage);
 
 // Properties of tensors that change too often to guard unless the code reads them.
 struct TensorExtras {

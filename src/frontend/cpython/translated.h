@@ -14,7 +14,7 @@ auto translated(Body&& body) {
   } catch (const weights::Error& error) {
     // A path need not be UTF-8.
     const py::object message = owned(PyUnicode_DecodeFSDefault(("respool: " + std::string(error.what())).c_str()));
-    PyErr_SetObject(py::module_::import("respool._weights").attr("CheckpointError").ptr(), message.ptr());
+    PyErr_SetObject(py::module_::import("respool").attr("CheckpointError").ptr(), message.ptr());
   } catch (...) {
     raise_in_python(std::current_exception());
   }

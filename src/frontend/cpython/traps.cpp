@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "frontend/cpython/method_trap.h"
 #include "base/forks.h"
+#include "frontend/cpython/method_trap.h"
 
 namespace respool {
 namespace {
@@ -11,13 +11,14 @@ namespace {
 constexpr std::array kTrapped = {"tolist", "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "storage_offset"};
 
 std::array<MethodTrap, kTrapped.size()> method_traps;
-std::vector<stream::ThreadId> armed_threads;
+std::vector<ThreadId> armed_threads;
 Traps::Wrapper lasting_wrapper = nullptr;
 thread_local Traps::Listener* armed = nullptr;
 
 template <size_t kIndex, typename... Arguments>
 PyObject* trapped_method(PyObject* self, Arguments... arguments) {
-  if (!Traps::notify([&](Traps::Listener& listener) { listener.on_raw_access(kTrapped[kIndex], self); })) return nullptr;
+  if (!Traps::notify([&](Traps::Listener& listener) { listener.on_raw_access(kTrapped[kIndex], self); }))
+    return nullptr;
   const auto original = [&] { return method_traps[kIndex].call(self, arguments...); };
   return lasting_wrapper ? lasting_wrapper(kTrapped[kIndex], self, original) : original();
 }
@@ -72,7 +73,7 @@ void disarm_threads(Predicate is_done) {
 void disarm_threads_left_by_forks() {
   static bool is_registered = false;
   if (std::exchange(is_registered, true)) return;
-  const py::cpp_function in_child([] { disarm_threads(stream::is_left_behind); });
+  const py::cpp_function in_child([] { disarm_threads(is_left_behind); });
   py::module_::import("os").attr("register_at_fork")(py::arg("after_in_child") = in_child);
 }
 
@@ -82,13 +83,13 @@ Traps::Traps(Listener& listener) {
   disarm_threads_left_by_forks();
   const CollectorPause no_other_thread_runs;
   if (armed_threads.empty()) set_all_traps(true);
-  armed_threads.push_back(stream::this_thread());
+  armed_threads.push_back(current_thread());
   armed = &listener;
 }
 
 Traps::~Traps() {
   armed = nullptr;
-  disarm_threads([](stream::ThreadId thread) { return thread == stream::this_thread(); });
+  disarm_threads([](ThreadId thread) { return thread == current_thread(); });
 }
 
 void Traps::wrap_for_good(Wrapper wrapper) {

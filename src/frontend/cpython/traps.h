@@ -2,8 +2,8 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "frontend/cpython/python.h"
 #include "engine/aten/fallback_reason.h"
+#include "frontend/cpython/python.h"
 
 namespace respool {
 
@@ -31,7 +31,7 @@ class Traps {
     // What the code has read is what this function tells.
     virtual void on_getter(PyObject* getter) = 0;
     virtual void on_cache_miss(PyObject* cached_function) = 0;
-    virtual void on_unguardable(Refusal refusal) = 0;
+    virtual void on_unguardable(FallbackReason fallback_reason) = 0;
     // The garbage collector starts or ends a run.
     virtual void on_collection(bool starts) = 0;
   };

@@ -5,8 +5,8 @@
 
 #include "frontend/cpython/call_trap.h"
 #include "frontend/cpython/dynamo.h"
-#include "frontend/device/factories.h"
 #include "frontend/cpython/errors.h"
+#include "frontend/device/factories.h"
 
 namespace respool {
 

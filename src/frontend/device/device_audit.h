@@ -5,8 +5,8 @@
 #include <tuple>
 #include <vector>
 
-#include "frontend/device/factories.h"
 #include "frontend/cpython/python.h"
+#include "frontend/device/factories.h"
 
 namespace respool {
 

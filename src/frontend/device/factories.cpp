@@ -7,10 +7,10 @@
 #include <unordered_map>
 
 #include "frontend/cpython/call_trap.h"
-#include "frontend/device/default_device.h"
-#include "frontend/device/device_audit.h"
 #include "frontend/cpython/errors.h"
 #include "frontend/cpython/torch_objects.h"
+#include "frontend/device/default_device.h"
+#include "frontend/device/device_audit.h"
 
 namespace respool {
 namespace {

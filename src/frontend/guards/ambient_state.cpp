@@ -25,7 +25,8 @@ size_t hash_of_error_filters() {
   constexpr Py_ssize_t kFields = 5;
   const auto action_at = [&](Py_ssize_t i) -> Py_UCS4 {
     PyObject* filter = PyList_GET_ITEM(filters, i);
-    PyObject* action = PyTuple_Check(filter) && PyTuple_GET_SIZE(filter) == kFields ? PyTuple_GET_ITEM(filter, 0) : nullptr;
+    PyObject* action =
+        PyTuple_Check(filter) && PyTuple_GET_SIZE(filter) == kFields ? PyTuple_GET_ITEM(filter, 0) : nullptr;
     return action && PyUnicode_Check(action) ? PyUnicode_READ_CHAR(action, 0) : 0;
   };
   Py_ssize_t count = PyList_GET_SIZE(filters);
@@ -34,7 +35,8 @@ size_t hash_of_error_filters() {
   for (Py_ssize_t i = 0; i < count; ++i) {
     const Py_UCS4 action = action_at(i);
     for (Py_ssize_t field = 1; action != 0 && field < kFields; ++field) {
-      hash = c10::hash_combine(hash, action + reinterpret_cast<size_t>(PyTuple_GET_ITEM(PyList_GET_ITEM(filters, i), field)));
+      hash = c10::hash_combine(hash,
+                               action + reinterpret_cast<size_t>(PyTuple_GET_ITEM(PyList_GET_ITEM(filters, i), field)));
     }
   }
   return hash;
@@ -60,8 +62,9 @@ size_t hash_of_replaced_kernels() {
 
 void append_ambient_state(std::vector<int64_t>& key) {
   // The C library keeps every locale that it has loaded, so an address tells them apart.
-  key.insert(key.end(), {reinterpret_cast<int64_t>(nl_langinfo(RADIXCHAR)), reinterpret_cast<int64_t>(nl_langinfo(CODESET)),
-                         static_cast<int64_t>(hash_of_error_filters()), static_cast<int64_t>(hash_of_replaced_kernels())});
+  key.insert(key.end(),
+             {reinterpret_cast<int64_t>(nl_langinfo(RADIXCHAR)), reinterpret_cast<int64_t>(nl_langinfo(CODESET)),
+              static_cast<int64_t>(hash_of_error_filters()), static_cast<int64_t>(hash_of_replaced_kernels())});
 }
 
 bool is_debugged() {

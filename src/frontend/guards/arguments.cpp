@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <bit>
 
-#include "frontend/trace/builtin_rules.h"
-#include "engine/weights/paged_storage.h"
 #include "engine/aten/tensors.h"
+#include "engine/weights/paged_storage.h"
+#include "frontend/trace/builtin_rules.h"
 
 namespace respool {
 namespace {
 
-constexpr size_t kMostObjects = 1 << 13;
+constexpr size_t kMaxObjects = 1 << 13;
 constexpr int kDeepest = 64;
 
 // What follows in a signature.
@@ -26,19 +26,19 @@ bool Signature::operator==(const Signature& other) const {
                     [](const py::object& a, const py::object& b) { return same_value(a.ptr(), b.ptr()); });
 }
 
-int Flattened::index_of(PyObject* object) const {
+int FlatArguments::index_of(PyObject* object) const {
   const auto found = index_.find(object);
   return found == index_.end() ? -1 : found->second;
 }
 
-void Flattened::add_items(PyObject* dict) { dict ? add_entries(dict, 0, false) : word(0); }
+void FlatArguments::add_items(PyObject* dict) { dict ? add_entries(dict, 0, false) : word(0); }
 
-void Flattened::add_root(PyObject* object) {
+void FlatArguments::add_root(PyObject* object) {
   const auto is_it = [&](const Root& root) { return root.object == object; };
   if (std::none_of(roots.begin(), roots.end(), is_it)) roots.push_back({object, "an argument"});
 }
 
-void Flattened::add(PyObject* object, int depth, bool in_object) {
+void FlatArguments::add(PyObject* object, int depth, bool in_object) {
   if (!object) return word(kAbsent);
   if (PyFloat_CheckExact(object)) {
     word(kFloat);
@@ -54,16 +54,16 @@ void Flattened::add(PyObject* object, int depth, bool in_object) {
     return word(entry->second);
   }
   objects.push_back(object);
-  if (objects.size() > kMostObjects || depth > kDeepest) {
-    objection = {"its arguments hold too many objects to compare on every call", "", {}};
+  if (objects.size() > kMaxObjects || depth > kDeepest) {
+    fallback_reason = {"its arguments hold too many objects to compare on every call", "", {}};
     return;
   }
 
-  const Kind kind = kind_of(object);
+  const ObjectKind kind = kind_of(object);
   PyTypeObject* type = Py_TYPE(object);
-  const bool by_contents = kind == Kind::Tensor || kind == Kind::Tuple || kind == Kind::List || kind == Kind::Set ||
-                           kind == Kind::Dict || kind == Kind::Holder || kind == Kind::Bytes ||
-                           (kind == Kind::Plain && !is_module_type(type));
+  const bool by_contents = kind == ObjectKind::Tensor || kind == ObjectKind::Tuple || kind == ObjectKind::List ||
+                           kind == ObjectKind::Set || kind == ObjectKind::Dict || kind == ObjectKind::Holder ||
+                           kind == ObjectKind::Bytes || (kind == ObjectKind::Plain && !is_module_type(type));
   if (!by_contents) {
     word(kIdentity);
     word(reinterpret_cast<int64_t>(object));
@@ -79,7 +79,7 @@ void Flattened::add(PyObject* object, int depth, bool in_object) {
   for_each_slot(object, [&](const char*, PyObject* value) { add(value, depth + 1, true); });
 }
 
-void Flattened::add_entries(PyObject* dict, int depth, bool in_object) {
+void FlatArguments::add_entries(PyObject* dict, int depth, bool in_object) {
   word(PyDict_GET_SIZE(dict));
   PyObject* key = nullptr;
   PyObject* value = nullptr;
@@ -89,36 +89,36 @@ void Flattened::add_entries(PyObject* dict, int depth, bool in_object) {
   }
 }
 
-void Flattened::add_contents(PyObject* object, Kind kind, int depth, bool in_object) {
-  if (kind == Kind::Tensor) return add_tensor(object, in_object);
+void FlatArguments::add_contents(PyObject* object, ObjectKind kind, int depth, bool in_object) {
+  if (kind == ObjectKind::Tensor) return add_tensor(object, in_object);
   Reading reading;
-  if (kind == Kind::Dict) {
+  if (kind == ObjectKind::Dict) {
     add_entries(object, depth, in_object);
-    if (PyODict_Check(object)) read_facet(object, kind, Facet::Order, {}, {}, reading);
-    if (is_defaultdict(object)) read_facet(object, kind, Facet::Contents, {}, {}, reading);
+    if (PyODict_Check(object)) read_part(object, kind, StatePart::Order, {}, {}, reading);
+    if (is_defaultdict(object)) read_part(object, kind, StatePart::Contents, {}, {}, reading);
   } else {
-    read_facet(object, kind, Facet::Contents, {}, {}, reading);
+    read_part(object, kind, StatePart::Contents, {}, {}, reading);
   }
   if (!reading.readable) {
-    objection = {std::string("an argument is a large ") + Py_TYPE(object)->tp_name, "Pass a tensor.", {}};
+    fallback_reason = {std::string("an argument is a large ") + Py_TYPE(object)->tp_name, "Pass a tensor.", {}};
   }
   word(std::ssize(reading.words));
   signature.words.insert(signature.words.end(), reading.words.begin(), reading.words.end());
   word(std::ssize(reading.objects));
   for (PyObject* item : reading.objects) {
-    if (kind == Kind::Holder && !objection) objection = objection_to(item);
+    if (kind == ObjectKind::Holder && !fallback_reason) fallback_reason = fallback_for(item);
     add(item, depth, in_object);
   }
 }
 
-void Flattened::add_tensor(PyObject* object, bool in_object) {
+void FlatArguments::add_tensor(PyObject* object, bool in_object) {
   const at::Tensor& tensor = tensor_of(object);
   if (const char* kind = unsupported_kind(tensor)) {
-    objection = {std::string("an argument is ") + kind, "", {}};
+    fallback_reason = {std::string("an argument is ") + kind, "", {}};
     return;
   }
   if (is_paged(tensor)) {
-    objection = {"an argument is a weight under a budget", "", {}};
+    fallback_reason = {"an argument is a weight under a budget", "", {}};
     return;
   }
   append_layout(object, signature.words);

@@ -4,9 +4,9 @@
 
 #include <optional>
 
+#include "engine/aten/input_grouper.h"
 #include "frontend/cpython/object_kind.h"
 #include "frontend/guards/snapshot.h"
-#include "engine/aten/input_grouper.h"
 
 namespace respool {
 
@@ -20,7 +20,7 @@ struct Signature {
 
 // Python objects taken apart: containers and plain objects by their contents, tensors by their layout and aliasing,
 // and modules, functions and classes by their identity.
-class Flattened {
+class FlatArguments {
  public:
   void add(PyObject* object) { add(object, 0, false); }
   // Adds a tensor without its identity, its class and its attributes.
@@ -35,14 +35,14 @@ class Flattened {
   std::vector<PyObject*> tensors;
   std::vector<Root> roots;  // objects whose state a snapshot must guard
   std::vector<Input> inputs;
-  std::optional<Refusal> objection;
+  std::optional<FallbackReason> fallback_reason;
 
   // The place of an object in `objects`, or -1.
   int index_of(PyObject* object) const;
 
  private:
   void add(PyObject* object, int depth, bool in_object);
-  void add_contents(PyObject* object, Kind kind, int depth, bool in_object);
+  void add_contents(PyObject* object, ObjectKind kind, int depth, bool in_object);
   void add_entries(PyObject* dict, int depth, bool in_object);
   void add_tensor(PyObject* object, bool in_object);
   void add_root(PyObject* object);

@@ -29,10 +29,11 @@ std::vector<Field> member_fields(PyObject* object) {
 
 }  // namespace
 
-std::vector<Field> named_fields(PyObject* object, Kind kind, const py::handle& names) {
+std::vector<Field> named_fields(PyObject* object, ObjectKind kind, const py::handle& names) {
   std::vector<Field> fields;
-  if (kind == Kind::Function) fields = function_fields(*reinterpret_cast<PyFunctionObject*>(object));
-  if (kind == Kind::WeakRef || (kind == Kind::Token && !PyType_Check(object))) fields = member_fields(object);
+  if (kind == ObjectKind::Function) fields = function_fields(*reinterpret_cast<PyFunctionObject*>(object));
+  if (kind == ObjectKind::WeakRef || (kind == ObjectKind::Token && !PyType_Check(object)))
+    fields = member_fields(object);
   std::erase_if(fields, [&](const Field& field) { return !names.contains(field.name); });
   return fields;
 }

@@ -13,7 +13,7 @@ struct Field {
 };
 
 // Those of the object's fields whose names are in the set, but for any that can only ever hold the same value.
-// Of the other kinds, `Facet::Contents` reads all that there is.
-std::vector<Field> named_fields(PyObject* object, Kind kind, const py::handle& names);
+// Of the other kinds, `StatePart::Contents` reads all that there is.
+std::vector<Field> named_fields(PyObject* object, ObjectKind kind, const py::handle& names);
 
 }  // namespace respool

@@ -3,25 +3,20 @@
 #include <optional>
 #include <vector>
 
+#include "frontend/guards/root.h"
 #include "frontend/guards/state_reader.h"
 
 namespace respool {
 
-// An object from which a call's state is reached.
-struct Root {
-  PyObject* object;
-  const char* name;
-};
-
 // The way to an object that a recorded call changed. It shows whether a later call still changes that object, at a
 // small share of the cost of a recording. No replay rests on it: it only spares recordings that would be refused.
-class Witness {
+class MutationCheck {
  public:
   struct Link {
     PyObject* object;  // not kept alive, so it is read only once the link before has led to it
     PyTypeObject* type;
-    Kind kind;
-    Facet facet;
+    ObjectKind kind;
+    StatePart part;
     NameFilter filter;
   };
 
@@ -31,7 +26,7 @@ class Witness {
   };
 
   // The first link is a root, or else `globals`.
-  Witness(std::vector<Link> links, py::object globals, TensorExtras extras)
+  MutationCheck(std::vector<Link> links, py::object globals, TensorExtras extras)
       : links_(std::move(links)), globals_(std::move(globals)), extras_(extras) {}
 
   // The object as it is now. Nothing if the way no longer leads to it.

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <charconv>
 
-#include "frontend/trace/builtin_rules.h"
-#include "frontend/guards/dict_watcher.h"
 #include "base/add_once.h"
+#include "frontend/guards/dict_watcher.h"
+#include "frontend/trace/builtin_rules.h"
 
 namespace respool {
 
@@ -16,10 +16,10 @@ bool Snapshot::matches(uint32_t index) {
   // While any thread records, sys.modules has another class. A class can take the address of one with another layout.
   if (Py_TYPE(node.object) != node.type && node.object != PyImport_GetModuleDict()) return false;
   if ((Py_TYPE(node.object)->tp_flags & Py_TPFLAGS_HEAPTYPE) && kind_of(node.object) != node.kind) return false;
-  const uint64_t* version = node.facet == Facet::Entries ? dict_log::version_of(node.object) : nullptr;
+  const uint64_t* version = node.part == StatePart::Entries ? dict_log::version_of(node.object) : nullptr;
   if (version && *version == node.version) return true;
 
-  read_facet(node.object, node.kind, node.facet, filters_[node.filter], extras_, reading_);
+  read_part(node.object, node.kind, node.part, filters_[node.filter], extras_, reading_);
   if (filters_[node.filter].mode == NameFilter::Mode::Oldest &&
       reading_.objects.size() > node.objects_end - node.objects_begin) {
     reading_.objects.resize(node.objects_end - node.objects_begin);
@@ -44,7 +44,7 @@ void Snapshot::watch_dicts() {
   watched_.clear();
   unwatched_.clear();
   for (uint32_t i = 0; i < nodes_.size(); ++i) {
-    if (nodes_[i].facet == Facet::Entries && dict_log::watch(nodes_[i].object)) {
+    if (nodes_[i].part == StatePart::Entries && dict_log::watch(nodes_[i].object)) {
       watched_.emplace(nodes_[i].object, i);
     } else {
       unwatched_.push_back(i);
@@ -82,10 +82,10 @@ void Snapshot::place_probes() {
       const Node& node = nodes_[index];
       // The globals of a script change all the time, in entries that do not count.
       const uint64_t* version =
-          node.facet == Facet::Entries && node.filter == 0 ? dict_log::version_of(node.object) : nullptr;
+          node.part == StatePart::Entries && node.filter == 0 ? dict_log::version_of(node.object) : nullptr;
       if (version) {
         layer.probes.add_object(node.object, version);
-      } else if (!probe_facet(node.object, node.kind, node.facet, filters_[node.filter], extras_, layer.probes)) {
+      } else if (!probe_part(node.object, node.kind, node.part, filters_[node.filter], extras_, layer.probes)) {
         layer.unprobed.push_back(index);
       }
     }
@@ -118,7 +118,7 @@ bool Snapshot::check_all() {
 }
 
 bool Snapshot::may_hold() {
-  constexpr size_t kMostSuspects = 64;
+  constexpr size_t kMaxSuspects = 64;
   failed_ = -1;
   for (const auto& [getter, answer] : answers_) {
     if (!same_value(answer.ptr(), ask(getter).ptr())) return false;
@@ -129,7 +129,7 @@ bool Snapshot::may_hold() {
   if (!must_check_all_ && log_position_ != dict_log::end()) {
     const bool complete = dict_log::read(log_position_, [&](PyObject* dict, bool freed) {
       const auto [begin, end] = watched_.equal_range(dict);
-      must_check_all_ |= begin != end && (freed || suspects_.size() > kMostSuspects);
+      must_check_all_ |= begin != end && (freed || suspects_.size() > kMaxSuspects);
       for (auto entry = begin; entry != end && !must_check_all_; ++entry) add_once(suspects_, entry->second);
     });
     must_check_all_ |= !complete;
@@ -172,12 +172,12 @@ Snapshot::Change Snapshot::change() const {
   if (failed_ < 0) return {"a setting of torch or Python", {}, ""};
   const Node& node = nodes_[failed_];
   Change change{"", {}, Py_TYPE(node.object)->tp_name};
-  if (node.facet != Facet::Entries && (node.kind != Kind::Function || node.facet != Facet::Contents)) {
+  if (node.part != StatePart::Entries && (node.kind != ObjectKind::Function || node.part != StatePart::Contents)) {
     change.path = path_of(static_cast<int32_t>(failed_), &change.name);
     return change;
   }
   const size_t i = first_difference();  // the entry, or the cell
-  if (node.kind == Kind::Function) {
+  if (node.kind == ObjectKind::Function) {
     const py::object variables = borrowed(node.object).attr("__code__").attr("co_freevars");
     if (i >= kFirstCell && i - kFirstCell < py::len(variables)) change.name = variables[py::int_(i - kFirstCell)];
     change.path =
@@ -193,24 +193,24 @@ Snapshot::Change Snapshot::change() const {
   return change;
 }
 
-std::optional<Witness> Snapshot::witness() const {
-  std::vector<Witness::Link> links;
+std::optional<MutationCheck> Snapshot::mutation_check() const {
+  std::vector<MutationCheck::Link> links;
   for (int64_t index = failed_; index >= 0; index = nodes_[index].holder) {
     const Node& node = nodes_[index];
-    links.push_back({node.object, node.type, node.kind, node.facet, filters_[node.filter]});
+    links.push_back({node.object, node.type, node.kind, node.part, filters_[node.filter]});
   }
   if (links.empty()) return std::nullopt;
   // Of a dict, only the entry that `change` names counts, if it was there before.
   if (const size_t i = first_difference();
-      links[0].facet == Facet::Entries && i % 2 == 1 && PyUnicode_CheckExact(reading_.objects[i - 1])) {
+      links[0].part == StatePart::Entries && i % 2 == 1 && PyUnicode_CheckExact(reading_.objects[i - 1])) {
     links[0].filter = {py::set(py::make_tuple(borrowed(reading_.objects[i - 1])))};
   }
   std::reverse(links.begin(), links.end());
   const auto is_first = [&](const py::object& object) { return object.ptr() == links[0].object; };
-  py::object globals = std::ranges::any_of(held_, is_first) && links[0].facet == Facet::Entries
+  py::object globals = std::ranges::any_of(held_, is_first) && links[0].part == StatePart::Entries
                            ? borrowed(links[0].object)
                            : py::object();
-  return Witness(std::move(links), std::move(globals), extras_);
+  return MutationCheck(std::move(links), std::move(globals), extras_);
 }
 
 int64_t Snapshot::index_of(PyObject* object) const {

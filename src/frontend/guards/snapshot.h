@@ -4,10 +4,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "frontend/trace/executed_code.h"
-#include "frontend/guards/state_reader.h"
-#include "frontend/guards/mutation_check.h"
 #include "engine/aten/fallback_reason.h"
+#include "frontend/guards/mutation_check.h"
+#include "frontend/guards/state_reader.h"
+#include "frontend/trace/executed_code.h"
 
 namespace respool {
 
@@ -19,7 +19,7 @@ namespace respool {
 class Snapshot {
  public:
   // The caller must hold the same roots whenever it checks.
-  Snapshot(const std::vector<Root>& roots, const CodeSet& code);
+  Snapshot(const std::vector<Root>& roots, const ExecutedCode& code);
 
   bool holds() { return may_hold() && check_unwatched(); }
   // The part of the check whose time does not grow with the model.
@@ -35,10 +35,10 @@ class Snapshot {
   };
   Change change() const;
   // After `holds` has said no: the way to what changed, if it can be found again.
-  std::optional<Witness> witness() const;
+  std::optional<MutationCheck> mutation_check() const;
 
   // Why the state cannot be guarded, or nothing.
-  const std::optional<Refusal>& objection() const { return objection_; }
+  const std::optional<FallbackReason>& fallback_reason() const { return fallback_reason_; }
 
   // The C functions that it leads to and that a replay must not skip. A recording has to watch for their calls.
   std::vector<py::object> take_unsafe_functions() { return std::exchange(unsafe_functions_, {}); }
@@ -74,8 +74,8 @@ class Snapshot {
     uint32_t words_begin;
     uint32_t words_end;
     uint16_t filter;
-    Kind kind;
-    Facet facet;
+    ObjectKind kind;
+    StatePart part;
   };
 
   // How a node was reached, for messages.
@@ -111,9 +111,9 @@ class Snapshot {
   std::vector<py::object> held_;
   std::vector<py::object> unsafe_functions_;
   TensorExtras extras_;
-  std::optional<Refusal> objection_;
+  std::optional<FallbackReason> fallback_reason_;
   std::vector<std::pair<py::object, py::object>> answers_;  // of getters
-  std::vector<PyObject*> thread_locals_;  // among `held_`
+  std::vector<PyObject*> thread_locals_;                    // among `held_`
   std::unordered_set<int64_t> ids_;
   bool has_buffers_ = false;
 

@@ -1,18 +1,18 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/names.h"
 #include "frontend/cpython/attribute_paths.h"
-#include "frontend/trace/builtin_rules.h"
 #include "frontend/guards/fields.h"
 #include "frontend/guards/snapshot.h"
-#include "base/names.h"
+#include "frontend/trace/builtin_rules.h"
 
 namespace respool {
 namespace {
 
 using Role = CodeInfo::Use::Role;
 
-constexpr size_t kMostNodes = 1 << 21;
+constexpr size_t kMaxNodes = 1 << 21;
 
 // Which entries of a dict are compared. From kGlobals on, there is a filter for each dict of globals.
 enum Filter : uint16_t { kAllEntries, kNamedEntries, kAllButCaches, kOldEntries, kLoggerLevels, kGlobals };
@@ -51,7 +51,7 @@ py::set set_of(std::initializer_list<const char*> names) {
 // Of a module or a class, which lead to most of the process, it follows only the names that the code used.
 class SnapshotBuilder {
  public:
-  SnapshotBuilder(Snapshot& snapshot, const CodeSet& code, const py::set& more_names)
+  SnapshotBuilder(Snapshot& snapshot, const ExecutedCode& code, const py::set& more_names)
       : out_(snapshot),
         code_(code),
         names_(code.attribute_names() | more_names),
@@ -70,26 +70,23 @@ class SnapshotBuilder {
     if (!names_.contains("__annotations__")) caches.add("__annotations__");
     py::set of_loggers = set_of({"level", "disabled", "parent", "manager", "_disable"}) | model_names_;
     of_loggers.attr("discard")("_cache");
-    out_.filters_ = {{},
-                     {names_},
-                     {caches, NameFilter::Mode::Except},
-                     {{}, NameFilter::Mode::Oldest},
-                     {of_loggers}};
+    out_.filters_ = {{}, {names_}, {caches, NameFilter::Mode::Except}, {{}, NameFilter::Mode::Oldest}, {of_loggers}};
     for (const Root& root : roots) follow(-1, root.object, {-1, py::str(root.name), true}, true);
     static PyTypeObject* const tensor = type_named("torch", "Tensor");  // which a factory can give from nothing
     follow(-1, as_object(tensor), {-1, py::str("Tensor"), true}, true);
     add_globals();
     // What the code names is visited first, so that an object counts as named if any way to it is.
-    while ((!named_.empty() || !unnamed_.empty()) && out_.nodes_.size() < kMostNodes) {
+    while ((!named_.empty() || !unnamed_.empty()) && out_.nodes_.size() < kMaxNodes) {
       std::deque<Visit>& queue = named_.empty() ? unnamed_ : named_;
       const Visit next = std::move(queue.front());
       queue.pop_front();
       visit(next);
     }
-    if (out_.nodes_.size() >= kMostNodes) {
-      out_.objection_ = {"it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
+    if (out_.nodes_.size() >= kMaxNodes) {
+      out_.fallback_reason_ = {
+          "it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
     }
-    if (!out_.objection_) check_closures();
+    if (!out_.fallback_reason_) check_closures();
     out_.watch_dicts();
     // A thread-local's `__init__` or a getter can let another thread change what was read before.
     out_.must_check_all_ = true;
@@ -111,8 +108,8 @@ class SnapshotBuilder {
   void add_answer(const py::object& getter) {
     if (py::object value = ask(getter)) {
       out_.answers_.emplace_back(getter, std::move(value));
-    } else if (getter.ptr() == handled_exception_getter() && !out_.objection_) {
-      out_.objection_ = {"it reads the exception that its caller is handling", "", {}};
+    } else if (getter.ptr() == handled_exception_getter() && !out_.fallback_reason_) {
+      out_.fallback_reason_ = {"it reads the exception that its caller is handling", "", {}};
     }
   }
 
@@ -131,7 +128,7 @@ class SnapshotBuilder {
   // `inspect` and `typing` read annotations, which lead to most of the process. Only what each one is counts.
   void add_annotations(int32_t holder, PyObject* dict, const py::object& name) {
     if (!dict || !PyDict_CheckExact(dict)) return;
-    add_node({dict, {holder, name, true}, false, Use::Container, holder}, Kind::Dict, Facet::Entries);
+    add_node({dict, {holder, name, true}, false, Use::Container, holder}, ObjectKind::Dict, StatePart::Entries);
   }
 
   void add_globals() {
@@ -141,7 +138,7 @@ class SnapshotBuilder {
       return found != by_dict.end() ? found->second : by_dict.emplace_back(dict, py::set()).second;
     };
     static const py::handle builtins = py::module_::import("builtins").release();
-    for (const CodeSet::Member& member : code_.members()) {
+    for (const ExecutedCode::Member& member : code_.members()) {
       member.collect(Role::Global, names_in(member.globals.ptr()));
       member.collect(Role::Global, names_in(PyModule_GetDict(builtins.ptr())));
     }
@@ -162,30 +159,30 @@ class SnapshotBuilder {
 
   // C code can call a function that no name leads to. One that the call itself has made needs no guard.
   void check_closures() {
-    for (const CodeSet::Member& member : code_.members()) {
+    for (const ExecutedCode::Member& member : code_.members()) {
       for (const py::handle constant : member.info->code.attr("co_consts")) known_code_.insert(constant.ptr());
     }
-    for (const CodeSet::Member& member : code_.members()) {
+    for (const ExecutedCode::Member& member : code_.members()) {
       const py::object& code = member.info->code;
       if (!member.info->is_model || known_code_.contains(code.ptr())) continue;
       for (const py::handle variable : code.attr("co_freevars")) {
         if (text_of(variable.ptr()) == "__class__") continue;
-        out_.objection_ = {"it runs " + std::string(text_of(code.attr("co_qualname").ptr())) +
-                               ", a closure that it reaches where respool cannot look",
-                           "Call it by a name, or pass what it needs as an argument.",
-                           {-1, member.info->file, code.attr("co_firstlineno").cast<int>()}};
+        out_.fallback_reason_ = {"it runs " + std::string(text_of(code.attr("co_qualname").ptr())) +
+                                     ", a closure that it reaches where respool cannot look",
+                                 "Call it by a name, or pass what it needs as an argument.",
+                                 {-1, member.info->file, code.attr("co_firstlineno").cast<int>()}};
         return;
       }
     }
   }
 
   // Adds a node, and returns its index. What it read stays in `reading_`.
-  int32_t add_node(const Visit& at, Kind kind, Facet facet, size_t filter = kAllEntries) {
-    read_facet(at.object, kind, facet, out_.filters_[filter], out_.extras_, reading_);
+  int32_t add_node(const Visit& at, ObjectKind kind, StatePart part, size_t filter = kAllEntries) {
+    read_part(at.object, kind, part, out_.filters_[filter], out_.extras_, reading_);
     const auto size = [](const auto& items) { return static_cast<uint32_t>(items.size()); };
     out_.nodes_.push_back({at.object, Py_TYPE(at.object), 0, at.holder, size(out_.objects_),
                            size(out_.objects_) + size(reading_.objects), size(out_.words_),
-                           size(out_.words_) + size(reading_.words), static_cast<uint16_t>(filter), kind, facet});
+                           size(out_.words_) + size(reading_.words), static_cast<uint16_t>(filter), kind, part});
     out_.origins_.push_back(at.origin);
     out_.words_.insert(out_.words_.end(), reading_.words.begin(), reading_.words.end());
     for (PyObject* object : reading_.objects) {
@@ -204,13 +201,13 @@ class SnapshotBuilder {
       return (is_special || !PyFunction_GET_CLOSURE(method)) && code_.ran(PyFunction_GET_CODE(method));
     }
     if (!is_special || (!PyCallable_Check(method) && !Py_TYPE(method)->tp_descr_get)) return false;
-    const Kind kind = kind_of(method);
+    const ObjectKind kind = kind_of(method);
     // Nothing tells whether one that Cython has compiled ran.
-    return kind == Kind::Opaque ? PyCallable_Check(method) != 0 : kind != Kind::Token;
+    return kind == ObjectKind::Opaque ? PyCallable_Check(method) != 0 : kind != ObjectKind::Token;
   }
 
   void add_entries(const Visit& at, size_t filter) {
-    const int32_t node = add_node(at, Kind::Dict, Facet::Entries, filter);
+    const int32_t node = add_node(at, ObjectKind::Dict, StatePart::Entries, filter);
     const std::vector<PyObject*> entries = reading_.objects;
     for (size_t i = 0; i < entries.size(); i += 2) {
       PyObject* key = entries[i];
@@ -239,19 +236,19 @@ class SnapshotBuilder {
   void add_dict(const Visit& at) {
     if (at.object == PyImport_GetModuleDict()) return;  // add_globals has the part that counts
     add_entries(at, kAllEntries);
-    if (PyODict_Check(at.object) && PyDict_GET_SIZE(at.object) > 1) add_node(at, Kind::Dict, Facet::Order);
-    if (is_defaultdict(at.object)) add_contents(at, Kind::Dict);
+    if (PyODict_Check(at.object) && PyDict_GET_SIZE(at.object) > 1) add_node(at, ObjectKind::Dict, StatePart::Order);
+    if (is_defaultdict(at.object)) add_contents(at, ObjectKind::Dict);
   }
 
-  int32_t add_slots(const Visit& at, Kind kind) {
-    const int32_t node = add_node(at, kind, Facet::Attributes);
+  int32_t add_slots(const Visit& at, ObjectKind kind) {
+    const int32_t node = add_node(at, kind, StatePart::Attributes);
     for_each_slot(at.object, [&](const char* name, PyObject* value) {
       follow(node, value, {node, py::str(name), true}, at.named && names_.contains(name));
     });
     return node;
   }
 
-  void add_attributes(const Visit& at, Kind kind) {
+  void add_attributes(const Visit& at, ObjectKind kind) {
     const int32_t node = add_slots(at, kind);
     PyObject* dict = dict_of(at.object);
     // A logger leads to every other logger and its streams. Only whether it would emit matters.
@@ -260,10 +257,10 @@ class SnapshotBuilder {
     follow(node, dict, {node, {}, false}, at.named, use_of_attributes(at.object));
   }
 
-  void add_fields(const Visit& at, Kind kind) {
+  void add_fields(const Visit& at, ObjectKind kind) {
     const std::vector<Field> fields = named_fields(at.object, kind, names_);
     if (fields.empty()) return;
-    const int32_t node = add_node(at, kind, Facet::Fields, kNamedEntries);
+    const int32_t node = add_node(at, kind, StatePart::Fields, kNamedEntries);
     for (const auto& [name, slot] : fields) {
       const bool by_model = model_names_.contains(name);
       if (!by_model && name == std::string_view("__annotations__")) add_annotations(node, *slot, py::str(name));
@@ -289,7 +286,7 @@ class SnapshotBuilder {
   void add_function(const Visit& at) {
     const auto* function = reinterpret_cast<PyFunctionObject*>(at.object);
     const bool ran = code_.ran(function->func_code);
-    const int32_t node = add_node(at, Kind::Function, ran ? Facet::Contents : Facet::Attributes);
+    const int32_t node = add_node(at, ObjectKind::Function, ran ? StatePart::Contents : StatePart::Attributes);
     follow(node, function->func_dict, {node, {}, false}, at.named || ran, use_of_attributes(at.object));
     if (!ran) return;
     out_.held_.push_back(borrowed(function->func_code));
@@ -301,54 +298,54 @@ class SnapshotBuilder {
     }
   }
 
-  int32_t add_contents(const Visit& at, Kind kind) {
-    const int32_t node = add_node(at, kind, Facet::Contents);
+  int32_t add_contents(const Visit& at, ObjectKind kind) {
+    const int32_t node = add_node(at, kind, StatePart::Contents);
     if (!reading_.readable) {
-      object_to(at, node, std::string("a ") + Py_TYPE(at.object)->tp_name + " whose state respool cannot read");
+      fall_back_at(at, node, std::string("a ") + Py_TYPE(at.object)->tp_name + " whose state respool cannot read");
     }
-    out_.has_buffers_ |= kind == Kind::Bytes;
-    const bool has_positions = kind == Kind::List || kind == Kind::Tuple;
-    const bool calls_from_c = kind == Kind::Holder || kind == Kind::Dict;
+    out_.has_buffers_ |= kind == ObjectKind::Bytes;
+    const bool has_positions = kind == ObjectKind::List || kind == ObjectKind::Tuple;
+    const bool calls_from_c = kind == ObjectKind::Holder || kind == ObjectKind::Dict;
     for (size_t i = 0; i < reading_.objects.size(); ++i) {
       PyObject* item = reading_.objects[i];
       // The tracer does not see what a partial calls.
-      if (calls_from_c && objection_to(item))
-        object_to(at, node, "which calls a C function that respool cannot see into");
+      if (calls_from_c && fallback_for(item))
+        fall_back_at(at, node, "which calls a C function that respool cannot see into");
       follow(node, item, {node, has_positions ? py::int_(i) : py::object(), false}, at.named,
-             kind == Kind::Tensor ? use_of_attributes(at.object) : Use::Container);
+             kind == ObjectKind::Tensor ? use_of_attributes(at.object) : Use::Container);
     }
     return node;
   }
 
-  void object_to(const Visit& at, int32_t node, const std::string& what) {
-    if (!at.named || out_.objection_) return;
+  void fall_back_at(const Visit& at, int32_t node, const std::string& what) {
+    if (!at.named || out_.fallback_reason_) return;
     py::object name;
     const std::string path = out_.path_of(node, &name);
-    out_.objection_ = {"it uses " + path + ", " + what, "Pass what the forward needs from it as an argument.",
-                       name ? code_.find(name.ptr()) : Site{}};
+    out_.fallback_reason_ = {"it uses " + path + ", " + what, "Pass what the forward needs from it as an argument.",
+                             name ? code_.find(name.ptr()) : Site{}};
   }
 
   // The tracer judges the calls of C functions that Python makes. That leaves those that are handed to C code such as
   // `map`, and the object of a bound one, such as a list's `append`.
   void add_builtin(const Visit& at) {
     PyObject* self = reinterpret_cast<PyCFunctionObject*>(at.object)->m_self;
-    const Kind kind = self ? kind_of(self) : Kind::Token;
-    if (kind == Kind::Token || kind == Kind::Module || kind == Kind::Opaque) {
-      add_node(at, Kind::Builtin, Facet::Contents);
+    const ObjectKind kind = self ? kind_of(self) : ObjectKind::Token;
+    if (kind == ObjectKind::Token || kind == ObjectKind::Module || kind == ObjectKind::Opaque) {
+      add_node(at, ObjectKind::Builtin, StatePart::Contents);
     } else {
-      add_contents(at, Kind::Builtin);
+      add_contents(at, ObjectKind::Builtin);
     }
-    if (objection_to(at.object)) out_.unsafe_functions_.push_back(borrowed(at.object));
+    if (fallback_for(at.object)) out_.unsafe_functions_.push_back(borrowed(at.object));
   }
 
-  void add_namespace(const Visit& at, Kind kind) {
+  void add_namespace(const Visit& at, ObjectKind kind) {
     const int32_t node = add_contents(at, kind);
     PyObject* dict =
-        kind == Kind::Class ? reinterpret_cast<PyTypeObject*>(at.object)->tp_dict : PyModule_GetDict(at.object);
+        kind == ObjectKind::Class ? reinterpret_cast<PyTypeObject*>(at.object)->tp_dict : PyModule_GetDict(at.object);
     // Torch and the standard library rebind their own globals as they please.
-    const std::string file(kind == Kind::Module ? text_of(PyDict_GetItemString(dict, "__file__")) : "");
+    const std::string file(kind == ObjectKind::Module ? text_of(PyDict_GetItemString(dict, "__file__")) : "");
     const Use use = use_of_attributes(at.object, Use::Namespace);
-    const bool is_stable = kind == Kind::Class || use == Use::Exposed || (!file.empty() && !is_library(file));
+    const bool is_stable = kind == ObjectKind::Class || use == Use::Exposed || (!file.empty() && !is_library(file));
     add_entries({dict, {node, {}, false}, at.named, use, node}, is_stable ? kAllButCaches : kNamedEntries);
   }
 
@@ -361,61 +358,62 @@ class SnapshotBuilder {
     }
     PyObject* table = table_of_memo(at.object);
     if (!table) return;
-    const int32_t node = add_node({table, at.origin, false}, Kind::Dict, Facet::Entries, kOldEntries);
+    const int32_t node = add_node({table, at.origin, false}, ObjectKind::Dict, StatePart::Entries, kOldEntries);
     for (PyObject* entry : reading_.objects) follow(node, entry, {node, py::ellipsis(), false}, at.named);
   }
 
   void visit(const Visit& at) {
     PyObject* object = at.object;
     if (!out_.index_.emplace(object, out_.index_.size()).second) return;
-    const Kind kind = kind_of(object);
+    const ObjectKind kind = kind_of(object);
     note_numpy(at);
-    if (kind == Kind::ThreadLocal || kind == Kind::MemoLink) out_.held_.push_back(borrowed(object));
-    if (kind == Kind::ThreadLocal) out_.thread_locals_.push_back(object);
+    if (kind == ObjectKind::ThreadLocal || kind == ObjectKind::MemoLink) out_.held_.push_back(borrowed(object));
+    if (kind == ObjectKind::ThreadLocal) out_.thread_locals_.push_back(object);
     const auto first_node = static_cast<int32_t>(out_.nodes_.size());
-    const bool is_instance = has_attributes(object, kind) && (!is_hook_table(object, at.origin.label) || has_name(model_names_, at.origin.label.ptr()));
-    if (is_instance && kind != Kind::Tensor) {
+    const bool is_instance = has_attributes(object, kind) &&
+                             (!is_hook_table(object, at.origin.label) || has_name(model_names_, at.origin.label.ptr()));
+    if (is_instance && kind != ObjectKind::Tensor) {
       add_attributes(at, kind);
     } else if (has_slots(object)) {
       add_slots(at, kind);  // its dict is among its contents
     }
     switch (kind) {
-      case Kind::Value:
-      case Kind::Plain:
+      case ObjectKind::Value:
+      case ObjectKind::Plain:
         break;
-      case Kind::Token:
+      case ObjectKind::Token:
         add_token(at);
         break;
-      case Kind::Memo:
+      case ObjectKind::Memo:
         add_memo(at);
         break;
-      case Kind::Dict:
+      case ObjectKind::Dict:
         add_dict(at);
         break;
-      case Kind::Function:
+      case ObjectKind::Function:
         add_function(at);
         break;
-      case Kind::Builtin:
+      case ObjectKind::Builtin:
         add_builtin(at);
         break;
-      case Kind::Class:
-      case Kind::Module:
+      case ObjectKind::Class:
+      case ObjectKind::Module:
         add_namespace(at, kind);
         break;
       default:
         add_contents(at, kind);
     }
     add_fields(at, kind);
-    if (kind == Kind::Tensor) out_.storages_.emplace(storage_identity(object), object);
-    if (kind == Kind::Generator) out_.generators_.insert(generator_identity(object));
+    if (kind == ObjectKind::Tensor) out_.storages_.emplace(storage_identity(object), object);
+    if (kind == ObjectKind::Generator) out_.generators_.insert(generator_identity(object));
     PyTypeObject* type = Py_TYPE(object);
-    if (is_instance || (kind != Kind::Token && kind != Kind::Opaque && native_base(type) != type)) {
+    if (is_instance || (kind != ObjectKind::Token && kind != ObjectKind::Opaque && native_base(type) != type)) {
       follow(first_node, as_object(type), {-1, py::str(type->tp_name), true}, at.named);
     }
   }
 
   Snapshot& out_;
-  const CodeSet& code_;
+  const ExecutedCode& code_;
   py::set names_;
   py::set model_names_;
   py::set missed_names_;
@@ -427,7 +425,7 @@ class SnapshotBuilder {
   Reading reading_;
 };
 
-Snapshot::Snapshot(const std::vector<Root>& roots, const CodeSet& code) {
+Snapshot::Snapshot(const std::vector<Root>& roots, const ExecutedCode& code) {
   const CollectorPause pause;
   for (py::set more_names;; *this = Snapshot()) {
     SnapshotBuilder builder(*this, code, more_names);

@@ -62,51 +62,51 @@ void read_set(PyObject* set, Reading& out) {
     out.objects.push_back(item.ptr());
 }
 
-void read_contents(PyObject* object, Kind kind, TensorExtras extras, Reading& out) {
+void read_contents(PyObject* object, ObjectKind kind, TensorExtras extras, Reading& out) {
   PyObject* value = nullptr;
   switch (kind) {
-    case Kind::Tensor:
+    case ObjectKind::Tensor:
       append_layout(object, out.words);
       append_location(object, out.words);
       append_extras(object, extras, out.words);
       return out.objects.push_back(dict_of(object));
-    case Kind::Generator:
+    case ObjectKind::Generator:
       return out.words.push_back(reinterpret_cast<int64_t>(generator_identity(object)));
-    case Kind::Tuple:
-    case Kind::List:
+    case ObjectKind::Tuple:
+    case ObjectKind::List:
       return read_sequence(object, out);
-    case Kind::Set:
+    case ObjectKind::Set:
       return read_set(object, out);
-    case Kind::Dict:  // a defaultdict
+    case ObjectKind::Dict:  // a defaultdict
       return out.objects.push_back(native_attribute(object, "default_factory").ptr());
-    case Kind::Function:
+    case ObjectKind::Function:
       return read_function(reinterpret_cast<PyFunctionObject*>(object), out);
-    case Kind::Builtin:
+    case ObjectKind::Builtin:
       out.words.push_back(reinterpret_cast<int64_t>(reinterpret_cast<PyCFunctionObject*>(object)->m_ml));
       return out.objects.push_back(reinterpret_cast<PyCFunctionObject*>(object)->m_self);
-    case Kind::Class:
+    case ObjectKind::Class:
       return read_class(*reinterpret_cast<PyHeapTypeObject*>(object), out);
-    case Kind::Module:
+    case ObjectKind::Module:
       return out.words.push_back(reinterpret_cast<int64_t>(PyModule_GetDict(object)));
-    case Kind::Holder:
+    case ObjectKind::Holder:
       for (PyObject* held : held_by(object)) out.objects.push_back(held);
       if (is_deque(object)) out.words.push_back(py::hash(native_attribute(object, "maxlen")));
       return;
-    case Kind::MemoLink:
+    case ObjectKind::MemoLink:
       out.objects = {reinterpret_cast<MemoLink*>(object)->key, reinterpret_cast<MemoLink*>(object)->result};
       return;
-    case Kind::ContextVar:
+    case ObjectKind::ContextVar:
       PyContextVar_Get(object, nullptr, &value);
       return out.objects.push_back(py::reinterpret_steal<py::object>(value).ptr());
-    case Kind::WeakRef:
+    case ObjectKind::WeakRef:
       return out.objects.push_back(referent_of(object));
-    case Kind::ThreadLocal:
+    case ObjectKind::ThreadLocal:
       return read_entries(dict_of_thread_local(object).ptr(), {}, out);  // each thread has a dict of its own
-    case Kind::Bytes:
+    case ObjectKind::Bytes:
       out.readable = append_bytes(object, out.words);
       return;
     default:
-      out.readable = kind != Kind::Opaque;
+      out.readable = kind != ObjectKind::Opaque;
   }
 }
 
@@ -147,64 +147,64 @@ void probe_class(const PyHeapTypeObject& made, Probes& probes) {
   probe_items(type.tp_mro, probes);
 }
 
-bool probe_contents(PyObject* object, Kind kind, TensorExtras extras, Probes& probes) {
+bool probe_contents(PyObject* object, ObjectKind kind, TensorExtras extras, Probes& probes) {
   switch (kind) {
-    case Kind::Tensor:
+    case ObjectKind::Tensor:
       return !extras.any() && probes.tensors().add(object);
-    case Kind::Tuple:
-    case Kind::List:
+    case ObjectKind::Tuple:
+    case ObjectKind::List:
       probes.add_object(object, &length_of(object));
       probe_items(object, probes);
       return true;
-    case Kind::Set:
+    case ObjectKind::Set:
       probes.add_object(object, &reinterpret_cast<PySetObject*>(object)->used);
       return PySet_GET_SIZE(object) == 0;
-    case Kind::Module:
+    case ObjectKind::Module:
       probe_with_dict_pointer(object, probes);
       return true;
     default:
       probes.add_object(object);
   }
   switch (kind) {
-    case Kind::Function:
+    case ObjectKind::Function:
       probe_function(*reinterpret_cast<PyFunctionObject*>(object), probes);
       return true;
-    case Kind::Builtin:
+    case ObjectKind::Builtin:
       probes.add(reinterpret_cast<PyCFunctionObject*>(object)->m_ml);
       probes.add(reinterpret_cast<PyCFunctionObject*>(object)->m_self);
       return true;
-    case Kind::Class:
+    case ObjectKind::Class:
       probe_class(*reinterpret_cast<PyHeapTypeObject*>(object), probes);
       return true;
-    case Kind::WeakRef:
+    case ObjectKind::WeakRef:
       probes.add(reinterpret_cast<PyWeakReference*>(object)->wr_object);
       return true;
-    case Kind::MemoLink:
+    case ObjectKind::MemoLink:
       probes.add(reinterpret_cast<MemoLink*>(object)->key);
       probes.add(reinterpret_cast<MemoLink*>(object)->result);
       return true;
-    case Kind::Holder:  // all but a deque have their references in their own fields
+    case ObjectKind::Holder:  // all but a deque have their references in their own fields
       probe_fields(object, probes);
       return !is_deque(object);
     default:
-      return kind == Kind::Opaque;
+      return kind == ObjectKind::Opaque;
   }
 }
 
 }  // namespace
 
-bool probe_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras,
-                 Probes& probes) {
-  if (facet == Facet::Entries) return false;
-  if (facet == Facet::Contents) return probe_contents(object, kind, extras, probes);
-  if (facet == Facet::Fields) {
+bool probe_part(PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter, TensorExtras extras,
+                Probes& probes) {
+  if (part == StatePart::Entries) return false;
+  if (part == StatePart::Contents) return probe_contents(object, kind, extras, probes);
+  if (part == StatePart::Fields) {
     const std::vector<Field> fields = named_fields(object, kind, filter.names);
     if (fields.empty()) return false;
     probes.add_object(object, fields[0].slot);
     for (const Field& field : std::span(fields).subspan(1)) probes.add(*field.slot);
     return true;
   }
-  if (facet == Facet::Order) {
+  if (part == StatePart::Order) {
     probes.add_object(object);
     probe_fields(object, probes);  // one of them counts the changes of its order
     return true;
@@ -214,22 +214,23 @@ bool probe_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& fil
   return true;
 }
 
-void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras, Reading& out) {
+void read_part(PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter, TensorExtras extras,
+               Reading& out) {
   out.objects.clear();
   out.words.clear();
   out.readable = true;
-  switch (facet) {
-    case Facet::Attributes:
+  switch (part) {
+    case StatePart::Attributes:
       out.objects.push_back(dict_of(object));
       return for_each_slot(object, [&](const char*, PyObject* value) { out.objects.push_back(value); });
-    case Facet::Contents:
+    case StatePart::Contents:
       return read_contents(object, kind, extras, out);
-    case Facet::Entries:
+    case StatePart::Entries:
       return read_entries(object, filter, out);
-    case Facet::Fields:
+    case StatePart::Fields:
       for (const Field& field : named_fields(object, kind, filter.names)) out.objects.push_back(*field.slot);
       return;
-    case Facet::Order:
+    case StatePart::Order:
       out.objects = ordered_keys(object);
   }
 }

@@ -4,13 +4,13 @@
 #include <vector>
 
 #include "frontend/cpython/object_kind.h"
-#include "frontend/guards/probes.h"
 #include "frontend/cpython/torch_objects.h"
+#include "frontend/guards/probes.h"
 
 // Reading one aspect of an object's state. A snapshot is built, and later checked, through the same function.
 namespace respool {
 
-enum class Facet : uint8_t {
+enum class StatePart : uint8_t {
   Attributes,  // which `__dict__` it has, and its slots
   Contents,    // by its kind: items, cells, a tensor's layout, a class's bases and names
   Entries,     // of a dict
@@ -38,11 +38,12 @@ struct NameFilter {
   Mode mode = Mode::Only;
 };
 
-void read_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras, Reading& out);
+void read_part(PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter, TensorExtras extras,
+               Reading& out);
 
-// Probes the memory that `read_facet` reads. False where that is not enough, and it must be read again.
-bool probe_facet(PyObject* object, Kind kind, Facet facet, const NameFilter& filter, TensorExtras extras,
-                 Probes& probes);
+// Probes the memory that `read_part` reads. False where that is not enough, and it must be read again.
+bool probe_part(PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter, TensorExtras extras,
+                Probes& probes);
 
 // On a thread's first use, this runs the object's `__init__`.
 py::object dict_of_thread_local(PyObject* local);

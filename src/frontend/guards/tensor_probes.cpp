@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/weights/paged_storage.h"
 #include "engine/aten/tensors.h"
+#include "frontend/cpython/torch_objects.h"
 
 namespace respool {
 namespace {
@@ -48,12 +48,6 @@ PyObject* const* dict_slot(PyObject* object, ptrdiff_t offset) {
 
 }  // namespace
 
-// A weight under a budget comes and goes, and plans find it through what stands behind it.
-const void* guarded_address(const c10::StorageImpl& storage) {
-  const c10::DataPtr& data = pointer_of(storage);
-  return data.get() != data.get_context() && is_paged(storage) ? data.get_context() : data.get();
-}
-
 bool TensorProbes::add(PyObject* tensor) {
   const at::Tensor& handle = THPVariable_Unpack(tensor);
   const c10::TensorImpl& impl = *handle.unsafeGetTensorImpl();
@@ -64,7 +58,7 @@ bool TensorProbes::add(PyObject* tensor) {
     return false;
   }
   const auto& shape = TensorFields::shape_in(impl);
-  if (shape.size() > kMostDimensions) return false;
+  if (shape.size() > kMaxDimensions) return false;
   Layout layout{Py_TYPE(tensor),
                 reinterpret_cast<char*>(dict) - reinterpret_cast<char*>(tensor),
                 impl.key_set().raw_repr(),

@@ -14,9 +14,6 @@ struct TensorImpl;
 
 namespace respool {
 
-// What the guards take for the address of a storage's data. They read it nowhere else.
-const void* guarded_address(const c10::StorageImpl& storage);
-
 // For many tensors, a quick check of their class, their `__dict__` and all that `append_layout` and `append_location`
 // read. A model has thousands of weights but few layouts, so a weight's row holds only addresses.
 class TensorProbes {
@@ -31,7 +28,7 @@ class TensorProbes {
   bool hold() const;
 
  private:
-  static constexpr size_t kMostDimensions = 5;  // a TensorImpl has room for so many in itself
+  static constexpr size_t kMaxDimensions = 5;  // a TensorImpl has room for so many in itself
 
   struct Layout {
     PyTypeObject* type;
@@ -41,8 +38,8 @@ class TensorProbes {
     int64_t storage_offset;
     size_t rank;
     bool requires_grad;
-    std::array<int64_t, kMostDimensions> sizes;
-    std::array<int64_t, kMostDimensions> strides;
+    std::array<int64_t, kMaxDimensions> sizes;
+    std::array<int64_t, kMaxDimensions> strides;
     auto operator<=>(const Layout&) const = default;  // NOLINT(modernize-use-nullptr): the 0 is the compiler's
   };
 

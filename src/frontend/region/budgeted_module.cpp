@@ -6,10 +6,10 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
-#include "frontend/budget/model_budget.h"
-#include "frontend/budget/raw_access.h"
 #include "engine/aten/autocast.h"
 #include "engine/weights/paged_storage.h"
+#include "frontend/budget/model_budget.h"
+#include "frontend/budget/raw_access.h"
 
 namespace respool {
 namespace {
@@ -35,7 +35,7 @@ size_t hash_of_plain_storages(PyObject* module, int depth = 0) {
 }
 
 stream::CallSize size_of(const Invocation& call, c10::Device device) {
-  Flattened arguments;
+  FlatArguments arguments;
   arguments.add(call.args);
   arguments.add_items(call.kwargs);
   arguments.finish();
@@ -56,9 +56,9 @@ py::object BudgetedModule::call(Region& region, const Invocation& call) {
   const std::shared_ptr<ModelBudget> budget = region.session()->budget;
   Turns& turns = budget->turns();
   // A model may have other threads run its parts, and wait for them.
-  const stream::ThreadId holder = turns.holder();
-  const bool joins = holder == stream::this_thread() || (holder != 0 && !region.is_root());
-  if (joins || !turns.take(budget->residency()->pager())) {
+  const ThreadId holder = turns.holder();
+  const bool joins = holder == current_thread() || (holder != 0 && !region.is_root());
+  if (joins || !turns.take(budget->device_budget()->pager())) {
     const RawAccessScope scope;
     return region.call(call);
   }
@@ -67,26 +67,26 @@ py::object BudgetedModule::call(Region& region, const Invocation& call) {
 }
 
 // A call that replays has proved that the module has the weights that it had.
-void BudgetedModule::adopt_new_weights(const Region& region, PyObject* module, ModelBudget& budget) {
+void BudgetedModule::offload_new_weights(const Region& region, PyObject* module, ModelBudget& budget) {
   // Under a transform of torch.func, its weights may be wrappers that are gone after the call.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) return;
-  const stream::Pager& pager = budget.residency()->pager();
+  const stream::Pager& pager = budget.device_budget()->pager();
   if (region.replayed_last_call() && pager.usage().weights == paged_bytes_) return;
   if (hash_of_plain_storages(module) != storages_) {
-    budget.front().attr("adopt_new")(py::handle(module), region.session()->budget);
+    budget.front().attr("offload_new")(py::handle(module), region.session()->budget);
     storages_ = hash_of_plain_storages(module);
   }
   paged_bytes_ = pager.usage().weights;
 }
 
 py::object BudgetedModule::call_from_outside(Region& region, const Invocation& call, ModelBudget& model_budget) {
-  adopt_new_weights(region, call.target, model_budget);
-  stream::Budget& budget = model_budget.residency()->budget();
-  stream::CallSize size = size_of(call, model_budget.residency()->device());
+  offload_new_weights(region, call.target, model_budget);
+  stream::Budget& budget = model_budget.device_budget()->budget();
+  stream::CallSize size = size_of(call, model_budget.device_budget()->device());
   if (const auto minimum = budget.minimum_for(caller_, size)) model_budget.check(call.target, *minimum);
   {
     const py::gil_scoped_release unlocked;
-    model_budget.residency()->queue();  // which checks that no graph is being captured
+    model_budget.device_budget()->queue();  // which checks that no graph is being captured
     budget.begin(caller_, std::move(size));
   }
   py::object result;

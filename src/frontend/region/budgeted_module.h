@@ -13,7 +13,7 @@ class BudgetedModule {
 
  private:
   py::object call_from_outside(Region& region, const Invocation& call, ModelBudget& budget);
-  void adopt_new_weights(const Region& region, PyObject* module, ModelBudget& budget);
+  void offload_new_weights(const Region& region, PyObject* module, ModelBudget& budget);
 
   stream::Budget::Caller caller_;
   size_t storages_ = 0;      // a hash of those below it

@@ -4,77 +4,79 @@
 
 #include <algorithm>
 
-#include "frontend/budget/model_budget.h"
-#include "engine/aten/modes.h"
-#include "engine/weights/paged_storage.h"
 #include "base/stopwatch.h"
+#include "engine/aten/modes.h"
 #include "engine/aten/tensors.h"
+#include "engine/weights/paged_storage.h"
+#include "frontend/budget/model_budget.h"
 
 namespace respool {
 namespace {
 
 // A snapshot with fewer unwatched objects is checked in about the time that a launch takes.
-constexpr size_t kObjectsWorthHeadStart = 2000;
+constexpr size_t kObjectsWorthSpeculation = 2000;
 
 void bump_version(PyObject* tensor) {
   c10::TensorImpl* impl = tensor_of(tensor).unsafeGetTensorImpl();
   if (!impl->is_inference()) impl->bump_version();
 }
 
-void check_paged_weights(const Recording& recording, const Residency* residency) {
-  for (const Source& source : recording.sources) {
+void check_paged_weights(const Recording& recording, const DeviceBudget* device_budget) {
+  for (const ExternalBuffer& source : recording.sources) {
     const std::shared_ptr<PagedWeight> weight = paged_weight(source);
-    if (!weight || &weight->residency() == residency) continue;
-    throw Refusal{"it uses weights that are under another model's budget", "", source.first_use};
+    if (!weight || &weight->device_budget() == device_budget) continue;
+    throw FallbackReason{"it uses weights that are under another model's budget", "", source.first_use};
   }
   for (const View& output : recording.outputs) {
-    if (paged_weight(recording.sources[output.buffer])) throw Refusal{"it returns a weight under a budget", "", {}};
+    if (paged_weight(recording.sources[output.buffer]))
+      throw FallbackReason{"it returns a weight under a budget", "", {}};
   }
   for (const Op& op : recording.tape.ops) {
     for (BufferId b : op.writes()) {
-      if (paged_weight(recording.sources[b])) throw Refusal{"it writes to a weight under a budget", "", op.site};
+      if (paged_weight(recording.sources[b])) throw FallbackReason{"it writes to a weight under a budget", "", op.site};
     }
   }
 }
 
 bool same_result(PyObject* ours, PyObject* theirs) {
-  Flattened a;
-  Flattened b;
+  FlatArguments a;
+  FlatArguments b;
   a.add(ours);
   b.add(theirs);
   a.finish();
   b.finish();
   const c10::NoGradGuard no_grad;
-  return !a.objection && a.signature == b.signature &&
+  return !a.fallback_reason && a.signature == b.signature &&
          std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(),
                     [](PyObject* x, PyObject* y) { return same_bits(tensor_of(x), tensor_of(y)); });
 }
 
 }  // namespace
 
-Variant::Variant(PythonCall& call, Snapshot state, Tracer& tracer)
+GuardedPlan::GuardedPlan(PythonCall& call, Snapshot state, Tracer& tracer)
     : signature_(call.key()),
       state_(std::move(state)),
       template_(call.result.ptr(), call.arguments(), state_, tracer.recorder()) {
   const CallKey& key = call.call_key;
   const Session& session = call.session;
   Recorder& recorder = tracer.recorder();
-  if (const auto& objection = state_.objection()) throw Refusal(*objection);
-  if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
+  if (const auto& fallback_reason = state_.fallback_reason()) throw FallbackReason(*fallback_reason);
+  if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
   check_sources(recorder.recording());
-  const std::shared_ptr<Residency> residency = session.budget ? session.budget->residency() : nullptr;
-  check_paged_weights(recorder.recording(), residency.get());
-  compile(call, recorder.take(), recorder.op_count(), session.plan_options, session.pools, residency);
+  const std::shared_ptr<DeviceBudget> device_budget = session.budget ? session.budget->device_budget() : nullptr;
+  check_paged_weights(recorder.recording(), device_budget.get());
+  compile(call, recorder.take(), recorder.op_count(), session.plan_options, session.pools, device_budget);
   const Program& program = this->program();
   for (const py::object& value : signature_.values) state_.note_ids(value.ptr());
   for (PyObject* object : key.arguments().objects) is_identified_.push_back(tracer.has_identified(object));
   relation_ = relation_to_state(key);
-  if (!residency && state_.unwatched_count() >= kObjectsWorthHeadStart) head_start_ = HeadStart::of(program);
+  if (!device_budget && state_.unwatched_count() >= kObjectsWorthSpeculation)
+    speculative_launch_ = SpeculativeLaunch::of(program);
   for (BufferId buffer : program.changed_buffers()) {
     if (buffer < std::ssize(key.inputs())) continue;
     // A storage stops being resizable when NumPy gets a view of it.
     if (state_.has_buffers() && !program.sources()[buffer].state._unsafe_get_target()->resizable()) {
-      throw Refusal{"it writes to a tensor whose memory it can also read as a NumPy array", "", {}};
+      throw FallbackReason{"it writes to a tensor whose memory it can also read as a NumPy array", "", {}};
     }
     for (PyObject* tensor : state_.tensors_on(program.sources()[buffer].state._unsafe_get_target())) {
       written_state_.push_back(tensor);
@@ -83,22 +85,23 @@ Variant::Variant(PythonCall& call, Snapshot state, Tracer& tracer)
 }
 
 // A tensor or a generator that no guard leads to could be exchanged unnoticed.
-void Variant::check_sources(const Recording& recording) const {
+void GuardedPlan::check_sources(const Recording& recording) const {
   const char* advice = "Keep it on the module, or pass it as an argument.";
   for (size_t b = 0; b < recording.sources.size(); ++b) {
-    const Source& source = recording.sources[b];
+    const ExternalBuffer& source = recording.sources[b];
     if (recording.tape.buffers[b].kind != Buffer::Kind::State || state_.has_storage(source.state._unsafe_get_target()))
       continue;
-    throw Refusal{"it uses a tensor from where respool cannot look, such as an lru_cache", advice, source.first_use};
+    throw FallbackReason{"it uses a tensor from where respool cannot look, such as an lru_cache", advice,
+                         source.first_use};
   }
   for (const at::Generator& generator : recording.given_generators) {
     if (state_.has_generator(generator.unsafeGetGeneratorImpl())) continue;
-    throw Refusal{"it draws from a generator that is neither an argument nor on the module", advice, {}};
+    throw FallbackReason{"it draws from a generator that is neither an argument nor on the module", advice, {}};
   }
 }
 
 // An argument may be part of the state. The recording cannot tell by which way the code then reached it.
-std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
+std::vector<int64_t> GuardedPlan::relation_to_state(const CallKey& key) const {
   std::vector<int64_t> relation;
   relation.reserve(relation_.size());
   const std::vector<PyObject*>& objects = key.arguments().objects;
@@ -118,17 +121,16 @@ std::vector<int64_t> Variant::relation_to_state(const CallKey& key) const {
   return relation;
 }
 
-bool Variant::accepts(const CallKey& key) {
-  return state_.holds() && relation_to_state(key) == relation_ &&
-         !program().has_hidden_aliases(key.inputs());
+bool GuardedPlan::accepts(const CallKey& key) {
+  return state_.holds() && relation_to_state(key) == relation_ && !program().has_hidden_aliases(key.inputs());
 }
 
-std::optional<std::string> Variant::changed_state() {
+std::optional<std::string> GuardedPlan::changed_state() {
   return state_.holds() ? std::nullopt : std::optional(state_.change().path);
 }
 
 // Autograd finds out from these counters that a tensor which it saved has been overwritten.
-void Variant::bump_versions(const CallKey& key) const {
+void GuardedPlan::bump_versions(const CallKey& key) const {
   std::for_each(written_state_.begin(), written_state_.end(), bump_version);
   for (BufferId buffer : program().changed_buffers()) {
     if (buffer >= std::ssize(key.inputs())) continue;
@@ -138,11 +140,11 @@ void Variant::bump_versions(const CallKey& key) const {
   }
 }
 
-py::object Variant::build_result(const PythonCall& call, Frame& frame) const {
+py::object GuardedPlan::build_result(const PythonCall& call, Frame& frame) const {
   return template_.build(call.arguments(), frame, program().outputs());
 }
 
-Outcome Variant::replay(PythonCall& call) {
+Outcome GuardedPlan::replay(PythonCall& call) {
   // Other threads run while the GIL is released, and may drop these from the state.
   const std::vector<py::object> returned = template_.hold_state();
   bump_versions(call.call_key);
@@ -150,19 +152,19 @@ Outcome Variant::replay(PythonCall& call) {
   return run(call, [&](Frame& frame) { call.result = build_result(call, frame); });
 }
 
-bool Variant::replay_speculatively(PythonCall& call) {
-  if (!head_start_ || !replayer().uses_graph() || payoff().wants_replay_time() || payoff().wants_eager_time() ||
+bool GuardedPlan::replay_speculatively(PythonCall& call) {
+  if (!speculative_launch_ || !replayer().uses_graph() || payoff().wants_replay_time() || payoff().wants_eager_time() ||
       !state_.may_hold() || relation_to_state(call.call_key) != relation_) {
     return false;
   }
   // Asking torch's getters may have let another thread waste it.
-  if (!head_start_ || !head_start_->weights_are_in_place()) return false;
+  if (!speculative_launch_ || !speculative_launch_->weights_are_in_place()) return false;
   Frame frame = program().frame(call.inputs);
   const double launch_time = call.clock.microseconds();
   if (const py::gil_scoped_release unlocked; !replayer().launch_whole(frame)) return false;
   const Stopwatch late;
   if (!accepts(call)) {
-    head_start_.reset();
+    speculative_launch_.reset();
     return false;
   }
   guard_stats_.late_time.add(late.microseconds());
@@ -174,16 +176,16 @@ bool Variant::replay_speculatively(PythonCall& call) {
   return true;
 }
 
-Verdict Variant::verify(PythonCall& call) {
+Verdict GuardedPlan::verify(PythonCall& call) {
   const std::vector<py::object> returned = template_.hold_state();
   return CachedPlan::verify(call, [&](Frame& frame) {
-    if (const auto change = call.call_key.change(call.session)) throw Refusal(*change);
-    if (!state_.holds()) throw Refusal{"it changes " + state_.change().path, "", {}};
+    if (const auto change = call.call_key.change(call.session)) throw FallbackReason(*change);
+    if (!state_.holds()) throw FallbackReason{"it changes " + state_.change().path, "", {}};
     return same_result(build_result(call, frame).ptr(), call.result.ptr());
   });
 }
 
-int Variant::traverse(visitproc visit, void* arg) const {
+int GuardedPlan::traverse(visitproc visit, void* arg) const {
   for (const py::object& object : state_.held()) Py_VISIT(object.ptr());
   return template_.traverse(visit, arg);
 }

@@ -2,23 +2,23 @@
 
 #include <algorithm>
 
+#include "engine/replay/plan_cache.h"
+#include "engine/replay/speculative_launch.h"
 #include "frontend/region/output_template.h"
 #include "frontend/region/python_call.h"
 #include "frontend/trace/tracer.h"
-#include "engine/replay/speculative_launch.h"
-#include "engine/replay/plan_cache.h"
 #include "tuning/recent_times.h"
 
 namespace respool {
 
 // A plan for a region, with the guards under which it may stand in for the Python.
-class Variant final : public CachedPlan {
+class GuardedPlan final : public CachedPlan {
  public:
   using Key = Signature;
   using Call = PythonCall;
 
-  // Plans and compiles what the tracer holds. `state` has held since before the recorded call. Throws Refusal.
-  Variant(PythonCall& call, Snapshot state, Tracer& tracer);
+  // Plans and compiles what the tracer holds. `state` has held since before the recorded call. Throws FallbackReason.
+  GuardedPlan(PythonCall& call, Snapshot state, Tracer& tracer);
 
   // What PlanCache asks for.
   const Signature& key() const { return signature_; }
@@ -58,12 +58,12 @@ class Variant final : public CachedPlan {
   OutputTemplate template_;
   std::vector<bool> is_identified_;  // by object of the arguments
   std::vector<int64_t> relation_;
-  std::vector<PyObject*> written_state_;  // tensors
-  std::optional<HeadStart> head_start_;   // until one is wasted
+  std::vector<PyObject*> written_state_;                 // tensors
+  std::optional<SpeculativeLaunch> speculative_launch_;  // until one is wasted
   GuardStats guard_stats_;
 };
 
 // A first recording comes with the code that it ran.
-using RegionPlans = PlanCache<Variant, CodeSet>;
+using RegionPlans = PlanCache<GuardedPlan, ExecutedCode>;
 
 }  // namespace respool

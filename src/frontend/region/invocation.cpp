@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "frontend/guards/ambient_state.h"
-#include "frontend/device/default_device.h"
 #include "engine/aten/modes.h"
+#include "frontend/device/default_device.h"
+#include "frontend/guards/ambient_state.h"
 
 namespace respool {
 
@@ -37,10 +37,10 @@ std::vector<Root> CallKey::roots() const {
   return roots;
 }
 
-std::optional<Refusal> CallKey::change(const Session& session) const {
+std::optional<FallbackReason> CallKey::change(const Session& session) const {
   const CallKey now(call_, session);
   if (!std::equal(signature().words.begin(), signature().words.begin() + mode_words_, now.signature().words.begin()))
-    return Refusal{"it leaves one of torch's modes changed", "Set the mode outside the model.", {}};
+    return FallbackReason{"it leaves one of torch's modes changed", "Set the mode outside the model.", {}};
   const auto same_input = [](const Input& a, const Input& b) {
     return a.storage.is_alias_of(b.storage) && a.base == b.base;
   };
@@ -51,9 +51,9 @@ std::optional<Refusal> CallKey::change(const Session& session) const {
       std::equal(inputs().begin(), inputs().end(), now.inputs().begin(), now.inputs().end(), same_input)) {
     return std::nullopt;
   }
-  return Refusal{"it changes an object that it is given, as a growing cache does",
-                 "For generate(), pass cache_implementation=\"static\" and disable_compile=True.",
-                 {}};
+  return FallbackReason{"it changes an object that it is given, as a growing cache does",
+                        "For generate(), pass cache_implementation=\"static\" and disable_compile=True.",
+                        {}};
 }
 
 }  // namespace respool

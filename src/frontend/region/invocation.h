@@ -3,9 +3,9 @@
 #include <functional>
 #include <span>
 
+#include "base/stopwatch.h"
 #include "frontend/guards/arguments.h"
 #include "frontend/region/session.h"
-#include "base/stopwatch.h"
 
 namespace respool {
 
@@ -23,17 +23,17 @@ class CallKey {
  public:
   CallKey(const Invocation& call, const Session& session);
 
-  const Flattened& arguments() const { return arguments_; }
+  const FlatArguments& arguments() const { return arguments_; }
   const Signature& signature() const { return arguments_.signature; }
   std::span<const Input> inputs() const { return arguments_.inputs; }
   std::vector<Root> roots() const;
 
   // How the call that has just run changed what this key holds, or nothing.
-  std::optional<Refusal> change(const Session& session) const;
+  std::optional<FallbackReason> change(const Session& session) const;
 
  private:
   const Invocation& call_;
-  Flattened arguments_;
+  FlatArguments arguments_;
   std::ptrdiff_t mode_words_ = 0;  // the signature starts with them
   size_t own_objects_ = 0;         // those before the values of the keys, which are new each time
   std::vector<py::object> kept_;   // the call may drop what its arguments hold

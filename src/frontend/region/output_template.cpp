@@ -20,7 +20,7 @@ int OutputTemplate::Part::traverse(visitproc visit, void* arg) const {
 
 class OutputTemplate::Reader {
  public:
-  Reader(const Flattened& arguments, const Snapshot& state, Recorder& recorder)
+  Reader(const FlatArguments& arguments, const Snapshot& state, Recorder& recorder)
       : arguments_(arguments), state_(state), recorder_(recorder) {
     for (PyObject* tensor : arguments.tensors) arguments_on_[storage_identity(tensor)].push_back(tensor);
   }
@@ -36,7 +36,8 @@ class OutputTemplate::Reader {
       part.source = Part::Source::State;
       part.state = object;
       state_objects.push_back(object);
-    } else if (const Kind kind = kind_of(object); is_value(object) || kind == Kind::Token || kind == Kind::Class) {
+    } else if (const ObjectKind kind = kind_of(object);
+               is_value(object) || kind == ObjectKind::Token || kind == ObjectKind::Class) {
       part.constant = borrowed(object);
     } else if (const auto [entry, is_new] = ids_.emplace(object, ids_.size()); !is_new) {
       part.source = Part::Source::Earlier;
@@ -47,7 +48,7 @@ class OutputTemplate::Reader {
       part.kind = kind;
       if (depth > kDeepest) {
         refuse("objects that are nested too deeply");
-      } else if (kind == Kind::Tensor) {
+      } else if (kind == ObjectKind::Tensor) {
         read_tensor(object, part, depth + 1);
       } else {
         read_object(object, part, depth + 1);
@@ -75,7 +76,8 @@ class OutputTemplate::Reader {
     const std::vector<PyObject*> older = older_tensors_on(storage_identity(object));
     if (!older.empty()) part.items = {read(older.back(), 0)};
     // Results on one new storage share its version counter.
-    if (const auto [first, is_new] = first_on_storage_.emplace(storage_identity(object), object); !is_new && part.items.empty()) {
+    if (const auto [first, is_new] = first_on_storage_.emplace(storage_identity(object), object);
+        !is_new && part.items.empty()) {
       part.items = {read(first->second, 0)};
     }
     if (tensor.is_view() && !tensor.is_inference()) read_base(tensor, older, part);
@@ -120,14 +122,14 @@ class OutputTemplate::Reader {
 
   void read_object(PyObject* object, Part& part, int depth) {
     PyTypeObject* type = Py_TYPE(object);
-    const bool is_dict = part.kind == Kind::Dict && !is_defaultdict(object);
-    const bool is_sequence = part.kind == Kind::Tuple || part.kind == Kind::List;
-    if ((!is_dict && !is_sequence && part.kind != Kind::Plain) || type->tp_finalize) {
+    const bool is_dict = part.kind == ObjectKind::Dict && !is_defaultdict(object);
+    const bool is_sequence = part.kind == ObjectKind::Tuple || part.kind == ObjectKind::List;
+    if ((!is_dict && !is_sequence && part.kind != ObjectKind::Plain) || type->tp_finalize) {
       return refuse(std::string("a new ") + type->tp_name);
     }
     part.source = Part::Source::New;
     part.constant = borrowed(as_object(type));
-    if (part.kind == Kind::Tuple) open_tuples_.insert(object);
+    if (part.kind == ObjectKind::Tuple) open_tuples_.insert(object);
     if (is_dict) read_entries(object, part.items, depth);
     for (Py_ssize_t i = 0; is_sequence && i < PySequence_Fast_GET_SIZE(object); ++i) {
       part.items.push_back(read(PySequence_Fast_GET_ITEM(object, i), depth));
@@ -137,7 +139,7 @@ class OutputTemplate::Reader {
     for_each_slot(object, [&](const char*, PyObject* value) { part.slots.push_back(read(value, depth)); });
   }
 
-  const Flattened& arguments_;
+  const FlatArguments& arguments_;
   const Snapshot& state_;
   Recorder& recorder_;
   std::unordered_map<PyObject*, size_t> ids_;
@@ -148,7 +150,7 @@ class OutputTemplate::Reader {
 
 class OutputTemplate::Builder {
  public:
-  Builder(const Flattened& arguments, Frame& frame, const std::vector<View>& outputs, size_t count)
+  Builder(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs, size_t count)
       : arguments_(arguments), frame_(frame), outputs_(outputs), made_(count) {}
 
   py::object build(const Part& part) {
@@ -208,14 +210,14 @@ class OutputTemplate::Builder {
   py::object build_object(const Part& part) {
     auto* type = reinterpret_cast<PyTypeObject*>(part.constant.ptr());
     py::tuple arguments;
-    if (part.kind == Kind::Tuple) {
+    if (part.kind == ObjectKind::Tuple) {
       py::tuple items(part.items.size());
       for (size_t i = 0; i < part.items.size(); ++i) items[i] = build(part.items[i]);
       arguments = py::make_tuple(items);
     }
     py::object object = made_[part.id] = owned(native_base(type)->tp_new(type, arguments.ptr(), nullptr));
-    if (part.kind == Kind::Dict) fill(object.ptr(), part.items);
-    for (size_t i = 0; part.kind == Kind::List && i < part.items.size(); ++i) {
+    if (part.kind == ObjectKind::Dict) fill(object.ptr(), part.items);
+    for (size_t i = 0; part.kind == ObjectKind::List && i < part.items.size(); ++i) {
       check(PyList_Append(object.ptr(), build(part.items[i]).ptr()));
     }
     fill_attributes(part);
@@ -224,13 +226,13 @@ class OutputTemplate::Builder {
     return object;
   }
 
-  const Flattened& arguments_;
+  const FlatArguments& arguments_;
   Frame& frame_;
   const std::vector<View>& outputs_;
   std::vector<py::object> made_;
 };
 
-OutputTemplate::OutputTemplate(PyObject* result, const Flattened& arguments, const Snapshot& state,
+OutputTemplate::OutputTemplate(PyObject* result, const FlatArguments& arguments, const Snapshot& state,
                                Recorder& recorder) {
   Reader reader(arguments, state, recorder);
   root_ = reader.read(result, 0);
@@ -244,7 +246,7 @@ std::vector<py::object> OutputTemplate::hold_state() const {
   return held;
 }
 
-py::object OutputTemplate::build(const Flattened& arguments, Frame& frame, const std::vector<View>& outputs) const {
+py::object OutputTemplate::build(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs) const {
   return Builder(arguments, frame, outputs, made_).build(root_);
 }
 

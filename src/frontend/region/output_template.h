@@ -1,8 +1,8 @@
 #pragma once
 
-#include "frontend/guards/arguments.h"
 #include "engine/launch/frame.h"
 #include "engine/record/recorder.h"
+#include "frontend/guards/arguments.h"
 
 namespace respool {
 
@@ -11,7 +11,7 @@ namespace respool {
 class OutputTemplate {
  public:
   // Declares the new tensors to the recorder, and refuses there what it could not make again.
-  OutputTemplate(PyObject* result, const Flattened& arguments, const Snapshot& state, Recorder& recorder);
+  OutputTemplate(PyObject* result, const FlatArguments& arguments, const Snapshot& state, Recorder& recorder);
 
   // Keeps alive the objects of the state that the result holds. The state must hold now.
   std::vector<py::object> hold_state() const;
@@ -20,7 +20,7 @@ class OutputTemplate {
   int traverse(visitproc visit, void* arg) const { return root_.traverse(visit, arg); }
 
   // What `hold_state` returned must still be there.
-  py::object build(const Flattened& arguments, Frame& frame, const std::vector<View>& outputs) const;
+  py::object build(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs) const;
 
  private:
   struct Part {
@@ -32,8 +32,8 @@ class OutputTemplate {
     size_t id = 0;               // among the objects that are made
     bool inference = false;      // of an output
     bool requires_grad = false;  // of an output: a view of a weight does, even without grad
-    bool is_view = false;  // of an output: autograd knows it as a view of its item
-    Kind kind = Kind::Plain;
+    bool is_view = false;        // of an output: autograd knows it as a view of its item
+    ObjectKind kind = ObjectKind::Plain;
     std::vector<Part> items;       // of a dict: key, value, key, value; of an output: the tensor that it views
     std::vector<Part> attributes;  // name, value, name, value
     std::vector<Part> slots;

@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "dispatch/policy.h"
 #include "frontend/cpython/call_context.h"
 #include "frontend/region/session.h"
-#include "dispatch/policy.h"
 
 namespace respool {
 

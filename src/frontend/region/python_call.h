@@ -1,9 +1,9 @@
 #pragma once
 
 #include "base/scoped.h"
+#include "engine/replay/planned_call.h"
 #include "frontend/cpython/call_context.h"
 #include "frontend/region/invocation.h"
-#include "engine/replay/planned_call.h"
 
 namespace respool {
 
@@ -11,10 +11,13 @@ namespace respool {
 class PythonCall : public PlannedCall {
  public:
   PythonCall(const Invocation& invocation, const CallKey& call_key, const Session& session)
-      : PlannedCall(call_key.inputs(), invocation.clock), invocation(invocation), call_key(call_key), session(session) {}
+      : PlannedCall(call_key.inputs(), invocation.clock),
+        invocation(invocation),
+        call_key(call_key),
+        session(session) {}
 
   const Signature& key() const { return call_key.signature(); }
-  const Flattened& arguments() const { return call_key.arguments(); }
+  const FlatArguments& arguments() const { return call_key.arguments(); }
 
   void run_eagerly() override {
     const Scoped bypass(CallContext::current().bypasses_regions, true);

@@ -2,20 +2,20 @@
 
 #include <algorithm>
 
-#include "frontend/guards/ambient_state.h"
-#include "frontend/cpython/dynamo.h"
-#include "frontend/device/device_audit.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/tensors.h"
+#include "frontend/cpython/dynamo.h"
+#include "frontend/device/device_audit.h"
+#include "frontend/guards/ambient_state.h"
 
 namespace respool {
 namespace {
 
-std::optional<Refusal> obstacle() {
-  if (const char* mode = blocking_mode()) return Refusal{mode, "", {}, true};
-  if (is_debugged()) return Refusal{"a debugger or a coverage tool is tracing it", "", {}, true};
+std::optional<FallbackReason> obstacle() {
+  if (const char* mode = blocking_mode()) return FallbackReason{mode, "", {}, true};
+  if (is_debugged()) return FallbackReason{"a debugger or a coverage tool is tracing it", "", {}, true};
   if (!is_compiling()) return std::nullopt;
-  return Refusal{
+  return FallbackReason{
       "torch.compile is running it", "Leave out torch.compile; for generate(), pass disable_compile=True.", {}, true};
 }
 
@@ -25,7 +25,7 @@ bool is_being_captured(const CallKey& key) {
   });
 }
 
-Refusal effect_of(const Snapshot::Change& change, const CodeSet& code) {
+FallbackReason effect_of(const Snapshot::Change& change, const ExecutedCode& code) {
   const std::string what = change.type == "list" || change.type == "set" ? "the " + change.type + " " : "";
   return {"it changes " + what + change.path,
           "Do that outside the forward, or keep the state in a tensor and update it in place.",
@@ -39,9 +39,9 @@ class Region::Call final : public PythonCall {
   Call(Region& region, const Invocation& invocation, const CallKey& key)
       : PythonCall(invocation, key, *region.session_), region_(region) {}
 
-  void fall_back(Refusal reason, bool starts_cooldown) override {
+  void fall_back(FallbackReason reason, bool starts_cooldown) override {
     if (starts_cooldown && is_module_type(Py_TYPE(invocation.target))) {
-      session.adopt(py::handle(invocation.target), region_.session_);
+      session.install_entries(py::handle(invocation.target), region_.session_);
     }
     region_.report(invocation, std::move(reason));
   }
@@ -52,7 +52,7 @@ class Region::Call final : public PythonCall {
 
 py::object Region::call(const Invocation& call) {
   CallContext& context = CallContext::current();
-  if (context.bypasses_regions || session_->pace == Session::Pace::Eager) return call.run_python();
+  if (context.bypasses_regions || session_->phase == Session::Phase::Eager) return call.run_python();
   RegionStats& stats = plans_.stats;
   ++stats.calls;
   const int64_t replayed_before = context.replayed_ops;
@@ -73,24 +73,25 @@ py::object Region::dispatch(const Invocation& invocation) {
   plans_.stats.last_replayed = false;
   last_audited_ = is_auditing();
   if (last_audited_) return invocation.run_python();  // which counts neither for nor against the region
-  const bool in_cooldown = session_->pace == Session::Pace::Settled || plans_.backoff().tick();
+  const bool in_cooldown = session_->phase == Session::Phase::Settled || plans_.backoff().tick();
   if (in_cooldown && plans_.plans().empty()) {
-    if (plans_.backoff().resting_long() && session_->pace == Session::Pace::Usual) detach_from(invocation.target);
+    if (plans_.backoff().in_long_cooldown() && session_->phase == Session::Phase::Usual) detach_from(invocation.target);
     return run_with_parts(invocation);
   }
   if (!in_cooldown && !detached_.entries().empty()) detached_.attach_all();
-  if (std::optional<Refusal> cause = obstacle()) {
+  if (std::optional<FallbackReason> cause = obstacle()) {
     report(invocation, std::move(*cause));
     return run_with_parts(invocation);
   }
 
   const CallKey key(invocation, *session_);
   Call call(*this, invocation, key);
-  if (const auto& objection = key.arguments().objection) {
-    if (!in_cooldown) plans_.penalize(call, *objection, Backoff::kLimit);
+  if (const auto& fallback_reason = key.arguments().fallback_reason) {
+    if (!in_cooldown) plans_.penalize(call, *fallback_reason, Backoff::kLimit);
     return run_with_parts(invocation);
   }
-  const bool is_served = plans_.serve(call, !in_cooldown) || (!in_cooldown && !plans_.backoff().resting() && warm_up(call));
+  const bool is_served =
+      plans_.serve(call, !in_cooldown) || (!in_cooldown && !plans_.backoff().in_cooldown() && warm_up(call));
   return is_served ? std::move(call.result) : run_with_parts(invocation);
 }
 
@@ -110,24 +111,27 @@ bool Region::warm_up(Call& call) {
 bool Region::would_replay(const Invocation& call) {
   if (obstacle()) return false;
   const CallKey key(call, *session_);
-  const auto takes = [&](const auto& plan) { return plan->is_verified() && plan->key() == key.signature() && plan->accepts(key); };
-  return !key.arguments().objection && std::ranges::any_of(std::vector(plans_.plans()), takes);
+  const auto takes = [&](const auto& plan) {
+    return plan->is_verified() && plan->key() == key.signature() && plan->accepts(key);
+  };
+  return !key.arguments().fallback_reason && std::ranges::any_of(std::vector(plans_.plans()), takes);
 }
 
 // Runs the region's Python, in which its submodules replay unless the reason holds for them too.
 py::object Region::run_with_parts(const Invocation& call) {
-  const std::optional<Refusal>& reason = plans_.stats.reason;
+  const std::optional<FallbackReason>& reason = plans_.stats.reason;
   if (reason && !session_->on_fallback.is_none()) report(call, *reason);
   CallContext& context = CallContext::current();
   const Scoped bypass(context.bypasses_regions, reason && reason->inherited);
-  const Scoped root(context.root_in_cooldown, is_root_ && plans_.backoff().resting() ? this : context.root_in_cooldown);
+  const Scoped root(context.root_in_cooldown,
+                    is_root_ && plans_.backoff().in_cooldown() ? this : context.root_in_cooldown);
   return call.run_python();
 }
 
 void Region::detach_from(PyObject* module) {
   Region* root = CallContext::current().root_in_cooldown;
   if (is_root_ || !root || root->session_ != session_ || session_->budget) return;  // a budget has to see each call
-  if (root->detached_.detach(module)) plans_.backoff().end_rest();
+  if (root->detached_.detach(module)) plans_.backoff().end_cooldown();
 }
 
 void Region::record(Call& call) {
@@ -135,7 +139,7 @@ void Region::record(Call& call) {
   const Scoped bypass(CallContext::current().bypasses_regions, true);
 
   // Which state to compare before and after is known from the code that the last such call ran.
-  CodeSet expected;
+  ExecutedCode expected;
   for (const RegionPlans::FirstRecording& first : plans_.first_recordings()) {
     if (first.key == call.key()) expected.add(first.trace);
   }
@@ -143,33 +147,34 @@ void Region::record(Call& call) {
   if (!expected.members().empty()) before.emplace(call.call_key.roots(), expected);
 
   Tracer tracer(call.inputs);
-  call.result = tracer.run(call.invocation.run_python, before ? before->take_unsafe_functions() : std::vector<py::object>());
+  call.result =
+      tracer.run(call.invocation.run_python, before ? before->take_unsafe_functions() : std::vector<py::object>());
   ++plans_.stats.recordings;
   plans_.stats.ops = tracer.recorder().op_count();
   first_line_ = tracer.code().entry();
   try {
     add_recording(call, tracer, std::move(before), expected);
-  } catch (Refusal& refusal) {
+  } catch (FallbackReason& fallback_reason) {
     // A first call often imports, logs or builds something that later ones do not.
-    const bool may_settle = plans_.stats.recordings == 1 && !refusal.inherited;
-    plans_.penalize(call, std::move(refusal), may_settle ? Backoff::kRefusal - 1 : Backoff::kRefusal);
-    const bool in_cooldown = plans_.backoff().resting();
-    retries_.note_refusal(in_cooldown, in_cooldown && call.call_key.change(*session_));
+    const bool may_settle = plans_.stats.recordings == 1 && !fallback_reason.inherited;
+    plans_.penalize(call, std::move(fallback_reason), may_settle ? Backoff::kFallback - 1 : Backoff::kFallback);
+    const bool in_cooldown = plans_.backoff().in_cooldown();
+    retries_.note_fallback(in_cooldown, in_cooldown && call.call_key.change(*session_));
   }
 }
 
-// Makes a plan of a recording that repeats a first one, and keeps any other as a first one. Throws Refusal.
-void Region::add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> before, const CodeSet& expected) {
+// Makes a plan of a recording that repeats a first one, and keeps any other as a first one. Throws FallbackReason.
+void Region::add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> before, const ExecutedCode& expected) {
   Recorder& recorder = tracer.recorder();
-  if (const auto& refusal = recorder.refusal()) throw Refusal(*refusal);
-  if (const auto change = call.call_key.change(*session_)) throw Refusal(*change);
+  if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
+  if (const auto change = call.call_key.change(*session_)) throw FallbackReason(*change);
   // The first call of a kind may fill a cache. A replay would not.
-  if (before && tracer.cache_miss()) throw Refusal(*tracer.cache_miss());
+  if (before && tracer.cache_miss()) throw FallbackReason(*tracer.cache_miss());
   if (before && !before->holds()) {
-    std::optional<Witness> witness = before->witness();
-    const Refusal cause = effect_of(before->change(), tracer.code());
-    if (witness) retries_.note_mutation(call.key(), std::move(*witness), cause);
-    throw Refusal(cause);
+    std::optional<MutationCheck> mutation_check = before->mutation_check();
+    const FallbackReason cause = effect_of(before->change(), tracer.code());
+    if (mutation_check) retries_.note_mutation(call.key(), std::move(*mutation_check), cause);
+    throw FallbackReason(cause);
   }
 
   std::optional<Site> differs_at;
@@ -177,20 +182,21 @@ void Region::add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> b
   if (before && repeated && expected.contains(tracer.code())) {
     // The state is as it was, so it can be read again for only the code that ran this time.
     if (!tracer.code().contains(expected)) before.emplace(call.call_key.roots(), tracer.code()).take_unsafe_functions();
-    auto plan = std::make_shared<Variant>(call, std::move(*before), tracer);
+    auto plan = std::make_shared<GuardedPlan>(call, std::move(*before), tracer);
     retries_.note_plan();
     return plans_.add_plan(call, std::move(plan), *repeated, cause_of_miss(call.key(), plans_.diverged_at()));
   }
 
   // What cannot be guarded may be why the ops differ: TorchScript, for one, changes its ops as it warms up.
-  if (before && before->objection() && tracer.code().contains(expected)) throw Refusal(*before->objection());
-  Refusal cause = cause_of_miss(call.key(), differs_at ? differs_at : plans_.diverged_at());
+  if (before && before->fallback_reason() && tracer.code().contains(expected))
+    throw FallbackReason(*before->fallback_reason());
+  FallbackReason cause = cause_of_miss(call.key(), differs_at ? differs_at : plans_.diverged_at());
   plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()), std::move(cause));
-  if (plans_.backoff().resting() && !before) retries_.wait_for_a_repeat();
+  if (plans_.backoff().in_cooldown() && !before) retries_.wait_for_a_repeat();
 }
 
-Refusal Region::cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const {
-  for (const std::shared_ptr<Variant>& plan : std::vector(plans_.plans())) {
+FallbackReason Region::cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const {
+  for (const std::shared_ptr<GuardedPlan>& plan : std::vector(plans_.plans())) {
     if (plan->key() != signature) continue;
     if (const auto path = plan->changed_state()) {
       return {*path + " keeps changing between calls", "Keep it in a tensor and update that in place.", {}};
@@ -207,7 +213,7 @@ Refusal Region::cause_of_miss(const Signature& signature, std::optional<Site> va
       "its arguments or modes keep changing", "Pad inputs to a few shapes, and pass changing numbers as tensors.", {}};
 }
 
-void Region::report(const Invocation& call, Refusal cause) {
+void Region::report(const Invocation& call, FallbackReason cause) {
   if (cause.site.file < 0) cause.site = first_line_;
   plans_.stats.reason = cause;
   if (session_->on_fallback.is_none()) return;
@@ -216,7 +222,7 @@ void Region::report(const Invocation& call, Refusal cause) {
 
 int Region::traverse(visitproc visit, void* arg) const {
   for (const py::object& entry : detached_.entries()) Py_VISIT(entry.ptr());
-  for (const std::shared_ptr<Variant>& plan : plans_.plans()) {
+  for (const std::shared_ptr<GuardedPlan>& plan : plans_.plans()) {
     // A collection can start while one is being erased.
     if (const int status = plan ? plan->traverse(visit, arg) : 0) return status;
   }

@@ -27,7 +27,7 @@ class Region {
 
   const std::shared_ptr<Session>& session() const { return session_; }
   const RegionPlans& plans() const { return plans_; }
-  const std::vector<py::object>& sleepers() const { return detached_.entries(); }
+  const std::vector<py::object>& detached_entries() const { return detached_.entries(); }
   // Where the model's own code starts.
   Site first_line() const { return first_line_; }
   bool replayed_last_call() const { return plans_.stats.last_replayed; }
@@ -40,11 +40,11 @@ class Region {
   py::object dispatch(const Invocation& invocation);
   bool warm_up(Call& call);
   void record(Call& call);
-  void add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> before, const CodeSet& expected);
-  Refusal cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const;
+  void add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> before, const ExecutedCode& expected);
+  FallbackReason cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const;
   py::object run_with_parts(const Invocation& call);
   void detach_from(PyObject* module);
-  void report(const Invocation& call, Refusal cause);
+  void report(const Invocation& call, FallbackReason cause);
 
   std::shared_ptr<Session> session_;
   bool is_root_;

@@ -5,9 +5,9 @@ namespace {
 
 using namespace py::literals;
 
-py::dict describe_plan(const Variant& plan) {
+py::dict describe_plan(const GuardedPlan& plan) {
   const PlanStats stats = plan.stats();
-  const Variant::GuardStats& guards = plan.guard_stats();
+  const GuardedPlan::GuardStats& guards = plan.guard_stats();
   py::list kernels;
   for (const PlanStats::FusedKernel& kernel : stats.kernels) {
     py::list ops;
@@ -15,7 +15,7 @@ py::dict describe_plan(const Variant& plan) {
     kernels.append(py::make_tuple(kernel.name, ops, kernel.launches));
   }
   return py::dict("guard_us"_a = guards.time.median(), "late_guard_us"_a = guards.late_time.median(),
-                  "head_starts"_a = guards.speculative_launches, "trusted"_a = stats.is_verified,
+                  "speculative_launches"_a = guards.speculative_launches, "trusted"_a = stats.is_verified,
                   "graph"_a = stats.uses_graph, "graph_problem"_a = stats.graph_problem,
                   "fusion_problem"_a = stats.fusion_problem, "ops"_a = stats.ops, "steps"_a = stats.steps,
                   "kernels"_a = kernels, "replays"_a = stats.replays, "eager_us"_a = stats.eager_us,
@@ -31,8 +31,9 @@ py::dict describe_region(const Region& region) {
   py::list plans;
   for (const auto& plan : std::vector(region.plans().plans())) plans.append(describe_plan(*plan));
   const RegionStats stats = region.plans().stats;
-  const Refusal reason = region.audited_last_call() ? Refusal{"the default device is being audited", "", {}}
-                                                    : stats.reason.value_or(Refusal{});
+  const FallbackReason reason = region.audited_last_call()
+                                    ? FallbackReason{"the default device is being audited", "", {}}
+                                    : stats.reason.value_or(FallbackReason{});
   return py::dict("calls"_a = stats.calls, "replayed_calls"_a = stats.replayed_calls, "recordings"_a = stats.recordings,
                   "last_replayed"_a = stats.last_replayed, "last_share"_a = region.session()->last_share,
                   "plans"_a = plans, "reason"_a = reason.reason, "advice"_a = reason.advice,
@@ -44,7 +45,8 @@ py::list list_plans_of(const Region& region) {
   for (const auto& plan : std::vector(region.plans().plans())) {
     py::list files;
     for (const ListedFile& file : plan->program().list([](Site site) { return describe(site); })) {
-      files.append(py::make_tuple(file.name, owned(PyUnicode_DecodeUTF8(file.text.data(), std::ssize(file.text), "replace"))));
+      files.append(
+          py::make_tuple(file.name, owned(PyUnicode_DecodeUTF8(file.text.data(), std::ssize(file.text), "replace"))));
     }
     plans.append(files);
   }

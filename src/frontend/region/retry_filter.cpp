@@ -4,13 +4,13 @@
 
 namespace respool {
 
-void RetryFilter::note_refusal(bool starts_cooldown, bool changes_arguments) {
+void RetryFilter::note_fallback(bool starts_cooldown, bool changes_arguments) {
   changes_arguments_ = starts_cooldown && changes_arguments;
   if (!starts_cooldown) mutation_.reset();
 }
 
-void RetryFilter::note_mutation(const Signature& signature, Witness witness, const Refusal& cause) {
-  mutation_ = std::make_shared<Mutation>(Mutation{signature, std::move(witness), cause});
+void RetryFilter::note_mutation(const Signature& signature, MutationCheck mutation_check, const FallbackReason& cause) {
+  mutation_ = std::make_shared<Mutation>(Mutation{signature, std::move(mutation_check), cause});
 }
 
 bool RetryFilter::check_mutations(PythonCall& call, RegionPlans& plans) {
@@ -21,7 +21,7 @@ bool RetryFilter::check_mutations(PythonCall& call, RegionPlans& plans) {
 
 void RetryFilter::check_arguments(PythonCall& call, RegionPlans& plans) {
   call.result = call.invocation.run_python();
-  std::optional<Refusal> change = call.call_key.change(call.session);
+  std::optional<FallbackReason> change = call.call_key.change(call.session);
   changes_arguments_ = change.has_value();
   if (change) plans.penalize(call, std::move(*change), Backoff::kLimit);
 }
@@ -29,13 +29,13 @@ void RetryFilter::check_arguments(PythonCall& call, RegionPlans& plans) {
 bool RetryFilter::check_state(PythonCall& call, RegionPlans& plans) {
   if (!mutation_ || mutation_->signature != call.key()) return false;
   const std::shared_ptr<const Mutation> mutation = std::exchange(mutation_, nullptr);
-  const auto before = mutation->witness.read(call.call_key.roots());
+  const auto before = mutation->mutation_check.read(call.call_key.roots());
   if (!before) return false;
   call.result = call.invocation.run_python();
-  const auto after = mutation->witness.read(call.call_key.roots());
-  if (after && Witness::differ(*before, *after)) {
+  const auto after = mutation->mutation_check.read(call.call_key.roots());
+  if (after && MutationCheck::differ(*before, *after)) {
     mutation_ = mutation;
-    plans.penalize(call, mutation->cause, Backoff::kRefusal);
+    plans.penalize(call, mutation->cause, Backoff::kFallback);
   }
   return true;
 }

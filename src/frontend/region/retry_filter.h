@@ -9,9 +9,9 @@ namespace respool {
 class RetryFilter {
  public:
   // After a refused recording.
-  void note_refusal(bool starts_cooldown, bool changes_arguments);
-  // The recording was refused because it changed the state that the witness finds.
-  void note_mutation(const Signature& signature, Witness witness, const Refusal& cause);
+  void note_fallback(bool starts_cooldown, bool changes_arguments);
+  // The recording was refused because it changed the state that the mutation_check finds.
+  void note_mutation(const Signature& signature, MutationCheck mutation_check, const FallbackReason& cause);
   // The region has given up because its arguments keep changing.
   void wait_for_a_repeat() { seen_.emplace(); }
   void note_plan() { seen_.reset(); }
@@ -22,13 +22,14 @@ class RetryFilter {
 
   // True if the call is not to be recorded, because its kind has not come before. `on_too_many` is then called for
   // every few such kinds.
-  bool is_first_of_its_kind(const Signature& signature, const RegionPlans& plans, c10::function_ref<void()> on_too_many);
+  bool is_first_of_its_kind(const Signature& signature, const RegionPlans& plans,
+                            c10::function_ref<void()> on_too_many);
 
  private:
   struct Mutation {
     Signature signature;
-    Witness witness;
-    Refusal cause;
+    MutationCheck mutation_check;
+    FallbackReason cause;
   };
 
   void check_arguments(PythonCall& call, RegionPlans& plans);

@@ -3,9 +3,9 @@
 #include <memory>
 #include <optional>
 
-#include "frontend/region/cuda_pools.h"
-#include "frontend/cpython/python.h"
 #include "dispatch/eligibility.h"
+#include "frontend/cpython/python.h"
+#include "frontend/region/cuda_pools.h"
 #include "plan/plan.h"
 
 namespace respool {
@@ -15,23 +15,23 @@ class ModelBudget;
 // What the regions of one accelerated model share.
 struct Session {
   // A profile takes its own sessions through the last three, in which no entry is taken off its module.
-  enum class Pace : uint8_t {
+  enum class Phase : uint8_t {
     Usual,
     Eager,
     Warming,
     Settled,  // nothing more is recorded or verified
   };
 
-  py::object keys;         // the list of callables from `register_key`
-  py::object adopt;        // (module, session): gives entries to the submodules that have none
-  py::object on_fallback;  // (module or function, reason, advice, where), or None
+  py::object keys;             // the list of callables from `register_key`
+  py::object install_entries;  // (module, session): gives entries to the submodules that have none
+  py::object on_fallback;      // (module or function, reason, advice, where), or None
   PlanOptions plan_options;
   std::optional<Precision> precision;  // for the named kernels, in place of the caller's
   std::shared_ptr<MemoryPools> pools = make_cuda_pools();
   std::shared_ptr<ModelBudget> budget;  // may be null; a pipeline's models share it
   py::object audit;                     // (call): makes the call under an audit of the default device; may be null
   bool is_device_explicit = false;
-  Pace pace = Pace::Usual;
+  Phase phase = Phase::Usual;
   int64_t calls = 0;  // outermost ones
   int64_t replayed_calls = 0;
   double last_share = 0;  // of the last outermost call's ops that were replayed

@@ -1,8 +1,8 @@
 #include "frontend/trace/builtin_rules.h"
 
+#include "base/names.h"
 #include "frontend/cpython/object_kind.h"
 #include "frontend/cpython/torch_objects.h"
-#include "base/names.h"
 
 namespace respool {
 namespace {
@@ -85,9 +85,9 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   if (type.find('.') == std::string_view::npos) return name != "__subclasses__";  // one of Python's own
   if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
     return true;
-  const Kind kind = on_class ? Kind::Opaque : kind_of(self);
-  if (kind == Kind::Memo) return false;  // cache_clear and cache_info
-  return kind != Kind::Opaque && kind != Kind::Generator && kind != Kind::Bytes;
+  const ObjectKind kind = on_class ? ObjectKind::Opaque : kind_of(self);
+  if (kind == ObjectKind::Memo) return false;  // cache_clear and cache_info
+  return kind != ObjectKind::Opaque && kind != ObjectKind::Generator && kind != ObjectKind::Bytes;
 }
 
 struct Builtin {
@@ -151,8 +151,8 @@ bool clears_autocast_cache(PyObject* builtin) {
   return PyCFunction_Check(builtin) && identify(builtin).name == "clear_autocast_cache";
 }
 
-std::optional<Refusal> objection_to_new(PyObject* made) {
-  if (kind_of(made) != Kind::Opaque || PyExceptionInstance_Check(made)) return std::nullopt;
+std::optional<FallbackReason> fallback_for_new(PyObject* made) {
+  if (kind_of(made) != ObjectKind::Opaque || PyExceptionInstance_Check(made)) return std::nullopt;
   const std::string_view type = native_base(Py_TYPE(made))->tp_name;
   // Python's own types have no module in their names. Torch's are scopes, or do nothing until a method is called.
   if (type.find('.') == std::string_view::npos ||
@@ -160,37 +160,38 @@ std::optional<Refusal> objection_to_new(PyObject* made) {
                                 "_collections.", "_json.", "_struct.", "numpy.broadcast", "numpy.nditer"})) {
     return std::nullopt;
   }
-  return Refusal{"it makes a " + std::string(type) + ", which may read what respool cannot see",
-                 "Work it out before the call, and pass the result.",
-                 {}};
+  return FallbackReason{"it makes a " + std::string(type) + ", which may read what respool cannot see",
+                        "Work it out before the call, and pass the result.",
+                        {}};
 }
 
-std::optional<Refusal> objection_to_property(PyObject* owner, std::string_view name, PyObject* value) {
+std::optional<FallbackReason> fallback_for_property(PyObject* owner, std::string_view name, PyObject* value) {
   const bool is_tensor = is_tensor_type(Py_TYPE(owner));
   // That a tensor has no base and no grad_fn is guarded.
-  const bool is_unguarded =
-      is_tensor ? is_one_of(name, {"_backward_hooks", "_post_accumulate_grad_hooks", "retains_grad", "output_nr",
-                                   "grad_dtype", "_cdata"}) ||
-                      (value != Py_None && is_one_of(name, {"grad_fn", "_grad_fn", "_base"}))
-                : is_one_of(name, {"base", "flags", "ctypes", "__array_interface__"}) && kind_of(owner) == Kind::Bytes;
+  const bool is_unguarded = is_tensor ? is_one_of(name, {"_backward_hooks", "_post_accumulate_grad_hooks",
+                                                         "retains_grad", "output_nr", "grad_dtype", "_cdata"}) ||
+                                            (value != Py_None && is_one_of(name, {"grad_fn", "_grad_fn", "_base"}))
+                                      : is_one_of(name, {"base", "flags", "ctypes", "__array_interface__"}) &&
+                                            kind_of(owner) == ObjectKind::Bytes;
   if (!is_unguarded) return std::nullopt;
-  return Refusal{"it reads ." + std::string(name) + (is_tensor ? " of a tensor" : " of an array"), "", {}};
+  return FallbackReason{"it reads ." + std::string(name) + (is_tensor ? " of a tensor" : " of an array"), "", {}};
 }
 
-std::optional<Refusal> objection_to(PyObject* builtin) {
+std::optional<FallbackReason> fallback_for(PyObject* builtin) {
   if (!PyCFunction_Check(builtin)) return std::nullopt;
   const auto [name, owner, self] = identify(builtin);
   if (self ? is_harmless_method(self, name) : is_harmless_function(owner, name)) return std::nullopt;
   const std::string called = (owner == "builtins" || owner.empty() ? "" : std::string(owner) + ".") + std::string(name);
   if (self && std::string_view(native_base(Py_TYPE(self))->tp_name).starts_with("_thread.")) {
-    return Refusal{"it takes a lock", "Take the lock around the model's call, or in a small module of its own.", {}};
+    return FallbackReason{
+        "it takes a lock", "Take the lock around the model's call, or in a small module of its own.", {}};
   }
-  if (self && kind_of(self) == Kind::Generator) {
-    return Refusal{"it seeds or reads a random generator (" + called + ")", "Seed outside the model.", {}};
+  if (self && kind_of(self) == ObjectKind::Generator) {
+    return FallbackReason{"it seeds or reads a random generator (" + called + ")", "Seed outside the model.", {}};
   }
-  return Refusal{"it calls " + called + ", which may read or change what respool cannot see",
-                 "Move the call out of the forward, or into a small module of its own.",
-                 {}};
+  return FallbackReason{"it calls " + called + ", which may read or change what respool cannot see",
+                        "Move the call out of the forward, or into a small module of its own.",
+                        {}};
 }
 
 }  // namespace respool

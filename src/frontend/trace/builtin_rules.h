@@ -2,18 +2,18 @@
 
 #include <optional>
 
-#include "frontend/cpython/python.h"
 #include "engine/aten/fallback_reason.h"
+#include "frontend/cpython/python.h"
 
 namespace respool {
 
 // Why a call of this C function cannot be skipped, or nothing if all that it reads and changes is guarded.
 // A function that is not known to be harmless is refused.
-std::optional<Refusal> objection_to(PyObject* builtin);
+std::optional<FallbackReason> fallback_for(PyObject* builtin);
 
 // The same for an object that calling a class has made, and for reading a property that is written in C.
-std::optional<Refusal> objection_to_new(PyObject* made);
-std::optional<Refusal> objection_to_property(PyObject* owner, std::string_view name, PyObject* value);
+std::optional<FallbackReason> fallback_for_new(PyObject* made);
+std::optional<FallbackReason> fallback_for_property(PyObject* owner, std::string_view name, PyObject* value);
 
 bool clears_autocast_cache(PyObject* builtin);
 

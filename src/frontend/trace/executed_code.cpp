@@ -11,13 +11,13 @@ namespace {
 
 using Role = CodeInfo::Use::Role;
 
-constexpr size_t kMostCached = 1 << 14;
+constexpr size_t kMaxCached = 1 << 14;
 
 struct Tables {
   std::vector<std::pair<std::string, bool>> library_folders;
   std::vector<std::string> files;
   std::unordered_map<std::string, int32_t> file_index;
-  LruCache<PyCodeObject*, std::shared_ptr<const CodeInfo>> infos{kMostCached};
+  LruCache<PyCodeObject*, std::shared_ptr<const CodeInfo>> infos{kMaxCached};
 };
 
 Tables& tables() {
@@ -116,7 +116,8 @@ std::set<int> find_keyed_dict_reads(PyCodeObject* code) {
     const Instruction& next = all[i + 1];
     const Instruction& after = all[i + 2];
     const bool gets = name_at(i + 1) == "get" && role_of(next.opcode) == Role::Attribute && after.opcode == LOAD_CONST;
-    if (next.opcode == CONTAINS_OP || gets || (next.opcode == LOAD_CONST && is_subscript(after.opcode, after.argument))) {
+    if (next.opcode == CONTAINS_OP || gets ||
+        (next.opcode == LOAD_CONST && is_subscript(after.opcode, after.argument))) {
       offsets.insert(all[i].offset);
     }
   }
@@ -172,13 +173,13 @@ void set_library_folders(std::vector<std::pair<std::string, bool>> folders) {
   tables().library_folders = std::move(folders);
 }
 
-void CodeSet::Member::collect(Role role, py::set& names) const {
+void ExecutedCode::Member::collect(Role role, py::set& names) const {
   for (const CodeInfo::Use& use : info->uses) {
     if (use.role == role && lines.contains(use.line)) names.add(use.name);
   }
 }
 
-size_t CodeSet::add(PyFrameObject* frame) {
+size_t ExecutedCode::add(PyFrameObject* frame) {
   const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
   py::object globals = owned(PyFrame_GetGlobals(frame));
   const auto [entry, is_new] = index_.emplace(std::pair(code.ptr(), globals.ptr()), members_.size());
@@ -187,22 +188,22 @@ size_t CodeSet::add(PyFrameObject* frame) {
   return entry->second;
 }
 
-void CodeSet::add_dict_read(PyObject* owner) {
+void ExecutedCode::add_dict_read(PyObject* owner) {
   const auto key = key_of_dict_owner(owner);
   dict_owners_.emplace(key, borrowed(key.first));
 }
 
-bool CodeSet::has_read_dict_of(PyObject* owner) const { return dict_owners_.contains(key_of_dict_owner(owner)); }
+bool ExecutedCode::has_read_dict_of(PyObject* owner) const { return dict_owners_.contains(key_of_dict_owner(owner)); }
 
-void CodeSet::add_getter(PyObject* getter) {
+void ExecutedCode::add_getter(PyObject* getter) {
   if (!has_getter(getter)) getters_.push_back(borrowed(getter));
 }
 
-bool CodeSet::has_getter(PyObject* getter) const {
+bool ExecutedCode::has_getter(PyObject* getter) const {
   return std::any_of(getters_.begin(), getters_.end(), [&](const py::object& known) { return known.ptr() == getter; });
 }
 
-py::set CodeSet::attribute_names() const {
+py::set ExecutedCode::attribute_names() const {
   py::set names = computed_names_.attr("copy")();
   for (const Member& member : members_) {
     member.collect(Role::Attribute, names);
@@ -214,7 +215,7 @@ py::set CodeSet::attribute_names() const {
   return names;
 }
 
-py::set CodeSet::model_attribute_names() const {
+py::set ExecutedCode::model_attribute_names() const {
   py::set names;
   for (const Member& member : members_) {
     if (!member.info->is_model) continue;
@@ -224,7 +225,7 @@ py::set CodeSet::model_attribute_names() const {
   return names;
 }
 
-void CodeSet::add(const CodeSet& other) {
+void ExecutedCode::add(const ExecutedCode& other) {
   modules_ |= other.modules_;
   dict_owners_.insert(other.dict_owners_.begin(), other.dict_owners_.end());
   computed_names_ |= other.computed_names_;
@@ -237,12 +238,12 @@ void CodeSet::add(const CodeSet& other) {
   }
 }
 
-bool CodeSet::ran(PyObject* code) const {
+bool ExecutedCode::ran(PyObject* code) const {
   const auto next = index_.lower_bound({code, nullptr});
   return next != index_.end() && next->first.first == code;
 }
 
-bool CodeSet::contains(const CodeSet& other) const {
+bool ExecutedCode::contains(const ExecutedCode& other) const {
   const auto is_known = [&](const py::object& getter) { return has_getter(getter.ptr()); };
   const auto was_read = [&](const auto& entry) { return dict_owners_.contains(entry.first); };
   if (!(other.computed_names_ <= computed_names_) || !(other.modules_ <= modules_) ||
@@ -255,7 +256,7 @@ bool CodeSet::contains(const CodeSet& other) const {
   });
 }
 
-Site CodeSet::entry() const {
+Site ExecutedCode::entry() const {
   const auto is_forward = [](const Member& m) { return text_of(code_of(*m.info)->co_name) == "forward"; };
   auto found = std::find_if(members_.begin(), members_.end(), [](const Member& m) { return m.info->is_model; });
   const auto forward = std::find_if(members_.begin(), members_.end(), is_forward);
@@ -267,7 +268,7 @@ Site CodeSet::entry() const {
   return found == members_.end() ? Site{} : Site{-1, found->info->file, code_of(*found->info)->co_firstlineno};
 }
 
-Site CodeSet::find(PyObject* name) const {
+Site ExecutedCode::find(PyObject* name) const {
   Site best;
   int best_score = 0;
   for (const Member& member : members_) {

@@ -28,9 +28,10 @@ struct CodeInfo {
   py::object code;
   std::vector<Use> uses;
   int32_t file;
-  bool is_model;                   // it is not from torch, respool or the standard library
-  bool matches_collections;        // with a `case` for a sequence or a mapping
-  std::set<int> keyed_dict_reads;  // the offsets at which it reads a `__dict__` only to look up a name that it spells out
+  bool is_model;             // it is not from torch, respool or the standard library
+  bool matches_collections;  // with a `case` for a sequence or a mapping
+  std::set<int>
+      keyed_dict_reads;  // the offsets at which it reads a `__dict__` only to look up a name that it spells out
 
   static std::shared_ptr<const CodeInfo> of(PyCodeObject* code);
 };
@@ -44,7 +45,7 @@ bool is_library(const std::string& file);
 
 // The lines of Python that ran during a call. While the guards hold, the same lines would run again, so what other
 // lines name does not matter.
-class CodeSet {
+class ExecutedCode {
  public:
   struct Member {
     std::shared_ptr<const CodeInfo> info;
@@ -62,10 +63,10 @@ class CodeSet {
   void add_module(PyObject* name) { modules_.add(py::handle(name)); }
   void add_dict_read(PyObject* owner);
   void add_getter(PyObject* getter);
-  void add(const CodeSet& other);
+  void add(const ExecutedCode& other);
 
   bool ran(PyObject* code) const;
-  bool contains(const CodeSet& other) const;
+  bool contains(const ExecutedCode& other) const;
   const std::vector<Member>& members() const { return members_; }
   // Every name that may have been looked up on an object.
   py::set attribute_names() const;

@@ -1,9 +1,9 @@
 // The traps on the slots through which Python reads C properties, and calls classes, caches and `__getattribute__`.
+#include "base/names.h"
 #include "frontend/cpython/attribute_paths.h"
-#include "frontend/trace/builtin_rules.h"
 #include "frontend/cpython/object_kind.h"
 #include "frontend/cpython/traps.h"
-#include "base/names.h"
+#include "frontend/trace/builtin_rules.h"
 
 namespace respool {
 namespace {
@@ -40,7 +40,8 @@ PyObject* trapped_property(PyObject* descriptor, PyObject* owner, PyObject* type
     const std::string_view name = text_of(PyDescr_NAME(descriptor));
     if (name == "__dict__") listener.on_dict_read(owner);
     if (name == "__context__") listener.on_getter(handled_exception_getter());
-    if (auto refusal = objection_to_property(owner, name, value)) listener.on_unguardable(std::move(*refusal));
+    if (auto fallback_reason = fallback_for_property(owner, name, value))
+      listener.on_unguardable(std::move(*fallback_reason));
   });
 }
 
@@ -48,7 +49,7 @@ PyObject* trapped_class(PyObject* type, PyObject* arguments, PyObject* keywords)
   PyObject* made = class_trap.original(type, arguments, keywords);
   return notify_of_result(made, [&](Traps::Listener& listener) {
     for (const py::str& name : attributes_read_by(made)) listener.on_attribute(name.ptr());
-    if (auto refusal = objection_to_new(made)) listener.on_unguardable(std::move(*refusal));
+    if (auto fallback_reason = fallback_for_new(made)) listener.on_unguardable(std::move(*fallback_reason));
   });
 }
 

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
-#include "frontend/trace/builtin_rules.h"
+#include "engine/aten/recording_pause.h"
+#include "engine/profile/profile.h"
 #include "frontend/cpython/dynamo.h"
 #include "frontend/cpython/function_watch.h"
 #include "frontend/cpython/torch_objects.h"
-#include "engine/profile/profile.h"
+#include "frontend/trace/builtin_rules.h"
 
 namespace respool {
 namespace {
@@ -71,7 +72,8 @@ Tracer::Tracer(std::span<const Input> inputs)
 
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
-  if (frames_.empty() || recorder_.refusal()) return {};  // after a refusal, frames are not kept track of
+  if (frames_.empty() || recorder_.fallback_reason())
+    return {};  // after a fallback_reason, frames are not kept track of
   const auto is_model = [&](const auto& entry) { return code_.members()[entry.second].info->is_model; };
   const auto in_model = std::find_if(frames_.rbegin(), frames_.rend(), is_model);
   const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;
@@ -81,7 +83,8 @@ Site Tracer::locate() const {
 }
 
 bool Tracer::is_in_model(size_t frames_back) const {
-  return frames_.size() > frames_back && code_.members()[frames_[frames_.size() - 1 - frames_back].second].info->is_model;
+  return frames_.size() > frames_back &&
+         code_.members()[frames_[frames_.size() - 1 - frames_back].second].info->is_model;
 }
 
 // Torch's compiler and its higher-order operators, such as `cond` and flex attention, read the thread's dispatch keys
@@ -107,8 +110,8 @@ void Tracer::on_call(PyFrameObject* frame) {
 }
 
 void Tracer::on_builtin(PyObject* builtin) {
-  if (std::optional<Refusal> refusal = objection_to(builtin)) {
-    on_unguardable(std::move(*refusal));
+  if (std::optional<FallbackReason> fallback_reason = fallback_for(builtin)) {
+    on_unguardable(std::move(*fallback_reason));
   } else if (recorder_.shares_autocast_cache() && clears_autocast_cache(builtin)) {
     on_unguardable({"it clears the cache of the caller's autocast", "", {}});
   } else if (PyObject* getter = getter_for(builtin)) {
@@ -116,15 +119,16 @@ void Tracer::on_builtin(PyObject* builtin) {
   }
 }
 
-void Tracer::on_unguardable(Refusal refusal) {
-  refusal.site = locate();
-  recorder_.refuse(std::move(refusal));
+void Tracer::on_unguardable(FallbackReason fallback_reason) {
+  fallback_reason.site = locate();
+  recorder_.refuse(std::move(fallback_reason));
 }
 
 void Tracer::on_raw_access(std::string_view method, PyObject* tensor) {
   if (method == "tolist") return recorder_.note_read(tensor_of(tensor));
   on_unguardable({"it reaches a tensor's memory through ." + std::string(method) + "()",
-                  "Move that code into a small module of its own: the modules around it then replay.", {}});
+                  "Move that code into a small module of its own: the modules around it then replay.",
+                  {}});
 }
 
 void Tracer::on_attribute(PyObject* name) {
@@ -146,7 +150,7 @@ void Tracer::on_module_lookup(PyObject* name) {
 // A dict or a set that hashes a tensor keeps the tensor itself, and so do the tables of ids in Python's library.
 void Tracer::on_identity(PyObject* object, bool by_hash) {
   const auto calls_hash_method = [&] {
-    const CodeSet::Member& caller = code_.members()[frames_[frames_.size() - 2].second];
+    const ExecutedCode::Member& caller = code_.members()[frames_[frames_.size() - 2].second];
     const auto is_it = [](const CodeInfo::Use& use) { return text_of(use.name.ptr()) == "__hash__"; };
     return std::ranges::any_of(caller.info->uses, is_it);
   };
@@ -162,7 +166,7 @@ void Tracer::on_cache_miss(PyObject* cached_function) {
 
 // The finalizers that a collection runs are not the model's.
 void Tracer::on_collection(bool starts) {
-  if (std::exchange(is_collecting_, starts) != starts) recorder_.set_paused(starts);
+  if (std::exchange(is_collecting_, starts) != starts) RecordingPause::depth() += starts ? 1 : -1;
 }
 
 int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argument) {
@@ -170,7 +174,7 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
   if (!tracer || tracer->recorder_.inside_op()) return 0;
   try {
     tracer->watch_for_dispatchers(event, argument);
-    if (tracer->recorder_.refusal()) return 0;
+    if (tracer->recorder_.fallback_reason()) return 0;
     if (event == PyTrace_CALL) {
       tracer->on_call(frame);
     } else if (event == PyTrace_RETURN && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
@@ -205,13 +209,13 @@ py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::
   // Inside a debugger's or a profiler's own callback, Python reports nothing.
   if (thread->tracing) recorder_.refuse({"it is called from a debugger's prompt", "", {}, true});
   Hooks others{{thread->c_profilefunc, borrowed(thread->c_profileobj)},
-                     {thread->c_tracefunc, borrowed(thread->c_traceobj)}};
+               {thread->c_tracefunc, borrowed(thread->c_traceobj)}};
   py::object result;
   std::exception_ptr raised;
   if (!set_hooks({{on_event, {}}, {on_line, {}}}, raised)) {
     recorder_.refuse({"an audit hook forbids tracing it", "", {}, true});
   }
-  if (recorder_.refusal()) Recorder::look_away(true);  // since nothing would tell it when to
+  if (recorder_.fallback_reason()) Recorder::look_away(true);  // since nothing would tell it when to
   tracing = this;
   try {
     if (!raised) result = call();

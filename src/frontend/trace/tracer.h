@@ -2,9 +2,9 @@
 
 #include <unordered_set>
 
-#include "frontend/trace/executed_code.h"
-#include "frontend/cpython/traps.h"
 #include "engine/record/recorder.h"
+#include "frontend/cpython/traps.h"
+#include "frontend/trace/executed_code.h"
 
 namespace respool {
 
@@ -18,9 +18,9 @@ class Tracer final : Traps::Listener {
   py::object run(const std::function<py::object()>& call, std::vector<py::object> watched);
 
   Recorder& recorder() { return recorder_; }
-  CodeSet& code() { return code_; }
+  ExecutedCode& code() { return code_; }
   // The first lru_cache that the call has filled.
-  const std::optional<Refusal>& cache_miss() const { return cache_miss_; }
+  const std::optional<FallbackReason>& cache_miss() const { return cache_miss_; }
 
   // True if the code may have made a number or a key from the address of an object that outlived the call.
   bool has_identified(PyObject* object) const { return identified_.contains(object); }
@@ -31,7 +31,7 @@ class Tracer final : Traps::Listener {
   void watch_for_dispatchers(int event, PyObject* argument);
   void on_call(PyFrameObject* frame);
 
-  bool is_listening() const override { return !recorder_.inside_op() && !recorder_.refusal(); }
+  bool is_listening() const override { return !recorder_.inside_op() && !recorder_.fallback_reason(); }
   void on_builtin(PyObject* builtin) override;
   void on_raw_access(std::string_view method, PyObject* tensor) override;
   void on_attribute(PyObject* name) override;
@@ -40,18 +40,18 @@ class Tracer final : Traps::Listener {
   void on_identity(PyObject* object, bool by_hash) override;
   void on_getter(PyObject* getter) override { code_.add_getter(getter); }
   void on_cache_miss(PyObject* cached_function) override;
-  void on_unguardable(Refusal refusal) override;
+  void on_unguardable(FallbackReason fallback_reason) override;
   void on_collection(bool starts) override;
 
   bool is_in_model(size_t frames_back) const;
   Site locate() const;
 
-  CodeSet code_;
+  ExecutedCode code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
   size_t scope_depth_;                                     // of the thread's profile, when the call began
   std::optional<int> away_depth_;                          // of frames, while the recorder looks away
   bool is_collecting_ = false;
-  std::optional<Refusal> cache_miss_;
+  std::optional<FallbackReason> cache_miss_;
   std::unordered_set<PyObject*> identified_;
   Recorder recorder_;
 };

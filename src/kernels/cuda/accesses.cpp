@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kWidestAccess = 16;    // bytes
 constexpr int64_t kLargestTable = 1024;  // bytes
-constexpr size_t kMostTables = 4;
+constexpr size_t kMaxTables = 4;
 
 // The compiler takes more instructions to move bfloat16 values one by one than as the halves of words.
 bool moves_in_pairs(DType dtype, int64_t count) { return dtype == DType::BF16 && count > 1; }
@@ -46,7 +46,7 @@ size_t CudaMemory::window_of(size_t stage, const Access& access) {
   const CudaStage& current = layout_.stages[stage];
   Window window{access.buffer, access.dtype, access.strides};
   window.row_strides.resize(layout_.rows.size());
-  for (size_t d = layout_.rows.size(); d < current.first_lane_dim; ++d) {
+  for (size_t d = layout_.rows.size(); d < current.first_vector_dim; ++d) {
     const int64_t size = current.kernel.sizes[d];
     if (size == 1) continue;
     if (window.unit_sizes.empty() || window.unit_strides.back() != access.strides[d] * size) {
@@ -74,12 +74,12 @@ size_t CudaMemory::window_of(size_t stage, const Access& access) {
 }
 
 CudaMemory::Element CudaMemory::element(size_t stage, size_t window, const Access& access, int64_t trip,
-                                        int64_t lane) const {
+                                        int64_t item) const {
   const CudaStage& current = layout_.stages[stage];
   const Dims& sizes = current.kernel.sizes;
   int64_t position = access.offset;
-  for (size_t d = sizes.size(); d-- > current.first_lane_dim; lane /= sizes[d]) {
-    position += lane % sizes[d] * access.strides[d];
+  for (size_t d = sizes.size(); d-- > current.first_vector_dim; item /= sizes[d]) {
+    position += item % sizes[d] * access.strides[d];
   }
   return {windows_[window].unit_sizes.empty() ? 0 : trip, position};
 }
@@ -109,11 +109,11 @@ std::string CudaMemory::address(size_t w, Element at) {
 // Where a cluster's reducer has left `count` elements of the last stage's unit, or nothing.
 std::string CudaMemory::kept_address(size_t stage, size_t w, Element at, int64_t count) const {
   if (w != kept_window_) return "";
-  const int64_t lanes = layout_.stages[stage].lanes;
-  const int64_t lane = at.second - layout_.stages[0].kernel.nodes[0].access.offset;
-  if (lane < 0 || lane + count > lanes) return "";
+  const int64_t vector_width = layout_.stages[stage].vector_width;
+  const int64_t item = at.second - layout_.stages[0].kernel.nodes[0].access.offset;
+  if (item < 0 || item + count > vector_width) return "";
   return fmt::format("(reducer0.kept() + (first / {}u + threadIdx.x + {}u) * {}u + {})", layout_.blocks,
-                     at.first * layout_.threads(), lanes, lane);
+                     at.first * layout_.threads(), vector_width, item);
 }
 
 std::string CudaMemory::start_of(const Access& load) {
@@ -131,7 +131,8 @@ std::string CudaMemory::keep_row() {
     const size_t w = window_of(layout_.stages.size() - 1, load);
     const Window& window = windows_[w];
     if (load.buffer == row.buffer && load.dtype == row.dtype && window.row_strides == windows_[source].row_strides &&
-        window.unit_strides == Dims{last.lanes} && window.unit_sizes[0] * last.lanes == first.reduction.length) {
+        window.unit_strides == Dims{last.vector_width} &&
+        window.unit_sizes[0] * last.vector_width == first.reduction.length) {
       kept_window_ = w;
     }
   }
@@ -158,7 +159,7 @@ std::vector<CudaMemory::Table> CudaMemory::tables() {
   std::vector<Table> found;
   for (const auto& [w, length] : lengths) {
     const DType dtype = windows_[w].dtype;
-    if (length > layout_.threads() || length * size_of(dtype) > kLargestTable || found.size() == kMostTables) continue;
+    if (length > layout_.threads() || length * size_of(dtype) > kLargestTable || found.size() == kMaxTables) continue;
     windows_[w].used = true;
     found.push_back({fmt::format("p{}", w), dtype, length});
   }
@@ -195,8 +196,8 @@ void CudaMemory::load(size_t stage, const std::set<BufferId>& skipped) {
   for (const Access& access : current.kernel.loads()) {
     if (skipped.contains(access.buffer)) continue;
     const size_t w = window_of(stage, access);
-    for (int64_t i = 0; i < current.trips * current.lanes; ++i) {
-      const Element at = element(stage, w, access, i / current.lanes, i % current.lanes);
+    for (int64_t i = 0; i < current.trips * current.vector_width; ++i) {
+      const Element at = element(stage, w, access, i / current.vector_width, i % current.vector_width);
       if (!windows_[w].held.contains(at)) wanted[w][at];
     }
   }
@@ -225,19 +226,19 @@ void CudaMemory::emit_loads(size_t stage, size_t w, Elements wanted) {
   }
 }
 
-std::string CudaMemory::value(size_t stage, const Access& load, int64_t trip, int64_t lane) {
+std::string CudaMemory::value(size_t stage, const Access& load, int64_t trip, int64_t item) {
   const size_t w = window_of(stage, load);
-  return windows_[w].held.at(element(stage, w, load, trip, lane));
+  return windows_[w].held.at(element(stage, w, load, trip, item));
 }
 
-void CudaMemory::store(size_t stage, const std::vector<LaneValues>& values) {
+void CudaMemory::store(size_t stage, const std::vector<ElementValues>& values) {
   const CudaStage& current = layout_.stages[stage];
   std::map<size_t, Elements> stored;
   for (size_t s = 0; s < values.size(); ++s) {
     const Access& access = current.kernel.stores[s].access;
     const size_t w = window_of(stage, access);
     for (int64_t i = 0; i < std::ssize(values[s]); ++i) {
-      stored[w][element(stage, w, access, i / current.lanes, i % current.lanes)] = values[s][i];
+      stored[w][element(stage, w, access, i / current.vector_width, i % current.vector_width)] = values[s][i];
     }
     for (Window& window : windows_) {
       if (window.buffer == access.buffer) window.held.clear();
@@ -249,16 +250,17 @@ void CudaMemory::store(size_t stage, const std::vector<LaneValues>& values) {
   }
 }
 
-std::string CudaMemory::packed(DType dtype, const LaneValues& lanes) const {
-  const bool in_pairs = moves_in_pairs(dtype, std::ssize(lanes));
+std::string CudaMemory::packed(DType dtype, const ElementValues& elements) const {
+  const bool in_pairs = moves_in_pairs(dtype, std::ssize(elements));
   std::vector<std::string> items;
-  for (size_t i = 0; i < lanes.size(); i += in_pairs ? 2 : 1) {
+  for (size_t i = 0; i < elements.size(); i += in_pairs ? 2 : 1) {
     if (!in_pairs) {
-      items.push_back(to_memory(dtype, lanes[i]));
-    } else if (unrounded_.contains(lanes[i]) && unrounded_.contains(lanes[i + 1])) {
-      items.push_back(fmt::format("round_bf16_pair({}, {})", unrounded_.at(lanes[i]), unrounded_.at(lanes[i + 1])));
+      items.push_back(to_memory(dtype, elements[i]));
+    } else if (unrounded_.contains(elements[i]) && unrounded_.contains(elements[i + 1])) {
+      items.push_back(
+          fmt::format("round_bf16_pair({}, {})", unrounded_.at(elements[i]), unrounded_.at(elements[i + 1])));
     } else {
-      items.push_back(fmt::format("bf16_pair({}, {})", lanes[i], lanes[i + 1]));
+      items.push_back(fmt::format("bf16_pair({}, {})", elements[i], elements[i + 1]));
     }
   }
   return fmt::format("{}", fmt::join(items, ", "));
@@ -271,11 +273,11 @@ void CudaMemory::emit_stores(size_t stage, size_t w, const Elements& values) {
     const auto [trip, start] = next->first;
     int64_t count = std::gcd(window.width, start);
     while (std::distance(next, values.lower_bound({trip, start + count})) < count) count /= 2;
-    LaneValues lanes;
-    for (int64_t i = 0; i < count; ++i, ++next) lanes.push_back(next->second);
+    ElementValues elements;
+    for (int64_t i = 0; i < count; ++i, ++next) elements.push_back(next->second);
     const bool is_shared = layout_.team > 1 && window.unit_sizes.empty();
     body_ += fmt::format("  {0}*({1}*){2} = {1}{{{{{3}}}}};\n", is_shared ? "if (t == 0) " : guard(stage, trip),
-                         pack_type(window.dtype, count), address(w, {trip, start}), packed(window.dtype, lanes));
+                         pack_type(window.dtype, count), address(w, {trip, start}), packed(window.dtype, elements));
   }
 }
 

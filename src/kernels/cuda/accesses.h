@@ -6,13 +6,13 @@
 #include <string>
 #include <tuple>
 
-#include "kernels/cuda/layout.h"
 #include "kernels/cuda/codegen.h"
+#include "kernels/cuda/layout.h"
 
 namespace respool {
 
-// A value for each lane of each trip.
-using LaneValues = std::vector<std::string>;
+// A value for each element of each trip's vector.
+using ElementValues = std::vector<std::string>;
 
 // Writes a CUDA kernel's loads and stores, as wide as their alignment allows. What a thread has loaded or stored stays
 // in its registers for later stages, and where they must go through memory instead they get a barrier.
@@ -24,13 +24,13 @@ class CudaMemory {
 
   // Loads those of a stage's operands that are not at hand, other than from the `skipped` buffers.
   void load(size_t stage, const std::set<BufferId>& skipped = {});
-  std::string value(size_t stage, const Access& load, int64_t trip, int64_t lane);
+  std::string value(size_t stage, const Access& load, int64_t trip, int64_t item);
 
   // Says that a bfloat16 value is a float32 one, rounded. A store then rounds two of those with one instruction.
   void note_rounding(const std::string& value, const std::string& source) { unrounded_[value] = source; }
 
   // Does all of a stage's stores. `values` has an entry for each.
-  void store(size_t stage, const std::vector<LaneValues>& values);
+  void store(size_t stage, const std::vector<ElementValues>& values);
 
   // Between the threads of a row.
   void barrier();
@@ -81,11 +81,11 @@ class CudaMemory {
   };
 
   size_t window_of(size_t stage, const Access& access);
-  Element element(size_t stage, size_t window, const Access& access, int64_t trip, int64_t lane) const;
+  Element element(size_t stage, size_t window, const Access& access, int64_t trip, int64_t item) const;
   std::string address(size_t window, Element at);
   std::string kept_address(size_t stage, size_t window, Element at, int64_t count) const;
   void emit_loads(size_t stage, size_t window, Elements wanted);
-  std::string packed(DType dtype, const LaneValues& lanes) const;
+  std::string packed(DType dtype, const ElementValues& elements) const;
   void emit_stores(size_t stage, size_t window, const Elements& values);
   void note_access(size_t stage, const Window& window, bool is_store);
 

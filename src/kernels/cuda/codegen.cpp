@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "cuda/kernel_cache.h"
+#include "kernels/cuda/accesses.h"
 #include "kernels/cuda/cluster.h"
 #include "kernels/cuda/math.h"
-#include "kernels/cuda/accesses.h"
 #include "kernels/cuda/reducer.h"
 
 namespace respool {
@@ -66,7 +66,7 @@ class Generator {
     std::string text;
     if (in_cluster()) {
       text = fmt::format("  {} reducer0;\n  const unsigned t = reducer0.place<{}>(), first = 0;\n",
-                         cluster_reducer(layout_), layout_.stages.back().lanes);
+                         cluster_reducer(layout_), layout_.stages.back().vector_width);
       text += fmt::format("  {} rest = blockIdx.x / {}u;\n", index, layout_.blocks);
     } else {
       text = fmt::format("  const unsigned t = threadIdx.x{}, first = 0;\n",
@@ -106,26 +106,26 @@ class Generator {
   }
 
   // The values of each node.
-  std::vector<LaneValues> emit_nodes(size_t stage) {
+  std::vector<ElementValues> emit_nodes(size_t stage) {
     const CudaStage& current = layout_.stages[stage];
     const std::vector<Node>& nodes = current.kernel.nodes;
-    const int64_t count = current.trips * current.lanes;
+    const int64_t count = current.trips * current.vector_width;
     memory_.load(stage);
-    std::vector<LaneValues> values;
+    std::vector<ElementValues> values;
     for (size_t n = 0; n < nodes.size(); ++n) {
       const Node& node = nodes[n];
-      LaneValues& names = values.emplace_back(count, fmt::format("c{}", constants_.size()));
+      ElementValues& names = values.emplace_back(count, fmt::format("c{}", constants_.size()));
       if (node.code == Opcode::Constant) {
         constants_.push_back(fmt::format("{} {}", register_type(node.dtype), names[0]));
         result_.constants.push_back(node.bits);
         continue;
       }
-      std::map<std::string, std::string> named;  // what lanes have in common is computed once
+      std::map<std::string, std::string> named;  // what a vector's elements have in common is computed once
       for (int64_t i = 0; i < count; ++i) {
         const auto operand = [&](size_t k) { return node.in[k] < 0 ? "" : values[node.in[k]][i]; };
         const std::string expression =
             node.code == Opcode::Load
-                ? memory_.value(stage, node.access, i / current.lanes, i % current.lanes)
+                ? memory_.value(stage, node.access, i / current.vector_width, i % current.vector_width)
                 : cuda_expression(node, nodes[node.in[0]].dtype, {operand(0), operand(1), operand(2)});
         const auto [known, is_new] = named.try_emplace(expression, fmt::format("v{}_{}_{}", stage, n, i));
         names[i] = known->second;
@@ -144,8 +144,8 @@ class Generator {
       body_ += "#pragma unroll 2\n";
       line("for (unsigned first = 0; first + t < {}u; first += {}u) {{", current.units, current.trips * layout_.team);
     }
-    const std::vector<LaneValues> values = emit_nodes(stage);
-    std::vector<LaneValues> stored;
+    const std::vector<ElementValues> values = emit_nodes(stage);
+    std::vector<ElementValues> stored;
     for (const Store& store : current.kernel.stores) stored.push_back(values[store.node]);
     memory_.store(stage, stored);
     if (current.rounds > 1) line("}}");
@@ -169,9 +169,9 @@ class Generator {
            row, ahead * layout_.stages[0].kernel.reduction.length);
     }
     for (const CudaMemory::Table& table : tables) {
-      const int64_t lanes = 16 / size_of(table.dtype);
-      line("__shared__ Pack<{}, {}> {}_copy[{}];", memory_type(table.dtype), lanes, table.pointer,
-           divide_up(table.length, lanes));
+      const int64_t vector_width = 16 / size_of(table.dtype);
+      line("__shared__ Pack<{}, {}> {}_copy[{}];", memory_type(table.dtype), vector_width, table.pointer,
+           divide_up(table.length, vector_width));
       line("{0} = {0}_copy[0].at;", table.pointer);
       line("if (threadIdx.x < {1}) {0}[threadIdx.x] = {0}_item;", table.pointer, table.length);
     }
@@ -184,26 +184,26 @@ class Generator {
     const CudaStage& current = layout_.stages[stage];
     const Reduction& reduction = current.kernel.reduction;
     const int64_t units_a_round = current.trips * layout_.team;
-    const int64_t chunk = std::min(reduction.length, units_a_round * current.lanes);
+    const int64_t chunk = std::min(reduction.length, units_a_round * current.vector_width);
     shared_floats_ = std::max(shared_floats_, chunk);
     line("{} reducer{};", cuda_reducer(reduction, layout_.team), stage);
     if (current.rounds > 1)
       line("for (unsigned first = 0; first < {}u; first += {}u) {{", current.units, units_a_round);
-    const LaneValues values = emit_nodes(stage)[current.kernel.stores[0].node];
+    const ElementValues values = emit_nodes(stage)[current.kernel.stores[0].node];
     if (current.rounds > 1) memory_.barrier();  // the round before has been read
     for (int64_t trip = 0; trip < current.trips; ++trip) {
-      const auto lanes = values.begin() + trip * current.lanes;
+      const auto first = values.begin() + trip * current.vector_width;
       line("{0}((Pack<float, {1}>*)row)[t + {2}] = Pack<float, {1}>{{{{{3}}}}};", memory_.guard(stage, trip),
-           current.lanes, trip * layout_.team, fmt::join(lanes, lanes + current.lanes, ", "));
+           current.vector_width, trip * layout_.team, fmt::join(first, first + current.vector_width, ", "));
     }
     memory_.barrier();
-    line("reducer{}.add<{}>(row, {} - first * {}, t);", stage, chunk, reduction.length, current.lanes);
+    line("reducer{}.add<{}>(row, {} - first * {}, t);", stage, chunk, reduction.length, current.vector_width);
     if (current.rounds > 1) line("}}");
     line("const State r{0} = reducer{0}.finish(t);", stage);
   }
 
   void store_statistics(size_t stage) {
-    std::vector<LaneValues> stored;
+    std::vector<ElementValues> stored;
     for (const Store& store : layout_.stages[stage].kernel.stores)
       stored.push_back({fmt::format("r{}.s{}", stage, store.statistic)});
     memory_.store(stage, stored);

@@ -14,12 +14,12 @@ namespace respool {
 namespace {
 
 // Below these counts of elements a kernel is bound by latency, and gains more from threads than from wide accesses.
-constexpr int64_t kEightLanesFrom = 1 << 16;
-constexpr int64_t kFourLanesFrom = 1 << 13;
+constexpr int64_t kWidthEightFrom = 1 << 16;
+constexpr int64_t kWidthFourFrom = 1 << 13;
 
 constexpr int64_t kSmallestTeam = 8;
 constexpr int64_t kLargestTeam = 512;
-constexpr int64_t kMostUnrolledNodes = 80;
+constexpr int64_t kMaxUnrolledNodes = 80;
 constexpr int64_t kUnitsForLargeBlocks = 1536;  // in each block of a cluster
 constexpr int64_t kElementsInFlight = 16;       // for each thread, where there are rows enough to fill the device
 constexpr int64_t kElementsInShortRow = 8;      // for each thread, where rows share a warp
@@ -30,15 +30,15 @@ constexpr int64_t kSparseThreads = 1 << 16;  // too few to hide the latency of a
 // On an H100, early loads gain 1% for such rows. Longer rows, and those of a layer norm, lose 2%.
 constexpr int64_t kShortestEarlyRow = 3072;
 constexpr int64_t kLongestEarlyRow = 4096;
-constexpr int64_t kMostEarlyBytes = 6;  // for each element, which its thread holds in registers
+constexpr int64_t kMaxEarlyBytes = 6;  // for each element, which its thread holds in registers
 
 bool streams(const Kernel& kernel, const Access& access) {
   return bytes_touched(kernel.sizes, access) == kernel.numel() * size_of(access.dtype);
 }
 
-int64_t lanes_wanted(Kernel& kernel) {
-  if (kernel.numel() < kFourLanesFrom) return 1;
-  if (kernel.numel() < kEightLanesFrom) return 4;
+int64_t wanted_vector_width(Kernel& kernel) {
+  if (kernel.numel() < kWidthFourFrom) return 1;
+  if (kernel.numel() < kWidthEightFrom) return 4;
   int64_t narrowest = 8;
   kernel.for_each_access([&](const Access& access) {
     if (streams(kernel, access)) narrowest = std::min(narrowest, size_of(access.dtype) * access.strides.back());
@@ -49,7 +49,7 @@ int64_t lanes_wanted(Kernel& kernel) {
 // The dimension along which some full-size access is contiguous while it is scattered along the innermost one.
 std::optional<size_t> transposed_dim(Kernel& kernel) {
   std::optional<size_t> found;
-  if (kernel.numel() < kEightLanesFrom || kernel.sizes.back() < 16) return found;
+  if (kernel.numel() < kWidthEightFrom || kernel.sizes.back() < 16) return found;
   kernel.for_each_access([&](const Access& access) {
     if (!streams(kernel, access) || access.strides.back() < 16) return;
     const auto unit = std::find(access.strides.begin(), access.strides.end(), 1);
@@ -60,11 +60,11 @@ std::optional<size_t> transposed_dim(Kernel& kernel) {
 
 // A short dimension that some full-size access has inside of the innermost one, as a convolution's weight has its taps.
 std::optional<size_t> interleaved_dim(const Kernel& kernel) {
-  if (kernel.numel() < kFourLanesFrom) return std::nullopt;
+  if (kernel.numel() < kWidthFourFrom) return std::nullopt;
   for (const Access& load : kernel.loads()) {
     const auto dim = static_cast<size_t>(std::ranges::find(load.strides, 1) - load.strides.begin());
     if (dim + 1 < kernel.sizes.size() && streams(kernel, load) && load.strides.back() == kernel.sizes[dim] &&
-        2 * kernel.sizes[dim] * std::ssize(kernel.nodes) <= kMostUnrolledNodes) {
+        2 * kernel.sizes[dim] * std::ssize(kernel.nodes) <= kMaxUnrolledNodes) {
       return dim;
     }
   }
@@ -73,9 +73,9 @@ std::optional<size_t> interleaved_dim(const Kernel& kernel) {
 
 // Each thread takes all of that dimension, so that both layouts get wide accesses.
 size_t arrange_interleaved(Kernel& kernel, size_t dim) {
-  int64_t lanes = std::gcd(kernel.sizes.back(), lanes_wanted(kernel));
-  while (lanes * kernel.sizes[dim] * std::ssize(kernel.nodes) > kMostUnrolledNodes) lanes /= 2;
-  split(kernel, kernel.sizes.size() - 1, lanes);
+  int64_t vector_width = std::gcd(kernel.sizes.back(), wanted_vector_width(kernel));
+  while (vector_width * kernel.sizes[dim] * std::ssize(kernel.nodes) > kMaxUnrolledNodes) vector_width /= 2;
+  split(kernel, kernel.sizes.size() - 1, vector_width);
   std::vector<size_t> order(kernel.sizes.size());
   std::iota(order.begin(), order.end(), 0);
   const auto moved = order.begin() + static_cast<ptrdiff_t>(dim);
@@ -102,17 +102,17 @@ size_t arrange_tiles(Kernel& kernel, size_t across) {
   return 2;
 }
 
-// Makes up to `wanted` lanes of the dimensions from `first` on. Returns how many dimensions they are.
-size_t cut_lanes(Kernel& kernel, size_t first, int64_t wanted) {
+// Makes a vector of up to `wanted` elements of the dimensions from `first` on. Returns how many dimensions they are.
+size_t cut_vector(Kernel& kernel, size_t first, int64_t wanted) {
   size_t unrolled = 0;
   for (; wanted > 1 && first + unrolled < kernel.sizes.size(); ++unrolled) {
     const size_t dim = kernel.sizes.size() - 1 - unrolled;
-    const int64_t lanes = std::gcd(kernel.sizes[dim], wanted);
-    if (lanes < kernel.sizes[dim]) {
-      split(kernel, dim, lanes);
+    const int64_t vector_width = std::gcd(kernel.sizes[dim], wanted);
+    if (vector_width < kernel.sizes[dim]) {
+      split(kernel, dim, vector_width);
       return unrolled + 1;
     }
-    wanted /= lanes;
+    wanted /= vector_width;
   }
   return unrolled;
 }
@@ -120,9 +120,9 @@ size_t cut_lanes(Kernel& kernel, size_t first, int64_t wanted) {
 CudaStage make_stage(Kernel kernel, size_t first_unit_dim, size_t unrolled) {
   CudaStage stage{std::move(kernel)};
   const Dims& sizes = stage.kernel.sizes;
-  stage.first_lane_dim = sizes.size() - unrolled;
+  stage.first_vector_dim = sizes.size() - unrolled;
   for (size_t d = first_unit_dim; d < sizes.size(); ++d)
-    (d < stage.first_lane_dim ? stage.units : stage.lanes) *= sizes[d];
+    (d < stage.first_vector_dim ? stage.units : stage.vector_width) *= sizes[d];
   return stage;
 }
 
@@ -134,7 +134,7 @@ CudaLayout arrange_pointwise(Kernel kernel) {
   } else if (const std::optional<size_t> across = transposed_dim(kernel)) {
     unrolled = arrange_tiles(kernel, *across);
   } else {
-    unrolled = cut_lanes(kernel, 0, lanes_wanted(kernel));
+    unrolled = cut_vector(kernel, 0, wanted_vector_width(kernel));
   }
   CudaLayout layout{kernel.sizes};
   layout.rows.resize(kernel.sizes.size() - unrolled);
@@ -169,19 +169,19 @@ CudaLayout arrange_rows(Kernel staged, std::span<const Buffer> buffers) {
   CudaLayout layout{staged.sizes, kWarp};
   const int64_t rows = staged.numel();
   int64_t longest = 1;
-  int64_t lanes = 4;
+  int64_t vector_width = 4;
   for (Kernel& stage : staged.stages) {
     longest = std::max(longest, stage.reduction.length);
     layout.team = std::max<int64_t>(layout.team, int64_t{stage.reduction.width} * stage.reduction.busy_groups());
-    if (stage.numel() > rows) lanes = std::max(lanes, lanes_wanted(stage));
+    if (stage.numel() > rows) vector_width = std::max(vector_width, wanted_vector_width(stage));
   }
-  const bool crowded = rows * longest >= kEightLanesFrom * kElementsInFlight;
+  const bool crowded = rows * longest >= kWidthEightFrom * kElementsInFlight;
   if (crowded && layout.team == kWarp) layout.team = team_within_warp(staged, longest);
-  while (lanes > 1 && longest / lanes < layout.team) lanes /= 2;
+  while (vector_width > 1 && longest / vector_width < layout.team) vector_width /= 2;
   // Threads without a unit still compute, so narrower accesses are better than a last trip that is half idle.
-  if (crowded && lanes == 8 && longest < layout.team * kElementsInFlight &&
+  if (crowded && vector_width == 8 && longest < layout.team * kElementsInFlight &&
       longest % (layout.team * 8) == layout.team * 4)
-    lanes = 4;
+    vector_width = 4;
 
   layout.prefetch = block_prefetch(staged, buffers);
   // While one warp sums a long row, the rest of its team waits. Without a prefetch to keep the memory busy meanwhile,
@@ -190,19 +190,19 @@ CudaLayout arrange_rows(Kernel staged, std::span<const Buffer> buffers) {
   const int64_t in_flight = kElementsInFlight * (halves_team ? 2 : 1);
   // Its later loads can be under way meanwhile.
   const bool hides_loads = layout.team == kWarp && longest >= kShortestEarlyRow && longest <= kLongestEarlyRow &&
-                           input_bytes_an_element(staged) <= kMostEarlyBytes;
+                           input_bytes_an_element(staged) <= kMaxEarlyBytes;
   int64_t units = 1;
   for (Kernel& stage : staged.stages) {
-    const auto wanted = static_cast<uint64_t>(std::max<int64_t>(1, lanes * (stage.numel() / rows) / longest));
-    const size_t unrolled = cut_lanes(stage, layout.rows.size(), static_cast<int64_t>(std::bit_floor(wanted)));
+    const auto wanted = static_cast<uint64_t>(std::max<int64_t>(1, vector_width * (stage.numel() / rows) / longest));
+    const size_t unrolled = cut_vector(stage, layout.rows.size(), static_cast<int64_t>(std::bit_floor(wanted)));
     const CudaStage& made = layout.stages.emplace_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
-    units = std::max(units, crowded ? divide_up(made.units * made.lanes, in_flight) : made.units);
+    units = std::max(units, crowded ? divide_up(made.units * made.vector_width, in_flight) : made.units);
   }
   if (layout.team >= kWarp) layout.team = std::clamp(divide_up(units, kWarp) * kWarp, layout.team, kLargestTeam);
   for (CudaStage& stage : layout.stages) stage.trips = divide_up(stage.units, layout.team);
   if (longest > kLongestSharedRow) {
     CudaStage& stage = layout.stages[0];
-    stage.trips = kElementsARound / stage.lanes;
+    stage.trips = kElementsARound / stage.vector_width;
     stage.rounds = divide_up(stage.units, stage.trips * layout.team);
   }
   layout.loads_early = layout.stages.size() > 1 && (hides_loads || rows * layout.team <= kSparseThreads);
@@ -210,13 +210,13 @@ CudaLayout arrange_rows(Kernel staged, std::span<const Buffer> buffers) {
 }
 
 CudaLayout arrange_cluster(Kernel staged, std::span<const Buffer> buffers, int blocks) {
-  const int64_t lanes = 16 / size_of(staged.stages[0].nodes[0].dtype);
-  const bool is_short = staged.stages[0].reduction.length / lanes / blocks < kUnitsForLargeBlocks;
+  const int64_t vector_width = 16 / size_of(staged.stages[0].nodes[0].dtype);
+  const bool is_short = staged.stages[0].reduction.length / vector_width / blocks < kUnitsForLargeBlocks;
   const int64_t threads = std::max<int64_t>(is_short ? 128 : 256, kClusterColumns / blocks);
   CudaLayout layout{staged.sizes, blocks * threads, blocks};
   layout.prefetch = cluster_prefetch(staged, buffers);
   for (Kernel& stage : staged.stages) {
-    const size_t unrolled = cut_lanes(stage, layout.rows.size(), lanes);
+    const size_t unrolled = cut_vector(stage, layout.rows.size(), vector_width);
     layout.stages.push_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
   }
   CudaStage& last = layout.stages.back();

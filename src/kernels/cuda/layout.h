@@ -11,12 +11,12 @@
 namespace respool {
 
 // A kernel or a stage, with its dimensions in three runs: those of the rows; the units, which the threads of a row
-// take in turn; and the lanes, which are unrolled within a thread so that it can use wide accesses.
+// take in turn; and a vector of elements, which is unrolled within a thread so that it can use wide accesses.
 struct CudaStage {
   Kernel kernel;
-  size_t first_lane_dim = 0;
+  size_t first_vector_dim = 0;
   int64_t units = 1;
-  int64_t lanes = 1;
+  int64_t vector_width = 1;
   int64_t trips = 1;   // the units that a thread takes in one round
   int64_t rounds = 1;  // more only where a row does not fit into one block's shared memory
 };

@@ -6,15 +6,15 @@
 #include <map>
 #include <numeric>
 
-#include "report/io/text.h"
 #include "base/names.h"
+#include "report/io/text.h"
 
 namespace respool::report {
 namespace {
 
 using Sizes = std::vector<double>;
 
-constexpr double kMostFlops = 1e24;  // more come only from a damaged file
+constexpr double kMaxFlops = 1e24;  // more come only from a damaged file
 
 double count_of(const Sizes& sizes, size_t without_last = 0) {
   return std::accumulate(sizes.begin(), sizes.end() - static_cast<ptrdiff_t>(std::min(without_last, sizes.size())), 1.0,
@@ -97,12 +97,12 @@ std::string shapes_text(const std::vector<Operand>& operands) {
 
 double convolution_flops(const Sizes& result, const Sizes& weight) {
   const double flops = weight.empty() || weight[0] == 0 ? 0 : 2 * count_of(result) * count_of(weight) / weight[0];
-  return flops > 0 && flops < kMostFlops ? flops : 0;
+  return flops > 0 && flops < kMaxFlops ? flops : 0;
 }
 
 double aten_flops(std::string_view name, const std::vector<Operand>& inputs, const std::vector<double>& result) {
   const double flops = unchecked_flops(without_aten(name), inputs, result);
-  return flops > 0 && flops < kMostFlops ? flops : 0;
+  return flops > 0 && flops < kMaxFlops ? flops : 0;
 }
 
 double aten_bytes(std::string_view name, const std::vector<Operand>& inputs, const std::vector<Operand>& results) {

@@ -7,8 +7,8 @@
 
 #include "report/io/document.h"
 #include "report/io/error.h"
-#include "report/model/summary.h"
 #include "report/io/text.h"
+#include "report/model/summary.h"
 
 namespace respool::report {
 namespace {

@@ -15,7 +15,7 @@ constexpr double kLargePart = 0.25;  // of the device's time
 constexpr double kSmallPart = 0.02;
 constexpr double kSlowLayer = 1.5;  // times the median of its siblings
 constexpr double kHostNoise = 150;  // microseconds that cold caches can add to a layer on a CPU
-constexpr size_t kMostOfAKind = 3;
+constexpr size_t kMaxOfAKind = 3;
 
 void find_idleness(const Summary& summary, std::vector<Finding>& findings) {
   const Totals& total = summary.total;
@@ -105,7 +105,7 @@ void find_slow_layers(const Report& report, const Summary& summary, std::vector<
                                     time_text(time(worst)), time(worst) / median.time, layers.size())});
   }
   std::stable_sort(slow.begin(), slow.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
-  for (size_t i = 0; i < std::min(slow.size(), kMostOfAKind); ++i) findings.push_back(slow[i].second);
+  for (size_t i = 0; i < std::min(slow.size(), kMaxOfAKind); ++i) findings.push_back(slow[i].second);
 }
 
 // The modules that fall back for one cause: the one that has it, and those around it or like it.
@@ -141,7 +141,7 @@ std::vector<Cause> causes_of(const Report& report, const Summary& summary) {
 void find_fallbacks(const Report& report, const Summary& summary, std::vector<Finding>& findings) {
   if (summary.section->name != "replay") return;
   const std::vector<Cause> causes = causes_of(report, summary);
-  for (size_t i = 0; i < std::min(causes.size(), kMostOfAKind); ++i) {
+  for (size_t i = 0; i < std::min(causes.size(), kMaxOfAKind); ++i) {
     const auto& [fallback, others, cost] = causes[i];
     const std::string place = fallback->where.empty() ? "" : fmt::format(" ({})", file_name(fallback->where));
     const std::string subject =
@@ -151,7 +151,7 @@ void find_fallbacks(const Report& report, const Summary& summary, std::vector<Fi
                                     fallback->module.empty() ? "The model" : fallback->module, fallback->reason, place,
                                     subject, time_text(cost.time), time_text(cost.gap))});
   }
-  if (causes.size() > kMostOfAKind || (causes.empty() && summary.fallback > kSmallPart * summary.total.time)) {
+  if (causes.size() > kMaxOfAKind || (causes.empty() && summary.fallback > kSmallPart * summary.total.time)) {
     findings.push_back(
         {"fallback", "", fmt::format("In all, {} of ops run outside a replay.", time_text(summary.fallback))});
   }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <span>
 
-#include "report/io/text.h"
 #include "base/add_once.h"
+#include "report/io/text.h"
 
 namespace respool::report {
 namespace {
@@ -22,83 +22,83 @@ Launch launch_of(Names& names, const Event& event) {
 class StepOrder {
  public:
   explicit StepOrder(const PlanMark& graph) : graph_(graph) {
-    std::map<int, Clock> lanes;
-    for (const PlanMark::Slot& slot : graph.slots) {
-      Clock& clock = lanes[slot.lane];
+    std::map<int, Clock> streams;
+    for (const PlanMark::ScheduledStep& slot : graph.slots) {
+      Clock& clock = streams[slot.stream];
       for (const int other : slot.waits) {
         if (other < graph.step || other - graph.step >= std::ssize(clocks_)) continue;
-        for (const auto& [lane, step] : clocks_[other - graph.step]) clock[lane] = std::max(clock[lane], step);
+        for (const auto& [stream, step] : clocks_[other - graph.step]) clock[stream] = std::max(clock[stream], step);
       }
-      clock[slot.lane] = graph.step + static_cast<int>(clocks_.size());
+      clock[slot.stream] = graph.step + static_cast<int>(clocks_.size());
       clocks_.push_back(clock);
     }
   }
 
   bool precedes(int step, int later) const {
     const Clock& clock = clocks_[later - graph_.step];
-    const auto found = clock.find(graph_.slots[step - graph_.step].lane);
+    const auto found = clock.find(graph_.slots[step - graph_.step].stream);
     return found != clock.end() && found->second >= step;
   }
 
  private:
-  using Clock = std::map<int, int>;  // the last step of each lane
+  using Clock = std::map<int, int>;  // the last step of each stream
 
   const PlanMark& graph_;
   std::vector<Clock> clocks_;
 };
 
-struct Twin {
+struct Reference {
   Event event;
   int step;
 };
 
 // If they differ in their work, nothing tells which of them is which.
-void share_if_unlike(Report& report, std::span<Twin> twins) {
-  const Event first = twins[0].event;
-  const auto is_alike = [&](const Twin& twin) {
-    return twin.event.name == first.name && twin.event.shapes == first.shapes;
+void share_if_unlike(Report& report, std::span<Reference> references) {
+  const Event first = references[0].event;
+  const auto is_alike = [&](const Reference& reference) {
+    return reference.event.name == first.name && reference.event.shapes == first.shapes;
   };
-  if (std::ranges::all_of(twins, is_alike)) return;
+  if (std::ranges::all_of(references, is_alike)) return;
   Event shared{.scope = first.scope, .name = first.name};
   std::vector<ScopeId> sharers;
-  for (const Twin& twin : twins) {
-    const Event& event = twin.event;
+  for (const Reference& reference : references) {
+    const Event& event = reference.event;
     if (event.name != first.name) shared.name = first.kernel;
     shared.scope = report.scopes.common_ancestor(shared.scope, event.scope);
     for (const ScopeId scope : event.sharers < 0 ? std::vector{event.scope} : report.sharers[event.sharers]) {
       add_once(sharers, scope);
     }
-    shared.flops += event.flops / static_cast<double>(twins.size());
+    shared.flops += event.flops / static_cast<double>(references.size());
     shared.unknown_flops = std::max(shared.unknown_flops, event.unknown_flops);
-    shared.bytes += event.bytes / static_cast<double>(twins.size());
+    shared.bytes += event.bytes / static_cast<double>(references.size());
   }
   if (sharers.size() > 1) {
     shared.sharers = static_cast<int32_t>(report.sharers.size());
     report.sharers.push_back(std::move(sharers));
   }
-  for (Twin& twin : twins) twin.event = shared;
+  for (Reference& reference : references) reference.event = shared;
 }
 
-// Cuts the twins of one launch into runs whose members can only change places with each other.
-void share_unordered(Report& report, std::vector<Twin>& twins, const StepOrder& order) {
+// Cuts the references of one launch into runs whose members can only change places with each other.
+void share_unordered(Report& report, std::vector<Reference>& references, const StepOrder& order) {
   size_t begin = 0;
   size_t last = 0;
-  for (size_t i = 0; i < twins.size(); ++i) {
-    for (size_t later = std::max(last, i) + 1; later < twins.size(); ++later) {
-      if (!order.precedes(twins[i].step, twins[later].step)) last = later;
+  for (size_t i = 0; i < references.size(); ++i) {
+    for (size_t later = std::max(last, i) + 1; later < references.size(); ++later) {
+      if (!order.precedes(references[i].step, references[later].step)) last = later;
     }
     if (last > i) continue;
-    share_if_unlike(report, std::span(twins).subspan(begin, i + 1 - begin));
+    share_if_unlike(report, std::span(references).subspan(begin, i + 1 - begin));
     begin = i + 1;
   }
 }
 
-void take_over(Event& kernel, Event twin) {
-  std::tie(twin.id, twin.mark, twin.stream, twin.kernel, twin.grid) =
+void take_over(Event& kernel, Event reference) {
+  std::tie(reference.id, reference.mark, reference.stream, reference.kernel, reference.grid) =
       std::tie(kernel.id, kernel.mark, kernel.stream, kernel.kernel, kernel.grid);
-  std::tie(twin.start, twin.duration, twin.gap, twin.stall) =
+  std::tie(reference.start, reference.duration, reference.gap, reference.stall) =
       std::tie(kernel.start, kernel.duration, kernel.gap, kernel.stall);
-  kernel = twin;
+  kernel = reference;
 }
 
 class Matcher {
@@ -119,11 +119,11 @@ class Matcher {
     std::map<Launch, std::vector<Event*>> by_launch;
     for (Event* kernel : kernels) by_launch[launch_of(report_.names, *kernel)].push_back(kernel);
     int64_t expected = 0;
-    for (const auto& [launch, twins] : twins_of(graph)) {
-      expected += std::ssize(twins);
+    for (const auto& [launch, references] : references_of(graph)) {
+      expected += std::ssize(references);
       std::vector<Event*>& found = by_launch[launch];
-      if (found.size() != twins.size()) continue;
-      for (size_t i = 0; i < twins.size(); ++i) take_over(*found[i], twins[i].event);
+      if (found.size() != references.size()) continue;
+      for (size_t i = 0; i < references.size(); ++i) take_over(*found[i], references[i].event);
       found.clear();
     }
     for (const auto& entry : by_launch) {
@@ -133,32 +133,32 @@ class Matcher {
   }
 
  private:
-  using Twins = std::map<Launch, std::vector<Twin>>;
+  using References = std::map<Launch, std::vector<Reference>>;
 
-  const Twins& twins_of(const PlanMark& graph) {
-    const auto [place, is_new] = twins_.try_emplace({graph.plan, graph.step, graph.slots.size()});
-    Twins& twins = place->second;
-    if (!is_new) return twins;
+  const References& references_of(const PlanMark& graph) {
+    const auto [place, is_new] = references_.try_emplace({graph.plan, graph.step, graph.slots.size()});
+    References& references = place->second;
+    if (!is_new) return references;
     for (int step = graph.step; step < graph.step + std::ssize(graph.slots); ++step) {
       for (const Event* event : by_step_[{graph.plan, step}]) {
-        twins[launch_of(report_.names, *event)].push_back({*event, step});
+        references[launch_of(report_.names, *event)].push_back({*event, step});
       }
     }
     const StepOrder order(graph);
-    for (auto& entry : twins) share_unordered(report_, entry.second, order);
-    return twins;
+    for (auto& entry : references) share_unordered(report_, entry.second, order);
+    return references;
   }
 
   Report& report_;
   std::map<std::pair<int, int>, std::vector<const Event*>> by_step_;
-  std::map<std::tuple<int, int, size_t>, Twins> twins_;  // by graph
+  std::map<std::tuple<int, int, size_t>, References> references_;  // by graph
 };
 
 }  // namespace
 
 double attribute_eager_kernels(Section& section, const Section& ops) {
   struct Group {
-    std::vector<const Event*> twins;
+    std::vector<const Event*> references;
     std::vector<Event*> kernels;
   };
   std::map<std::tuple<int32_t, int32_t, Launch>, Group> groups;  // only on one stream is the order that of the launches
@@ -166,7 +166,7 @@ double attribute_eager_kernels(Section& section, const Section& ops) {
     return groups[{e.device, e.stream, {e.kernel, e.grid, e.launch}}];
   };
   for (const Event& event : ops.events) {
-    if (event.kind == Event::Kind::Device) group_of(event).twins.push_back(&event);
+    if (event.kind == Event::Kind::Device) group_of(event).references.push_back(&event);
   }
   for (Event& event : section.events) {
     if (event.kind == Event::Kind::Device) group_of(event).kernels.push_back(&event);
@@ -175,15 +175,15 @@ double attribute_eager_kernels(Section& section, const Section& ops) {
   double matched = 0;
   int64_t missing = 0;
   for (const auto& entry : groups) {
-    const auto& [twins, kernels] = entry.second;
-    missing += std::ssize(twins) * section.calls - std::ssize(kernels);
-    const bool has_twins = std::ssize(kernels) == std::ssize(twins) * section.calls;
+    const auto& [references, kernels] = entry.second;
+    missing += std::ssize(references) * section.calls - std::ssize(kernels);
+    const bool has_references = std::ssize(kernels) == std::ssize(references) * section.calls;
     for (size_t i = 0; i < kernels.size(); ++i) {
       all += kernels[i]->duration;
       kernels[i]->scope = kNoScope;
-      if (!has_twins) continue;
+      if (!has_references) continue;
       matched += kernels[i]->duration;
-      take_over(*kernels[i], *twins[i % twins.size()]);
+      take_over(*kernels[i], *references[i % references.size()]);
     }
   }
   section.dropped = std::max(section.dropped, missing);

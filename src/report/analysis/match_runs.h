@@ -2,18 +2,18 @@
 
 #include "report/model/trace.h"
 
-// Kernels that were timed with few marks learn what they are from a twin run with all of them.
+// Kernels that were timed with few marks learn what they are from a reference run with all of them.
 namespace respool::report {
 
 // What a profile's mark stands for in a plan: one step, or the launch of a CUDA graph that holds several.
 struct PlanMark {
-  struct Slot {
-    int lane = 0;
+  struct ScheduledStep {
+    int stream = 0;
     std::vector<int> waits;  // steps
   };
   int plan = -1;  // none, for other marks. A plan that is run from two scopes has two numbers.
   int step = 0;
-  std::vector<Slot> slots;  // of a graph's steps, from `step` on
+  std::vector<ScheduledStep> slots;  // of a graph's steps, from `step` on
 };
 
 struct MarkedSection {
@@ -21,16 +21,16 @@ struct MarkedSection {
   std::vector<PlanMark> marks;  // by Event::mark
 };
 
-// The profiler does not say which step a graph's kernel belongs to. So each takes the op and the module of its twin
-// in `steps`, where the same plans ran step by step: the kernel with the same name and launch, at the same place among
-// those. Unlike twins that the graph lets change places are shared, and a kernel without a twin stays unattributed.
-// Returns the share of the graphs' time that found a twin.
+// The profiler does not say which step a graph's kernel belongs to. So each takes the op and the module of its
+// reference in `steps`, where the same plans ran step by step: the kernel with the same name and launch, at the same
+// place among those. Unlike references that the graph lets change places are shared, and a kernel without a reference
+// stays unattributed. Returns the share of the graphs' time that found a reference.
 double attribute_graph_kernels(Report& report, MarkedSection& replay, const MarkedSection& steps);
 
-// For a section in which only the calls are marked. Each kernel takes its op and its module from its twin in `ops`,
-// which is one such call with every op marked: the kernel with the same stream, name and launch, at the same place
-// among those. A kernel without a twin stays unattributed, and those that the calls lack count as dropped.
-// Returns the share of the calls' time that found a twin.
+// For a section in which only the calls are marked. Each kernel takes its op and its module from its reference in
+// `ops`, which is one such call with every op marked: the kernel with the same stream, name and launch, at the same
+// place among those. A kernel without a reference stays unattributed, and those that the calls lack count as dropped.
+// Returns the share of the calls' time that found a reference.
 double attribute_eager_kernels(Section& section, const Section& ops);
 
 }  // namespace respool::report

@@ -63,7 +63,7 @@ std::string describe_chip(std::string_view architecture) {
 }
 
 void add_cost(const TenstorrentOp& op, Event& event) {
-  constexpr double kMostWork = 1e24;
+  constexpr double kMaxWork = 1e24;
   const std::string name = lowered(op.name);
   const Chip* chip = chip_named(op.architecture);
   const auto& a = op.inputs[0].sizes;
@@ -82,7 +82,7 @@ void add_cost(const TenstorrentOp& op, Event& event) {
     event.unknown_flops = has_any(name, {"sparse", "conv3d"}) ? UnknownFlops::Formula : UnknownFlops::Shapes;
   }
   if (std::isnan(event.bytes)) event.bytes = 0;
-  if (event.flops > kMostWork || event.bytes > kMostWork) event.flops = event.bytes = 0;
+  if (event.flops > kMaxWork || event.bytes > kMaxWork) event.flops = event.bytes = 0;
   if (!chip) return;
   const double rate = rate_of(*chip, op.fidelity) * cores;
   event.compute_floor = rate >= 1 ? event.flops / rate : 0;

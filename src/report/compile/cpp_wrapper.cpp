@@ -4,8 +4,8 @@
 #include <map>
 #include <utility>
 
-#include "report/io/text.h"
 #include "base/names.h"
+#include "report/io/text.h"
 
 namespace respool::report {
 namespace {

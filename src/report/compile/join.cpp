@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <map>
 
+#include "base/add_once.h"
 #include "report/compile/cpp_wrapper.h"
 #include "report/compile/generated_code.h"
-#include "base/add_once.h"
 
 namespace respool::report {
 namespace {
@@ -67,23 +67,24 @@ void take_lowering(CompiledGraph& graph, Json lowering) {
 // two Dynamo graphs do the same, their nodes pair up by position.
 void move_to_this_model(CompiledGraph& graph, const std::vector<GraphNode>& then, const std::vector<GraphNode>& now) {
   const auto same_target = [](const GraphNode& a, const GraphNode& b) { return a.target == b.target; };
-  const bool are_twins = std::equal(then.begin(), then.end(), now.begin(), now.end(), same_target);
+  const bool are_alike = std::equal(then.begin(), then.end(), now.begin(), now.end(), same_target);
   std::map<std::pair<std::string, std::string>, const GraphNode*> by_origin;  // with its line: subgraphs reuse names
   std::map<std::pair<std::optional<std::string>, std::string>, const GraphNode*> by_site;  // null if it is ambiguous
-  for (size_t i = 0; are_twins && i < now.size(); ++i) {
+  for (size_t i = 0; are_alike && i < now.size(); ++i) {
     by_origin[{then[i].name, then[i].where}] = &now[i];
-    const GraphNode*& twin = by_site.try_emplace({then[i].module, then[i].where}, &now[i]).first->second;
-    if (twin && (twin->module != now[i].module || twin->where != now[i].where)) twin = nullptr;
+    const GraphNode*& counterpart = by_site.try_emplace({then[i].module, then[i].where}, &now[i]).first->second;
+    if (counterpart && (counterpart->module != now[i].module || counterpart->where != now[i].where))
+      counterpart = nullptr;
   }
   for (KernelLaunch& launch : graph.launches) {
     for (GraphNode& op : launch.ops) {
-      const GraphNode* twin = by_site[{op.module, op.where}];
-      if (!twin) twin = by_origin[{op.origin, op.where}];
-      op.module = twin ? twin->module : std::nullopt;
-      op.where = twin ? twin->where : "";
+      const GraphNode* counterpart = by_site[{op.module, op.where}];
+      if (!counterpart) counterpart = by_origin[{op.origin, op.where}];
+      op.module = counterpart ? counterpart->module : std::nullopt;
+      op.where = counterpart ? counterpart->where : "";
     }
   }
-  if (!are_twins)
+  if (!are_alike)
     graph.notes.emplace_back(
         "The cache entry was compiled from another function, so its ops have no modules and no lines.");
 }

@@ -6,11 +6,11 @@
 #include <map>
 #include <set>
 
+#include "base/names.h"
+#include "report/compile/generated_code.h"
 #include "report/compile/join.h"
 #include "report/compile/records.h"
-#include "report/compile/generated_code.h"
 #include "report/io/text.h"
-#include "base/names.h"
 
 namespace respool::report {
 namespace {
@@ -49,7 +49,7 @@ std::string as_folder_name(std::string_view text) {
 class CompileLogReader {
  public:
   void read(const std::string& path) {
-    Source source(path);
+    InputFile source(path);
     strings_.clear();
     frames_.clear();
     if (!read_records(source, [&](LogRecord& record) { add(record); })) {

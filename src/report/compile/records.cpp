@@ -35,7 +35,7 @@ std::optional<LogRecord> record_at(std::string_view line) {
 }
 
 // False at the end of the file, where `line` is what follows the last line break.
-bool next_line(Source& source, std::string& line) {
+bool next_line(InputFile& source, std::string& line) {
   line.clear();
   do {
     const std::string_view text = source.window();
@@ -50,7 +50,7 @@ bool next_line(Source& source, std::string& line) {
 
 }  // namespace
 
-bool starts_as_compile_log(Source& source) {
+bool starts_as_compile_log(InputFile& source) {
   if (source.window().empty()) source.more();
   if (source.window().starts_with("\xef\xbb\xbf")) source.skip(3);
   const std::string_view text =
@@ -58,7 +58,7 @@ bool starts_as_compile_log(Source& source) {
   return record_at(text.substr(0, text.find('\n'))).has_value();
 }
 
-bool read_records(Source& source, const std::function<void(LogRecord&)>& visit) {
+bool read_records(InputFile& source, const std::function<void(LogRecord&)>& visit) {
   if (!starts_as_compile_log(source))
     source.fail("this is not a log that TORCH_TRACE or respool.inspect_compile wrote");
   std::optional<LogRecord> record;

@@ -17,9 +17,9 @@ struct LogRecord {
 };
 
 // False if the file does not start as such a log does.
-bool starts_as_compile_log(Source& source);
+bool starts_as_compile_log(InputFile& source);
 
 // `visit` may throw BadValue. Returns false if the file ends inside a record, which is then left out.
-bool read_records(Source& source, const std::function<void(LogRecord&)>& visit);
+bool read_records(InputFile& source, const std::function<void(LogRecord&)>& visit);
 
 }  // namespace respool::report

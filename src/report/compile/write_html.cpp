@@ -7,8 +7,8 @@
 #include <set>
 #include <utility>
 
-#include "report/compile/join.h"
 #include "report/compile/generated_code.h"
+#include "report/compile/join.h"
 #include "report/compile/writers.h"
 #include "report/io/text.h"
 
@@ -251,7 +251,7 @@ class IndexPage {
   }
 
   void add_launches(const CompiledGraph& graph, size_t index) {
-    constexpr size_t kMostOpen = 40;
+    constexpr size_t kMaxOpen = 40;
     const std::vector<std::string_view> lines = lines_of(graph.source);
     HtmlTable table{"kernel", "modules", "source", "ops", "moves ", "line "};
     std::string sources;
@@ -281,7 +281,7 @@ class IndexPage {
           {name, modules, places, ops, bytes_text(launch.bytes), launch.line > 0 ? std::to_string(launch.line) : ""});
     }
     page_ += folded(fmt::format("Kernel launches ({})", graph.launches.size()), table.html(),
-                    graph.launches.size() <= kMostOpen);
+                    graph.launches.size() <= kMaxOpen);
     if (!defined.empty()) page_ += folded(fmt::format("Generated kernels ({})", defined.size()), sources);
   }
 

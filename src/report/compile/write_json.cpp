@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "report/compile/join.h"
 #include "report/compile/generated_code.h"
+#include "report/compile/join.h"
 #include "report/compile/writers.h"
 #include "report/io/error.h"
 #include "report/io/json_writer.h"

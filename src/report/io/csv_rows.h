@@ -10,7 +10,7 @@ namespace respool::report {
 // The rows of a CSV file, one at a time.
 class CsvRows {
  public:
-  CsvRows(Source& source, char separator) : source_(source), separator_(separator) {}
+  CsvRows(InputFile& source, char separator) : source_(source), separator_(separator) {}
 
   // Moves to the next row that is not empty. False at the end of the file.
   bool next();
@@ -28,7 +28,7 @@ class CsvRows {
   size_t find_row_end();
   void split(std::string_view row);
 
-  Source& source_;
+  InputFile& source_;
   char separator_;
   size_t consumed_ = 0;  // by the present row
   bool has_line_end_ = false;

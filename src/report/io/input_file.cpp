@@ -28,13 +28,13 @@ int64_t count_lines(std::string_view text) {
 
 }  // namespace
 
-Source::Source(std::string path) : path_(std::move(path)), file_(gzopen(path_.c_str(), "rbe")) {
+InputFile::InputFile(std::string path) : path_(std::move(path)), file_(gzopen(path_.c_str(), "rbe")) {
   if (!file_) throw Error(fmt::format("{}: cannot be opened: {}", path_, std::strerror(errno)));
 }
 
-Source::~Source() { gzclose(file_); }
+InputFile::~InputFile() { gzclose(file_); }
 
-bool Source::more() {
+bool InputFile::more() {
   if (end_ - begin_ > kLargestRecord) fail("a value or a row is longer than the limit of 16 MiB");
   std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
   end_ -= begin_;
@@ -52,12 +52,12 @@ bool Source::more() {
   return false;
 }
 
-void Source::skip(size_t bytes) {
+void InputFile::skip(size_t bytes) {
   line_ += count_lines(window().substr(0, bytes));
   begin_ += bytes;
 }
 
-void Source::fail(std::string_view problem, size_t offset) const {
+void InputFile::fail(std::string_view problem, size_t offset) const {
   throw Error(fmt::format("{}:{}: {}", path_, line_ + count_lines(window().substr(0, offset)), problem));
 }
 

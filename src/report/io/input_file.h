@@ -9,14 +9,14 @@ struct gzFile_s;
 namespace respool::report {
 
 // A window that moves through a file, which may be gzipped or a pipe.
-class Source {
+class InputFile {
  public:
   static constexpr size_t kLargestRecord = 16 << 20;  // a JSON value that is read whole, or a CSV row
 
-  explicit Source(std::string path);
-  Source(const Source&) = delete;
-  Source& operator=(const Source&) = delete;
-  ~Source();
+  explicit InputFile(std::string path);
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+  ~InputFile();
 
   std::string_view window() const { return std::string_view(buffer_).substr(begin_, end_ - begin_); }
   // Widens the window, and moves it in memory. False at the end of the file.

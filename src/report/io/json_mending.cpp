@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "report/io/text.h"
 #include "base/names.h"
+#include "report/io/text.h"
 
 namespace respool::report {
 namespace {

@@ -44,7 +44,7 @@ std::optional<Json> member_of(Json object, std::string_view key) {
 
 }  // namespace
 
-JsonStream::JsonStream(Source& source) : source_(source) {
+JsonStream::JsonStream(InputFile& source) : source_(source) {
   if (parser_.allocate(kBatchBytes, kDeepest + 2)) throw std::bad_alloc();
 }
 

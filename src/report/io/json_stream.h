@@ -20,7 +20,7 @@ class JsonStream {
  public:
   static constexpr size_t kDeepest = 64;
 
-  explicit JsonStream(Source& source);
+  explicit JsonStream(InputFile& source);
 
   // `visit` must consume each member's value.
   void members(const std::function<void(const std::string& key)>& visit);
@@ -39,7 +39,7 @@ class JsonStream {
   size_t parse_mended_event(size_t size, Json& parsed);
   size_t visit_many(const std::function<void(Json)>& visit);
 
-  Source& source_;
+  InputFile& source_;
   simdjson::dom::parser parser_;
   std::string batch_;
 };

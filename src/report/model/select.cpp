@@ -4,17 +4,17 @@
 
 #include <algorithm>
 
-#include "report/io/error.h"
 #include "base/add_once.h"
+#include "report/io/error.h"
 
 namespace respool::report {
 namespace {
 
 [[noreturn]] void fail_without_signpost(const Section& section, std::string_view name, std::string_view where) {
-  constexpr size_t kMostListed = 30;
+  constexpr size_t kMaxListed = 30;
   std::vector<std::string> known;
   for (const Event& event : section.events) {
-    if (event.kind == Event::Kind::Signpost && known.size() < kMostListed)
+    if (event.kind == Event::Kind::Signpost && known.size() < kMaxListed)
       add_once(known, fmt::format("\"{}\"", *event.name));
   }
   throw Error(fmt::format("there is no signpost \"{}\"{}. {}{}", name, where,

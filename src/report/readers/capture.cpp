@@ -5,19 +5,19 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "report/analysis/aten_cost.h"
-#include "report/readers/compiled_capture.h"
-#include "report/io/error.h"
-#include "report/model/select.h"
-#include "report/readers/torch_trace.h"
-#include "report/analysis/match_runs.h"
 #include "base/add_once.h"
 #include "base/names.h"
+#include "report/analysis/aten_cost.h"
+#include "report/analysis/match_runs.h"
+#include "report/io/error.h"
+#include "report/model/select.h"
+#include "report/readers/compiled_capture.h"
+#include "report/readers/torch_trace.h"
 
 namespace respool::report {
 namespace {
 
-constexpr double kEnoughMatched = 0.99;  // of the time of the kernels that need twins
+constexpr double kEnoughMatched = 0.99;  // of the time of the kernels that need references
 
 std::vector<Operand> operands_at(Json note, std::string_view key) {
   std::vector<Operand> operands;
@@ -41,7 +41,8 @@ bool holds_matmuls(std::string_view op, const std::vector<Operand>& inputs) {
 PlanMark plan_mark_of(Json note) {
   PlanMark mark{static_cast<int>(number_at(note, "plan", -1)), static_cast<int>(number_at(note, "step"))};
   for_each_at(note, "slots", [&](Json json) {
-    PlanMark::Slot& slot = mark.slots.emplace_back(PlanMark::Slot{static_cast<int>(number_at(json, "lane"))});
+    PlanMark::ScheduledStep& slot =
+        mark.slots.emplace_back(PlanMark::ScheduledStep{static_cast<int>(number_at(json, "stream"))});
     for_each_at(json, "waits", [&](Json step) { slot.waits.push_back(static_cast<int>(number_of(step, "a step"))); });
   });
   return mark;
@@ -134,7 +135,7 @@ class Assembler {
       marked.marks.push_back(plan_mark_of(note));
     });
     TorchTrace trace(report_, std::move(notes));
-    Source source{(folder_ / text_at(json, "trace")).string()};
+    InputFile source{(folder_ / text_at(json, "trace")).string()};
     JsonStream stream(source);
     stream.members([&](const std::string& key) {
       key == "traceEvents" ? stream.elements([&](Json event) { trace.add(event); }) : stream.skip();
@@ -157,18 +158,18 @@ class Assembler {
   void add_section(Json json) {
     const std::string name(text_at(json, "name"));
     MarkedSection marked = read_section(json, name);
-    if (Json twin; !json["ops"].get(twin)) {
-      Section ops = read_section(twin, name).section;
+    if (Json reference; !json["ops"].get(reference)) {
+      Section ops = read_section(reference, name).section;
       const double matched = attribute_eager_kernels(marked.section, ops);
       if (matched < kEnoughMatched) show_marked_call(marked.section, std::move(ops), matched);
     }
-    if (Json twin; !json["steps"].get(twin)) {
-      MarkedSection steps = read_section(twin, name);
+    if (Json reference; !json["steps"].get(reference)) {
+      MarkedSection steps = read_section(reference, name);
       const double matched = attribute_graph_kernels(report_, marked, steps);
       if (matched < kEnoughMatched) stand_in(marked.section, std::move(steps.section), matched);
     }
-    if (Json twin; !json["ungraphed"].get(twin)) {
-      attribute_captured_kernels(marked.section, json, read_section(twin, name).section, twin);
+    if (Json reference; !json["ungraphed"].get(reference)) {
+      attribute_captured_kernels(marked.section, json, read_section(reference, name).section, reference);
     }
     report_.sections.push_back(std::move(marked.section));
   }

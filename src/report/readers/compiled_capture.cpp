@@ -32,45 +32,46 @@ bool are_same_kernel(const Event& a, const Event& b) {
 
 // The fewest kernels to pass over on each side until the two agree again.
 std::optional<std::pair<size_t, size_t>> next_agreement(std::span<Event* const> real,
-                                                        std::span<const Event* const> twins) {
+                                                        std::span<const Event* const> references) {
   constexpr size_t kFarthest = 16;
   for (size_t both = 0; both <= kFarthest; ++both) {
     for (size_t i = 0; i <= std::min(both, real.size()); ++i) {
       const size_t j = both - i;
-      if (i == real.size() ? j == twins.size() : j < twins.size() && are_same_kernel(*real[i], *twins[j]))
+      if (i == real.size() ? j == references.size()
+                           : j < references.size() && are_same_kernel(*real[i], *references[j]))
         return {{i, j}};
     }
   }
   return std::nullopt;
 }
 
-void take_identity(Event& event, const Event& twin) {
+void take_identity(Event& event, const Event& reference) {
   std::tie(event.scope, event.sharers, event.name, event.shapes, event.where, event.code) =
-      std::tie(twin.scope, twin.sharers, twin.name, twin.shapes, twin.where, twin.code);
+      std::tie(reference.scope, reference.sharers, reference.name, reference.shapes, reference.where, reference.code);
 }
 
-void pair_up(std::span<Event* const> real, std::span<const Event* const> twins) {
-  while (!real.empty() && !twins.empty()) {
+void pair_up(std::span<Event* const> real, std::span<const Event* const> references) {
+  while (!real.empty() && !references.empty()) {
     // What has a scope ran outside the graph, as the copies of its inputs do.
-    if (real[0]->scope != kNoScope && !are_same_kernel(*real[0], *twins[0])) {
+    if (real[0]->scope != kNoScope && !are_same_kernel(*real[0], *references[0])) {
       real = real.subspan(1);
       continue;
     }
-    const auto skipped = next_agreement(real, twins);
+    const auto skipped = next_agreement(real, references);
     if (!skipped) return;
-    const auto [in_real, in_twins] = *skipped;
+    const auto [in_real, in_references] = *skipped;
     // A library can choose other kernels in a graph. If only one op lies between two that agree, they are its own.
-    if (in_twins > 0 && twins[0]->mark == twins[in_twins - 1]->mark) {
-      for (Event* event : real.first(in_real)) take_identity(*event, *twins[0]);
+    if (in_references > 0 && references[0]->mark == references[in_references - 1]->mark) {
+      for (Event* event : real.first(in_real)) take_identity(*event, *references[0]);
     }
     if (in_real == real.size()) return;
     Event& event = *real[in_real];
-    const Event& twin = *twins[in_twins];
-    take_identity(event, twin);
+    const Event& reference = *references[in_references];
+    take_identity(event, reference);
     std::tie(event.flops, event.bytes, event.compute_floor, event.memory_floor) =
-        std::tie(twin.flops, twin.bytes, twin.compute_floor, twin.memory_floor);
+        std::tie(reference.flops, reference.bytes, reference.compute_floor, reference.memory_floor);
     real = real.subspan(in_real + 1);
-    twins = twins.subspan(in_twins + 1);
+    references = references.subspan(in_references + 1);
   }
 }
 
@@ -88,10 +89,10 @@ void drop_unknown_scopes(Section& section, Json json) {
 }
 
 void attribute_captured_kernels(Section& replay, Json replay_json, const Section& ungraphed, Json ungraphed_json) {
-  const auto twins = captured_runs<const Event>(ungraphed.events, ungraphed_json);
+  const auto references = captured_runs<const Event>(ungraphed.events, ungraphed_json);
   for (const auto& [run, kernels] : captured_runs<Event>(replay.events, replay_json)) {
-    const auto twin = twins.lower_bound({run.first, 0});
-    if (twin != twins.end() && twin->first.first == run.first) pair_up(kernels, twin->second);
+    const auto reference = references.lower_bound({run.first, 0});
+    if (reference != references.end() && reference->first.first == run.first) pair_up(kernels, reference->second);
   }
   for (Event& event : replay.events) {
     if (event.scope == kNoScope && !event.kernel.empty()) event.name = event.kernel;

@@ -10,7 +10,8 @@ namespace respool::report {
 void drop_unknown_scopes(Section& section, Json json);
 
 // A CUDA graph of Inductor's runs its kernels in the order of the generated code. So each takes its op and its modules
-// from its twin in `ungraphed`, where that code ran launch by launch. A kernel without a twin stays unattributed.
+// from its reference in `ungraphed`, where that code ran launch by launch. A kernel without a reference stays
+// unattributed.
 void attribute_captured_kernels(Section& replay, Json replay_json, const Section& ungraphed, Json ungraphed_json);
 
 }  // namespace respool::report

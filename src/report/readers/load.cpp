@@ -6,12 +6,12 @@
 #include <set>
 
 #include "report/analysis/by_order.h"
-#include "report/io/error.h"
 #include "report/analysis/ranks.h"
+#include "report/io/error.h"
+#include "report/io/text.h"
 #include "report/readers/saved_report.h"
 #include "report/readers/tenstorrent.h"
 #include "report/readers/torch_trace.h"
-#include "report/io/text.h"
 
 namespace respool::report {
 namespace {
@@ -22,7 +22,7 @@ struct Contents {
   bool is_graph = false;
 };
 
-bool starts_as_json(Source& source) {
+bool starts_as_json(InputFile& source) {
   if (!source.more()) source.fail("the file is empty");
   if (source.window().starts_with("\xef\xbb\xbf")) source.skip(3);
   const std::string_view text = source.window();
@@ -34,7 +34,7 @@ bool starts_as_json(Source& source) {
   return first != std::string_view::npos && (text[first] == '{' || text[first] == '[');
 }
 
-Contents read_json(Source& source, Report& report, bool is_alone) {
+Contents read_json(InputFile& source, Report& report, bool is_alone) {
   JsonStream json(source);
   TorchTrace trace(report);
   SavedReport saved(report);
@@ -150,7 +150,7 @@ Report load(const std::vector<std::string>& paths, const Selection& selection) {
   Section rows{"all"};
   std::vector<Contents> files;
   for (const std::string& path : paths) {
-    Source source(path);
+    InputFile source(path);
     if (starts_as_json(source)) {
       files.push_back(read_json(source, report, paths.size() == 1));
     } else {

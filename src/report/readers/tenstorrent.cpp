@@ -6,21 +6,21 @@
 #include <deque>
 #include <numeric>
 
+#include "report/analysis/tenstorrent_cost.h"
 #include "report/io/csv_rows.h"
 #include "report/io/error.h"
-#include "report/analysis/tenstorrent_cost.h"
 #include "report/io/text.h"
 
 namespace respool::report {
 namespace {
 
 constexpr size_t kAbsent = std::string_view::npos;
-constexpr int kMostTitleLines = 20;
+constexpr int kMaxTitleLines = 20;
 constexpr std::string_view kKernelTime = "DEVICE KERNEL DURATION [ns]";
 
 // Moves to the header, and returns the separator that it uses.
-char find_header(Source& source) {
-  for (int line = 0; line < kMostTitleLines; ++line) {
+char find_header(InputFile& source) {
+  for (int line = 0; line < kMaxTitleLines; ++line) {
     if (source.window().size() < (64 << 10)) source.more();
     const std::string_view text = source.window().substr(0, source.window().find('\n'));
     if (has_any(lowered(text), {"op code", "op_code"})) {
@@ -33,12 +33,12 @@ char find_header(Source& source) {
   throw Error(
       fmt::format("{}:1: this is not a respool report, a torch.profiler trace or a Tenstorrent CSV: it is not "
                   "JSON, and none of its first {} lines has the column OP CODE",
-                  source.path(), kMostTitleLines));
+                  source.path(), kMaxTitleLines));
 }
 
 class TenstorrentReader {
  public:
-  TenstorrentReader(Source& source, Report& report) : rows_(source, find_header(source)), report_(report) {
+  TenstorrentReader(InputFile& source, Report& report) : rows_(source, find_header(source)), report_(report) {
     rows_.next();
     width_ = rows_.size();
     for (size_t i = 0; i < width_; ++i) {
@@ -194,7 +194,7 @@ void apply_labels(std::vector<Event>& events, Scopes& scopes) {
 
 }  // namespace
 
-void read_tenstorrent(Source& source, bool in_file_order, Report& report, Section& section) {
+void read_tenstorrent(InputFile& source, bool in_file_order, Report& report, Section& section) {
   TenstorrentReader reader(source, report);
   std::vector<Event> events;
   std::vector<double> host_times;

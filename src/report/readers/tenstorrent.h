@@ -8,7 +8,7 @@ namespace respool::report {
 
 // Appends a file's rows. Its devices are numbered after those that the section has. Unless `in_file_order`, rows are
 // put in the order of their host timestamps, if the file holds no replays.
-void read_tenstorrent(Source& source, bool in_file_order, Report& report, Section& section);
+void read_tenstorrent(InputFile& source, bool in_file_order, Report& report, Section& section);
 
 // Makes one event of those that the devices ran side by side: the longest, or the mean for a collective.
 void merge_devices(Section& section);

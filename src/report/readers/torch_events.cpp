@@ -7,10 +7,10 @@
 #include <cmath>
 #include <optional>
 
-#include "report/analysis/aten_cost.h"
-#include "report/readers/torch_trace.h"
-#include "report/io/text.h"
 #include "base/names.h"
+#include "report/analysis/aten_cost.h"
+#include "report/io/text.h"
+#include "report/readers/torch_trace.h"
 
 namespace respool::report {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "report/readers/torch_trace.h"
-#include "report/io/text.h"
 #include "base/add_once.h"
+#include "report/io/text.h"
+#include "report/readers/torch_trace.h"
 
 namespace respool::report {
 
@@ -37,10 +37,10 @@ std::string TorchTrace::device(const std::map<int32_t, std::string>& names) cons
 }
 
 std::string TorchTrace::unread_text() const {
-  constexpr size_t kMostListed = 8;
+  constexpr size_t kMaxListed = 8;
   std::vector<std::string> parts;
   for (const auto& [category, amount] : unread_) {
-    if (parts.size() == kMostListed) {
+    if (parts.size() == kMaxListed) {
       parts.emplace_back("more");
       break;
     }

@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "report/io/json_stream.h"
-#include "report/readers/torch_categories.h"
 #include "report/model/trace.h"
+#include "report/readers/torch_categories.h"
 #include "report/readers/traced_cost.h"
 
 namespace respool::report {

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <optional>
 
-#include "report/io/text.h"
 #include "base/names.h"
+#include "report/io/text.h"
 
 namespace respool::report {
 namespace {

@@ -1,6 +1,6 @@
 #include "report/analysis/findings.h"
-#include "report/io/json_writer.h"
 #include "report/analysis/ranks.h"
+#include "report/io/json_writer.h"
 #include "report/writers/writers.h"
 
 namespace respool::report {

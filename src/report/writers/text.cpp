@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "report/io/document.h"
 #include "report/analysis/findings.h"
 #include "report/analysis/ranks.h"
+#include "report/io/document.h"
 #include "report/io/text.h"
 #include "report/writers/writers.h"
 
@@ -12,7 +12,7 @@ namespace respool::report {
 namespace {
 
 constexpr size_t kLongestOps = 10;
-constexpr size_t kMostSmallAtTop = 12;  // a model's heads and signposts are small, and worth their rows
+constexpr size_t kMaxSmallAtTop = 12;  // a model's heads and signposts are small, and worth their rows
 constexpr size_t kNameWidth = 56;
 
 std::string count_text(double count) { return fmt::format("{:.10g}", std::round(count * 10) / 10); }
@@ -79,7 +79,7 @@ class ModuleTree {
     if (!opens) return;
     std::vector<ScopeId> small;
     std::ranges::copy_if(children, std::back_inserter(small), [&](ScopeId child) { return !is_large(child); });
-    const bool folds = small.size() > (scope == kRoot ? kMostSmallAtTop : 1);
+    const bool folds = small.size() > (scope == kRoot ? kMaxSmallAtTop : 1);
     for (const ScopeId child : children) {
       if (!folds || is_large(child)) add(child);
     }

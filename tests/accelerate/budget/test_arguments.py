@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import respool
+from respool._common import sizes
 from tests.support.budgets import assert_streams, budgeted, memory, rows, share_of, stack
 from tests.support.checkpoints import assert_same_model
-from respool._common import sizes
 from tests.support.twins import Twins
 
 

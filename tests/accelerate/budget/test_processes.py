@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import respool
+from respool._accelerate import budget
 from tests.support.budgets import WIDTH, Stack, assert_streams, budgeted, memory, rows, share_of, stack
 from tests.support.checkpoints import assert_same_model, save
-from respool._accelerate import budget
 from tests.support.twins import Twins, assert_same
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*use of fork"), pytest.mark.usefixtures("either_way")]
@@ -133,8 +133,7 @@ def test_a_collective_takes_a_weight_on_the_cpu(tmp_path, monkeypatch):
 
 
 def assert_healthy(twins):
-    for _ in range(8):
-        twins(rows("cpu", 7))
+    twins.settle(lambda: (rows("cpu", 7),), calls=8)
     assert_streams(twins.fast)
     assert memory(twins.fast)["resident_bytes"] > share_of(twins.plain, 0.1, "cpu")
     assert_same_model(respool.restore(twins.fast), twins.plain)

@@ -11,8 +11,18 @@ import torch
 from torch import nn
 
 import respool
-from tests.support.budgets import MARGIN, assert_streams, budgeted, memory, minimum_of, rows, share_of, stack, weight_bytes
 from respool._accelerate import budget
+from tests.support.budgets import (
+    MARGIN,
+    assert_streams,
+    budgeted,
+    memory,
+    minimum_of,
+    rows,
+    share_of,
+    stack,
+    weight_bytes,
+)
 from tests.support.twins import WARM_UP, Twins, assert_same, fused_ops, summary
 
 # The third replay is measured, and the fourth may move weights into what it left. The fifth finds them in place.

@@ -12,7 +12,7 @@
 namespace respool::testing {
 namespace {
 
-using cuda::DiskCache;
+using DiskCache;
 
 std::filesystem::path only_file(const std::filesystem::path& folder) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder), {}), 1);

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "core/support/host_gpu.h"
-#include "kernels/cuda/layout.h"
 #include "core/support/tapes.h"
+#include "kernels/cuda/layout.h"
 
 namespace respool::testing {
 namespace {

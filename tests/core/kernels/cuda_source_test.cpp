@@ -4,11 +4,11 @@
 
 #include <set>
 
+#include "core/support/host_gpu.h"
+#include "core/support/tapes.h"
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
-#include "core/support/host_gpu.h"
 #include "kernels/cuda/layout.h"
-#include "core/support/tapes.h"
 
 namespace respool::testing {
 namespace {
@@ -246,7 +246,7 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
       const TapeMaker maker = group_norm(2, 5, 4104);
       sources.push_back(generate_cuda(*maker.fused().at(0).kernel, maker.tape.buffers).source);
     }
-    EXPECT_THAT(cuda::build_cubins(sources, architecture, cuda::DiskCache("")),
+    EXPECT_THAT(cuda::build_cubins(sources, architecture, DiskCache("")),
                 ::testing::Each(::testing::StartsWith("\177ELF")));
   }
 }

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
-#include "plan/fusion.h"
 #include "core/support/tapes.h"
+#include "plan/fusion.h"
 
 // What keeps the planner's work in proportion to the length of a tape.
 namespace respool::testing {
@@ -18,12 +18,12 @@ TEST(LongTapes, CopiesOfOneValueShareKernelsOfBoundedStores) {
   for (int i = 0; i < kLongTape; ++i) maker.copy(sliced(out, 0, i, i + 1), x);
   maker.output(out);
   const std::vector<Step> steps = checked(maker);
-  EXPECT_EQ(steps.size(), divide_up(kLongTape, kMostStores));
-  for (const Step& step : steps) EXPECT_LE(step.kernel->stores.size(), kMostStores);
+  EXPECT_EQ(steps.size(), divide_up(kLongTape, kMaxStores));
+  for (const Step& step : steps) EXPECT_LE(step.kernel->stores.size(), kMaxStores);
 }
 
 TEST(LongTapes, SliceWritesThatTakeTurnsStillFillTheirKernels) {
-  constexpr int kRows = 8 * kMostStores;
+  constexpr int kRows = 8 * kMaxStores;
   TapeMaker maker;
   const View x = maker.input({kRows, 4});
   const View y = maker.input({4, kRows});
@@ -35,7 +35,7 @@ TEST(LongTapes, SliceWritesThatTakeTurnsStillFillTheirKernels) {
   }
   maker.output(by_rows);
   maker.output(by_columns);
-  EXPECT_EQ(checked(maker).size(), 2 * kRows / kMostStores);
+  EXPECT_EQ(checked(maker).size(), 2 * kRows / kMaxStores);
 }
 
 TEST(LongTapes, AChainOfCopiesBecomesKernelsOfBoundedOps) {
@@ -44,8 +44,8 @@ TEST(LongTapes, AChainOfCopiesBecomesKernelsOfBoundedOps) {
   for (int i = 0; i < kLongTape; ++i) x = maker.concatenate({x}, 0);
   maker.output(x);
   const std::vector<Step> steps = checked(maker);
-  EXPECT_EQ(steps.size(), divide_up(kLongTape, kMostOps));
-  for (const Step& step : steps) EXPECT_LE(step.kernel->ops.size(), kMostOps);
+  EXPECT_EQ(steps.size(), divide_up(kLongTape, kMaxOps));
+  for (const Step& step : steps) EXPECT_LE(step.kernel->ops.size(), kMaxOps);
 }
 
 TEST(LongTapes, EachNormOfADeepStackIsOneKernel) {
@@ -113,7 +113,7 @@ TEST(LongTapes, ScratchOfALaneThatNeverWaitsIsReleasedAtTheNextHostStep) {
   std::vector<Step> steps = maker.fused();
   mark_host_steps(maker.tape, steps);
   Schedule slots(steps.size());
-  for (int s = 1; s < 2 * kLongTape; s += 2) slots[s] = {.lane = 1, .waits = {s - 1}};
+  for (int s = 1; s < 2 * kLongTape; s += 2) slots[s] = {.stream = 1, .waits = {s - 1}};
   place_scratch(maker.tape, steps, slots);
   EXPECT_EQ(slots.back().releases, handed_over);
 }

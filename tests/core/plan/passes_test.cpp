@@ -2,11 +2,11 @@
 
 #include <set>
 
+#include "core/support/tapes.h"
 #include "tuning/backoff.h"
 #include "tuning/graph_choice.h"
-#include "tuning/stream_choices.h"
 #include "tuning/payoff.h"
-#include "core/support/tapes.h"
+#include "tuning/stream_choices.h"
 
 namespace respool::testing {
 namespace {
@@ -98,7 +98,7 @@ TEST(Schedule, PutsIndependentBranchesOnSeparateLanes) {
   const View q = maker.opaque(x, {}, "q");
   maker.output(maker.binary(Add, q, maker.opaque(x, {}, "k")));
   const Plan plan = make_plan(maker.tape, {});
-  EXPECT_NE(plan.parallel[1].lane, plan.parallel[2].lane);
+  EXPECT_NE(plan.parallel[1].stream, plan.parallel[2].stream);
   EXPECT_THAT(plan.parallel[2].waits, ElementsAre(0));
   EXPECT_THAT(plan.serial[3].releases, ElementsAre(x.buffer));
   EXPECT_EQ(peak_scratch(plan), 3 * 64 * 4);
@@ -108,9 +108,9 @@ TEST(Schedule, PutsIndependentBranchesOnSeparateLanes) {
 std::vector<std::set<int>> predecessors(const Plan& plan) {
   std::vector<std::set<int>> before(plan.steps.size());
   for (int s = 0; s < std::ssize(before); ++s) {
-    const Slot& slot = plan.parallel[s];
+    const ScheduledStep& slot = plan.parallel[s];
     for (int e = 0; e < s; ++e) {
-      const bool ordered = plan.parallel[e].lane == slot.lane || plan.steps[e].on_host || plan.steps[s].on_host ||
+      const bool ordered = plan.parallel[e].stream == slot.stream || plan.steps[e].on_host || plan.steps[s].on_host ||
                            std::count(slot.waits.begin(), slot.waits.end(), e) > 0;
       if (!ordered) continue;
       before[s].insert(e);
@@ -145,7 +145,7 @@ TEST(Schedule, OrdersEveryConflictAndEveryReuseOfScratch) {
         const bool uses = has(plan.steps[s].touches(plan.tape), b);
         ASSERT_FALSE(released && uses);
         for (int user : users) {
-          const bool may_reuse = released && plan.parallel[s].lane == plan.parallel[users[0]].lane;
+          const bool may_reuse = released && plan.parallel[s].stream == plan.parallel[users[0]].stream;
           const bool conflicts =
               uses && (has(plan.steps[s].writes(plan.tape), b) || has(plan.steps[user].writes(plan.tape), b));
           ASSERT_TRUE(!(may_reuse || conflicts) || before[s].contains(user)) << "buffer " << b << ", step " << s;
@@ -153,7 +153,7 @@ TEST(Schedule, OrdersEveryConflictAndEveryReuseOfScratch) {
         if (uses) users.push_back(s);
       }
     }
-    for (const Slot& slot : plan.parallel) on_side_lanes += slot.lane > 0;
+    for (const ScheduledStep& slot : plan.parallel) on_side_lanes += slot.stream > 0;
   }
   EXPECT_GT(on_side_lanes, 500);
   EXPECT_GT(releases, 500);
@@ -167,14 +167,14 @@ int rest_length(Backoff& backoff) {
 
 TEST(Backoff, RestsLongerEachTimeUntilReplaysPayItBack) {
   Backoff backoff;
-  EXPECT_FALSE(backoff.strike(Backoff::kRefusal));
-  EXPECT_TRUE(backoff.strike(Backoff::kRefusal));
+  EXPECT_FALSE(backoff.penalize(Backoff::kFallback));
+  EXPECT_TRUE(backoff.penalize(Backoff::kFallback));
   EXPECT_EQ(rest_length(backoff), 32);
-  EXPECT_TRUE(backoff.strike(Backoff::kRefusal));
+  EXPECT_TRUE(backoff.penalize(Backoff::kFallback));
   EXPECT_EQ(rest_length(backoff), 128);
   for (int i = 0; i < 512; ++i) backoff.replayed();
-  EXPECT_FALSE(backoff.strike(Backoff::kRefusal));
-  EXPECT_TRUE(backoff.strike(Backoff::kRefusal));
+  EXPECT_FALSE(backoff.penalize(Backoff::kFallback));
+  EXPECT_TRUE(backoff.penalize(Backoff::kFallback));
   EXPECT_EQ(rest_length(backoff), 32);
 }
 
@@ -189,13 +189,13 @@ TEST(Plan, IsLaunchBoundOnlyIfItsStepsAreSmallAndOnTheDevice) {
   EXPECT_FALSE(is_launch_bound(chain(1 << 16, {.syncs = true})));
 }
 
-TEST(LaneChoices, HoldForPlansWithTheSameOpsAndShapes) {
+TEST(StreamChoices, HoldForPlansWithTheSameOpsAndShapes) {
   const auto plan_of = [](int64_t elements, const std::string& name) {
     TapeMaker maker(Device::Kind::Cuda);
     maker.output(maker.opaque(maker.input({elements}), {}, name));
     return make_plan(maker.tape, {});
   };
-  LaneChoices choices;
+  StreamChoices choices;
   choices.note(plan_of(8, "mm"), true);
   choices.note(plan_of(9, "mm"), false);
   EXPECT_EQ(choices.find(plan_of(8, "mm")), true);
@@ -203,33 +203,33 @@ TEST(LaneChoices, HoldForPlansWithTheSameOpsAndShapes) {
   EXPECT_EQ(choices.find(plan_of(8, "bmm")), std::nullopt);
 }
 
-TEST(GraphContest, CapturesOnlySeveralStepsThatAreShortOrSureToGain) {
-  EXPECT_TRUE(GraphContest(3000, {.steps = 100}).is_worth_capturing());
-  EXPECT_FALSE(GraphContest(5000, {.steps = 100}).is_worth_capturing());
-  EXPECT_TRUE(GraphContest(5000, {.steps = 100, .graph_is_sure = true}).is_worth_capturing());
-  EXPECT_FALSE(GraphContest(10, {.steps = 3, .graph_is_sure = true}).is_worth_capturing());
+TEST(GraphChoice, CapturesOnlySeveralStepsThatAreShortOrSureToGain) {
+  EXPECT_TRUE(GraphChoice(3000, {.steps = 100}).is_worth_capturing());
+  EXPECT_FALSE(GraphChoice(5000, {.steps = 100}).is_worth_capturing());
+  EXPECT_TRUE(GraphChoice(5000, {.steps = 100, .graph_is_sure = true}).is_worth_capturing());
+  EXPECT_FALSE(GraphChoice(10, {.steps = 3, .graph_is_sure = true}).is_worth_capturing());
 }
 
-TEST(GraphContest, TakesAnyGainThatCostsNoMemory) {
-  GraphContest contest(1000, {.steps = 100});
-  EXPECT_FALSE(contest.offer(1001));
-  EXPECT_TRUE(contest.offer(990));
-  EXPECT_FALSE(contest.offer(980));
-  EXPECT_EQ(contest.best_time(), 990);
-  EXPECT_TRUE(contest.offer(960));
-  EXPECT_EQ(contest.best_time(), 960);
+TEST(GraphChoice, TakesAnyGainThatCostsNoMemory) {
+  GraphChoice choice(1000, {.steps = 100});
+  EXPECT_FALSE(choice.offer(1001));
+  EXPECT_TRUE(choice.offer(990));
+  EXPECT_FALSE(choice.offer(980));
+  EXPECT_EQ(choice.best_time(), 990);
+  EXPECT_TRUE(choice.offer(960));
+  EXPECT_EQ(choice.best_time(), 960);
 }
 
-TEST(GraphContest, AsksMoreOfAGraphUnderABudget) {
-  GraphContest contest(1000, {.steps = 100, .has_budget = true});
-  EXPECT_FALSE(contest.offer(990));
-  EXPECT_TRUE(contest.offer(970));
+TEST(GraphChoice, AsksMoreOfAGraphUnderABudget) {
+  GraphChoice choice(1000, {.steps = 100, .has_budget = true});
+  EXPECT_FALSE(choice.offer(990));
+  EXPECT_TRUE(choice.offer(970));
 }
 
-TEST(GraphContest, KeepsASureGraphWhateverItsTime) {
-  GraphContest contest(1000, {.steps = 100, .graph_is_sure = true});
-  EXPECT_TRUE(contest.offer(3000));
-  EXPECT_FALSE(contest.offer(3000));
+TEST(GraphChoice, KeepsASureGraphWhateverItsTime) {
+  GraphChoice choice(1000, {.steps = 100, .graph_is_sure = true});
+  EXPECT_TRUE(choice.offer(3000));
+  EXPECT_FALSE(choice.offer(3000));
 }
 
 TEST(Payoff, KeepsAPlanWhoseTimedReplaysBeatTheEstimate) {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/cuda/codegen.h"
 #include "core/support/scratch_folder.h"
+#include "kernels/cuda/codegen.h"
 
 namespace respool::testing {
 

@@ -6,7 +6,7 @@
 namespace respool::testing {
 namespace {
 
-stream::Mark mark_on(stream::Workers& thread) {
+stream::Event mark_on(stream::Workers& thread) {
   auto passed = std::make_shared<std::atomic<bool>>(false);
   thread.post([passed](int) {
     *passed = true;
@@ -24,7 +24,7 @@ void SlowLink::compute(std::function<void()> work) {
   queue_.post([work = std::move(work)](int) { work(); });
 }
 
-stream::Mark SlowLink::upload(char* to, const char* from, int64_t bytes) {
+stream::Event SlowLink::upload(char* to, const char* from, int64_t bytes) {
   uploads_.post([=, this](int) {
     std::memset(to, 0xff, bytes);
     std::this_thread::sleep_for(upload_delay_);
@@ -33,22 +33,22 @@ stream::Mark SlowLink::upload(char* to, const char* from, int64_t bytes) {
   return mark_on(uploads_);
 }
 
-void SlowLink::download(char* to, const char* from, int64_t bytes, stream::Queue) {
+void SlowLink::download(char* to, const char* from, int64_t bytes, stream::Stream) {
   finish();
   std::memcpy(to, from, bytes);
 }
 
-stream::Mark SlowLink::mark(stream::Queue) { return mark_on(queue_); }
+stream::Event SlowLink::mark(stream::Stream) { return mark_on(queue_); }
 
-void SlowLink::delay_uploads(const stream::Mark& until) {
+void SlowLink::delay_uploads(const stream::Event& until) {
   uploads_.post([=, this](int) { wait(until); });
 }
 
-void SlowLink::delay_queue(stream::Queue, const stream::Mark& until) {
+void SlowLink::delay_queue(stream::Stream, const stream::Event& until) {
   compute([=, this] { wait(until); });
 }
 
-void SlowLink::wait(const stream::Mark& mark) {
+void SlowLink::wait(const stream::Event& mark) {
   if (mark) static_cast<std::atomic<bool>*>(mark.get())->wait(false);
 }
 

@@ -23,13 +23,13 @@ class SlowLink final : public stream::Link {
   bool pin(char* address, int64_t bytes) override { return inner_->pin(address, bytes); }
   void unpin(char* address, int64_t bytes) override { inner_->unpin(address, bytes); }
 
-  stream::Mark upload(char* to, const char* from, int64_t bytes) override;
-  stream::Mark move(char* to, const char* from, int64_t bytes) override { return upload(to, from, bytes); }
-  void download(char* to, const char* from, int64_t bytes, stream::Queue queue) override;
-  stream::Mark mark(stream::Queue queue) override;
-  void delay_uploads(const stream::Mark& until) override;
-  void delay_queue(stream::Queue queue, const stream::Mark& until) override;
-  void wait(const stream::Mark& mark) override;
+  stream::Event upload(char* to, const char* from, int64_t bytes) override;
+  stream::Event move(char* to, const char* from, int64_t bytes) override { return upload(to, from, bytes); }
+  void download(char* to, const char* from, int64_t bytes, stream::Stream queue) override;
+  stream::Event mark(stream::Stream queue) override;
+  void delay_uploads(const stream::Event& until) override;
+  void delay_queue(stream::Stream queue, const stream::Event& until) override;
+  void wait(const stream::Event& mark) override;
 
  private:
   int64_t cap_;

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/cpu/interpreter.h"
 #include "core/support/plain_reducer.h"
+#include "kernels/cpu/interpreter.h"
 
 namespace respool::testing {
 namespace {

@@ -168,7 +168,7 @@ for _ in range(5):
     assert torch.equal(fast(x), f(x))
 assert respool.explain(fast).to_dict()["kernels"]
 """
-    from respool._model.entries import engine
+    from respool._loader.load import engine
 
     def run():
         settings = {"RESPOOL_CACHE_DIR": str(tmp_path), "RESPOOL_ENGINE": engine().__file__}

@@ -125,8 +125,8 @@ class Many(nn.Module):
         return x
 
 
-def head_starts(model):
-    return sum(plan["head_starts"] for plan in entry_of(model).describe()["plans"])
+def speculative_launches(model):
+    return sum(plan["speculative_launches"] for plan in entry_of(model).describe()["plans"])
 
 
 def change_a_list(model):
@@ -147,10 +147,10 @@ def replace_a_layer(model):
 
 
 @pytest.mark.parametrize("edit", [change_a_list, free_a_weight, transpose_a_weight, replace_a_layer])
-def test_a_head_start_returns_nothing_stale(edit):
+def test_a_speculative_launch_returns_nothing_stale(edit):
     twins = Twins(Many().cuda())
     twins.settle(lambda: (noise(),), calls=7)
-    assert head_starts(twins.fast) == 3
+    assert speculative_launches(twins.fast) == 3
     twins.edit(edit)
     twins(noise())
     assert twins.replayed == 4
@@ -167,12 +167,12 @@ def test_a_head_start_returns_nothing_stale(edit):
     ],
     ids=["write", "index", "host read", "random"],
 )
-def test_a_run_that_could_do_harm_gets_no_head_start(first, extra):
+def test_a_run_that_could_do_harm_gets_no_speculative_launch(first, extra):
     model = respool.accelerate(Many(first).cuda())
     for _ in range(7):
         model(noise(), extra())
     assert summary(model)["replayed_calls"] == 4
-    assert head_starts(model) == 0
+    assert speculative_launches(model) == 0
 
 
 def test_a_graph_outlasts_the_unloading_of_idle_kernels():

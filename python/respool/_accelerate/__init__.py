@@ -1,0 +1,1 @@
+"""`accelerate`, `explain`, `restore` and budgets."""

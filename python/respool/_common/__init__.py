@@ -1,0 +1,1 @@
+"""Sizes, timing, argument checks, locks and patches, which any other package may use."""

@@ -1,0 +1,1 @@
+"""The default device and its audit."""

@@ -1,0 +1,1 @@
+"""Finds, builds and loads the extensions."""

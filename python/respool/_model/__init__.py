@@ -1,0 +1,1 @@
+"""Walks and edits a model's objects."""

@@ -1,0 +1,1 @@
+"""`profile` and signposts."""

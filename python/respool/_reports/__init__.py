@@ -1,0 +1,1 @@
+"""`Report`, and the folders that respool writes."""

@@ -1,0 +1,1 @@
+"""`load_weights`, meta models and `clear_memory`."""
