@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 # The package is not installed yet, so its one dependency-free file is run by path.
-engine_key = runpy.run_path(str(Path(__file__).parents[1] / "python" / "respool" / "_engine_key.py"))
+engine_key = runpy.run_path(str(Path(__file__).parents[1] / "python" / "respool" / "_loader" / "key.py"))
 
 try:
     torch = engine_key["supported_torch"]()

@@ -1,6 +1,7 @@
 """Holds the includes and the imports to the tables in docs/architecture.md."""
 
 import ast
+import fnmatch
 import graphlib
 import re
 from collections import Counter
@@ -14,31 +15,21 @@ CPP, PYTHON = (".h", ".cpp", ".cuh"), (".py",)
 
 
 def read_tables():
-    """Each folder, and the folders that it may use. A name that ends in `*` stands for all below it."""
-    rows = re.findall(
-        r"^\| `((?:src|include|python)/\S*)` \|[^|]*\|([^|]*)\|$", (ROOT / "docs/architecture.md").read_text(), re.M
-    )
+    """Each folder, and the folders that it may use."""
+    row = r"^\| `((?:src|include|python)/\S*)` \|[^|]*\|([^|]*)\|$"
+    rows = re.findall(row, (ROOT / "docs/architecture.md").read_text(), re.M)
     uses = {folder.rstrip("/"): re.findall(r"`(\S+?)`", names) for folder, names in rows}
 
     def resolve(folder, name):
+        """A name is looked for below the folder, and then further and further up. It may hold a `*`."""
         if name == "core":
-            return {
-                other
-                for other in uses
-                if other.startswith("src/") and not re.search("engine|frontend|libtorch|report", other)
-            }
-        # The nearest folder of that name.
-        for parent in Path(folder).parents:
-            if found := {
-                other for other in uses if Path(other).match(str(parent / name)) and other.startswith(str(parent))
-            }:
+            return [other for other in uses if re.match("src/(?!engine|frontend|libtorch|report)", other)]
+        for parent in Path(folder, name[0]).parents:
+            if found := fnmatch.filter(uses, (parent / name).as_posix()):
                 return found
         raise AssertionError(f"{folder} may use {name}, which is not in the tables")
 
-    return {
-        folder: {other for name in names for other in resolve(folder, name)} - {folder}
-        for folder, names in uses.items()
-    }
+    return {folder: {to for name in names for to in resolve(folder, name)} - {folder} for folder, names in uses.items()}
 
 
 ALLOWED = read_tables()

@@ -12,8 +12,6 @@
 namespace respool::testing {
 namespace {
 
-using DiskCache;
-
 std::filesystem::path only_file(const std::filesystem::path& folder) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder), {}), 1);
   return std::filesystem::directory_iterator(folder)->path();

@@ -194,6 +194,7 @@ def test_an_error_leaves_the_state_that_eager_leaves(device, write):
     assert twins.replayed == 4
 
 
+@pytest.mark.measures_memory
 def test_a_handler_for_running_out_of_memory_runs_after_a_write():
     def forward(x, count):
         count += 1
