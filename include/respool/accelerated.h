@@ -31,11 +31,11 @@ class RESPOOL_API Accelerated {
  public:
   using Function = std::function<Tensors(const Tensors&)>;
 
-  // Both are asked on every call.
+  // Both functions are called on every call.
   struct Guards {
     // The tensors that the function uses besides its arguments. If it uses any other, it runs eager.
     std::function<Tensors()> state;
-    // All else that it depends on, such as flags and counts.
+    // All else that the function depends on, such as flags and counts.
     std::function<std::vector<int64_t>()> key;
   };
 
@@ -43,7 +43,7 @@ class RESPOOL_API Accelerated {
     int64_t calls = 0;
     int64_t replayed_calls = 0;
     int64_t plans = 0;
-    // Of the plan that was used last.
+    // These four describe the plan that was used last.
     int64_t ops = 0;
     int64_t steps = 0;
     int64_t fused_kernels = 0;

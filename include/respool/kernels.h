@@ -59,7 +59,7 @@ RESPOOL_API Tensor group_norm_silu(const Tensor& x, int64_t groups, const Tensor
 RESPOOL_API Tensor group_norm_silu_(const Tensor& x, int64_t groups, const Tensor& weight = {}, const Tensor& bias = {},
                                     double eps = 1e-5);
 
-// How many calls of these have run from a plan, in this process. The first two calls of a kind run ATen's ops.
+// How many calls of named kernels have run from a plan, in this process. The first two calls of a kind run ATen's ops.
 RESPOOL_API int64_t replayed_calls();
 
 }  // namespace respool::kernels

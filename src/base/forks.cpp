@@ -38,7 +38,7 @@ void after_fork_in_child() {
   after_fork();
 }
 
-// It is never destroyed, since threads may run on while the process exits.
+// The gate is never destroyed, since threads may run on while the process exits.
 ForkGate& fork_gate() {
   static ForkGate* const gate = new ForkGate;
   return *gate;

@@ -12,7 +12,7 @@ namespace respool {
 void delay_forks();
 void allow_forks();
 
-// Nobody holds it or waits for it during a fork.
+// A mutex that no thread holds or waits for during a fork.
 class ForkSafeMutex {
  public:
   void lock() {
@@ -28,7 +28,7 @@ class ForkSafeMutex {
   std::mutex mutex_;
 };
 
-// Unlike the system's ids, these are never used again. None is 0.
+// Unlike the system's ids, thread ids are never reused. None is 0.
 using ThreadId = int64_t;
 ThreadId current_thread();
 // Whether the thread was in a process from which this one was forked, and did not come along.

@@ -40,7 +40,7 @@ int architecture(int device);
 struct Module {
   Module(const std::string& cubin, const char* name);
 
-  // No launch of it may be in flight, or in a graph.
+  // No launch of the kernel may be in flight, or in a graph.
   void unload() const;
 
   void* handle = nullptr;
@@ -48,20 +48,22 @@ struct Module {
   std::atomic<bool> in_foreign_graph = false;  // a capture that was not a `Capture` has seen a launch of it
 };
 
-// Waits for all work in the current context. False, at once, while a `Capture` is open, which that would break.
+// Synchronises the current context. Returns false at once while a `Capture` is open, which synchronising would break.
 bool try_to_drain();
 
 // Waits until no other thread has a `Capture` open, and keeps them from opening one. CUDA fails a synchronisation of
 // the whole device during a capture.
 std::unique_lock<std::shared_mutex> hold_off_captures();
 
-// Whether a kernel can be launched, also in a graph, while the one before it on its stream is ending.
+// Whether the device has programmatic dependent launch: a kernel can be launched, also in a graph, while the one before
+// it on its stream is ending.
 bool can_launch_early(int device);
 
 // A launch with more than 48 KiB of shared memory needs this first.
 void allow_shared_bytes(Function function, unsigned bytes);
 
-// A kernel that is launched `early` must itself wait for the one before it.
+// A kernel that is launched `early` must itself wait for the one before it. No kernel lets the next one start early,
+// since that would rely on another library's kernel to wait.
 void launch(Module& module, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream, void** parameters,
             bool early);
 void copy(void* to, const void* from, size_t bytes, Stream stream);

@@ -22,7 +22,8 @@ constexpr size_t kMaxIdle = 256;
 
 using Modules = std::map<std::string, std::shared_ptr<Module>>;  // by source
 
-// All at once, since it has to wait for the device. One that is needed again comes from the disk.
+// Unloads the idle kernels all at once, since that synchronises the device. One that is needed again comes from the
+// disk cache.
 void unload_idle(Modules& loaded) {
   std::vector<Modules::iterator> idle;
   for (auto entry = loaded.begin(); entry != loaded.end(); ++entry) {

@@ -29,7 +29,7 @@ struct Processor {
 struct Contract {
   Precision precision = Precision::Exact;
   DTypeSet dtypes = kAllDTypes;
-  std::optional<int> capability;  // its own floor; one that states a floor does not run on the CPU
+  std::optional<int> capability;  // the lowest that it runs on; one that states it does not run on the CPU
   bool hip = false;
   std::vector<int> approximate_on;  // the capabilities on which it rounds differently
 };

@@ -26,7 +26,7 @@ class Registry {
 
   void add(int kernel, Offer offer, Contract contract);
 
-  // The implementation was found to miss this class on this processor. There it is offered for weaker classes only.
+  // Records that the implementation missed this class on this processor. There it is offered for weaker classes only.
   void demote(int implementation, Processor processor, Precision missed);
 
   // What may take the call, best first. Within a family the newest comes first. The last is always `pytorch`.

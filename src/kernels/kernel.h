@@ -96,7 +96,7 @@ struct Kernel {
   int64_t numel() const { return product(sizes); }
   // The number of dimensions before a reduction's row; all of them in other kernels.
   size_t outer_rank() const;
-  // These two leave out its stages'.
+  // These two leave out the accesses of a staged kernel's stages.
   std::vector<Access> loads() const;
   std::vector<Touch> touches() const;  // in the order of `for_each_access`
 

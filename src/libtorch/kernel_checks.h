@@ -4,14 +4,14 @@
 
 namespace respool {
 
-// Holds the other arguments of a named kernel's call against its `x`. Undefined tensors pass, unless they are `given`.
+// Checks the other arguments of a named kernel's call against its `x`. Undefined tensors pass, unless they are `given`.
 class KernelChecks {
  public:
   KernelChecks(const char* kernel, const at::Tensor& x, int64_t rank = 1);
 
   void given(const char* name, const at::Tensor& tensor) const;
   void shaped(const char* name, const at::Tensor& tensor, at::IntArrayRef shape) const;
-  // It has a row for each token, or for each segment.
+  // Checks that the tensor has a row for each token, or for each segment.
   void rows(const char* name, const at::Tensor& tensor, at::IntArrayRef segments) const;
   void tables(const at::Tensor& cos, const at::Tensor& sin, bool interleaved) const;
 

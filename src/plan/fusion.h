@@ -15,7 +15,7 @@ inline constexpr size_t kMaxOps = 256;
 // Steps that a kernel may move; further would hold its buffers for too long.
 inline constexpr int kReach = 24;
 
-// The next three in order, without the stores that become dead.
+// Runs the next three functions in order, and drops the stores that become dead.
 std::vector<Step> join_kernels(const Tape& tape, const Lowerings& lowerings);
 
 // Makes a step of each op or lowered kernel. A kernel computes what it would load, where that saves work.

@@ -5,20 +5,20 @@
 // The planner's passes, in the order in which they run. Each lives in the file of its name.
 namespace respool {
 
-// Drops the ops whose results nothing uses and that have no effect of their own.
+// Dead-code elimination: drops the ops whose results nothing uses and that have no effect of their own.
 void remove_dead_ops(Tape& tape);
 
-// Computes once what the tape computes twice from the same values.
+// Common-subexpression elimination: computes once what the tape computes twice from the same values.
 void merge_repeated_ops(Tape& tape);
 
-// Moves the ops that depend on no input, weight or generator into the tape that it returns. A host read among them
-// always gives the recorded value, and is dropped.
+// Constant folding: moves the ops that depend on no input, weight or generator into the tape that it returns. A host
+// read among them always gives the recorded value, and is dropped.
 Tape fold_constants(Tape& tape);
 
 // Turns ops into steps, joining the lowered ones into as few kernels as pays.
 std::vector<Step> fuse(const Tape& tape, Lowerings lowerings);
 
-// Lets a kernel write its result over a temporary that it is the last to read.
+// Buffer reuse: lets a kernel write its result over a temporary that it is the last to read.
 void overwrite_dead_inputs(Tape& tape, std::vector<Step>& steps);
 
 void mark_host_steps(const Tape& tape, std::vector<Step>& steps);
@@ -26,7 +26,8 @@ void mark_host_steps(const Tape& tape, std::vector<Step>& steps);
 // Spreads independent small steps over streams. A host step waits for every stream, and every stream waits for it.
 Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int streams);
 
-// Gives each temporary back at the first moment at which the stream that allocated it may safely use it again.
+// Memory planning: gives each temporary back at the first moment at which the stream that allocated it may safely use
+// it again.
 void place_scratch(const Tape& tape, const std::vector<Step>& steps, Schedule& slots);
 
 }  // namespace respool

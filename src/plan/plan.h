@@ -46,7 +46,8 @@ struct PlanOptions {
   bool overwrite_dead_inputs = true;
   std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
   int streams = kMaxStreams;
-  // For listings. It gets the passes that come before scheduling, and a plan that does not hold its tape yet.
+  // A callback for listings. It gets the passes that come before scheduling, and a plan that does not hold its tape
+  // yet.
   std::function<void(std::string_view pass, const Tape&, const Plan&)> after_pass;
 };
 

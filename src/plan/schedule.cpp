@@ -11,8 +11,7 @@ constexpr double kLaunch = 2.5;
 constexpr double kCrossing = 1.0;
 constexpr double kBytesPerMicrosecond = 2e6;
 
-// CaptureStreams do not share freed memory, and for anything larger torch's allocator would reserve 20 MB on each of
-// them.
+// Streams do not share freed memory, and for anything larger torch's allocator would reserve 20 MB on each of them.
 constexpr int64_t kLargestOnSideStream = 1 << 20;
 
 int64_t bytes_of(const Tape& tape, const std::vector<BufferId>& buffers) {

@@ -46,15 +46,15 @@ class Budget {
   // The bytes of the model's that are on the device without the pager.
   void set_fixed(int64_t bytes);
 
-  // For these weights, before any is added.
+  // The minimum for these weights, before any is added.
   Minimum minimum_for(std::span<const Candidate> paged, int64_t fixed) const;
-  // For a call of this size, if one has been measured.
+  // The minimum for a call of this size, if one has been measured.
   std::optional<Minimum> minimum_for(const Caller& caller, const CallSize& size) const;
 
   void begin(Caller& caller, CallSize size);
-  // The call does not replay whole.
+  // Tells the budget that the call does not replay whole.
   void before_python();
-  // Between ops: makes the weights give way if the call has taken more than was foreseen.
+  // Between ops: evicts weights if the call has taken more than was foreseen.
   void watch();
   // Returns the call's minimum if it was measured.
   std::optional<Minimum> end(bool completed);
@@ -107,7 +107,7 @@ class Budget {
   std::weak_ptr<int64_t> graphs_;
 
   int64_t first_slack_ = 0;  // what the allocator held for no tensor and could not give back, before any call
-  int64_t slack_ = 0;        // the same, when it was last trimmed
+  int64_t slack_ = 0;        // that slack, when the allocator was last trimmed
   int64_t libraries_ = 0;
   bool untidy_ = false;  // the last call left more than its own activations in the allocator
   Usage usage_;

@@ -9,7 +9,7 @@
 namespace respool::stream {
 namespace {
 
-// An op on the CPU is over when it returns, so only uploads have marks.
+// An op on the CPU is over when it returns, so only uploads have events.
 class CpuLink final : public Link {
  public:
   CpuLink(int64_t most_bytes, LinkFaults faults) : arena_(most_bytes), faults_(faults) { arena_.limit_access(0); }

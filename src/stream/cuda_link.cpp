@@ -22,7 +22,7 @@ cuda::Stream upload_stream(int device) {
 
 const cuda::Event& event_of(const Event& mark) { return *static_cast<const cuda::Event*>(mark.get()); }
 
-// Its memory comes from the driver. Torch's allocator cannot give back a part of a block.
+// The arena's memory comes from the driver. Torch's allocator cannot give back a part of a block.
 class CudaLink final : public Link {
  public:
   CudaLink(int device, int64_t most_bytes) : device_(device) {

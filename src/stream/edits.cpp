@@ -55,7 +55,7 @@ bool Pager::differs_from_file(const Weight& weight, Stream queue) {
   return false;
 }
 
-// Of a weight that this thread has just come to hold.
+// The address of a weight that this thread has just come to hold.
 char* Pager::current_address(Weight& weight) {
   const HostCopy& host = *weight.host;
   char* on_device = weight.place + host.skew();

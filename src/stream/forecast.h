@@ -12,7 +12,7 @@ using WeightId = int32_t;
 // that the latest uses came in this order. That repeats without end, so it runs on into the next call.
 class Forecast {
  public:
-  // Returns whether it was the one expected.
+  // Records a use. Returns whether the weight was the one expected.
   bool note(WeightId weight);
 
   // Uses are numbered from 0. Those from `begin` to `end` are remembered, and the later ones are expected.

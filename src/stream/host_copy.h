@@ -32,7 +32,7 @@ class HostCopy {
   int64_t bytes() const { return bytes_; }
   int64_t skew() const { return skew_; }
   const Pages& pages() const { return pages_; }
-  // The same for as long as this lives. The bytes are there if it is in memory.
+  // The address never changes. The bytes are there if the copy is in memory.
   char* address() const { return memory_ ? memory_.get() : pages_.data() + skew_; }
   bool is_in_memory() const { return !stored_ || cached_; }
   bool is_in_file() const { return stored_ != nullptr; }

@@ -11,9 +11,9 @@ inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 
 inline int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// A queue on which the device computes.
+// A stream on which the device computes.
 using Stream = void*;
-// A point in a queue's work, or in that of the uploads. Null has always passed.
+// A point in a stream's work, or in that of the uploads. Null has always passed.
 using Event = std::shared_ptr<void>;
 
 // A device as streaming sees it: one arena of memory, and uploads that run in order beside the computation.
@@ -25,7 +25,7 @@ class Link {
   // The arena keeps its address and its first bytes when it is resized. Nothing may be using what is cut off.
   virtual char* arena() const = 0;
   virtual int64_t granule() const = 0;
-  // To a multiple of the granule. Returns the new size, which is less if the device is full.
+  // Resizes the arena to a multiple of the granule. Returns the new size, which is less if the device is full.
   virtual int64_t resize(int64_t bytes) = 0;
 
   // Lets whole pages of the host be uploaded at the link's rate. False if the system refuses.
@@ -33,15 +33,15 @@ class Link {
   virtual void unpin(char* address, int64_t bytes) = 0;
 
   virtual Event upload(char* to, const char* from, int64_t bytes) = 0;
-  // Within the arena, in the order of the uploads. The two ranges do not overlap.
+  // Copies within the arena, in the order of the uploads. The two ranges do not overlap.
   virtual Event move(char* to, const char* from, int64_t bytes) = 0;
-  // After the queue's work so far. It returns when the bytes are there.
+  // Copies to the host, after the stream's work so far. Returns when the bytes are there.
   virtual void download(char* to, const char* from, int64_t bytes, Stream queue) = 0;
 
   virtual Event mark(Stream queue) = 0;
   virtual void delay_uploads(const Event& until) = 0;
   virtual void delay_queue(Stream queue, const Event& until) = 0;
-  // Blocks this thread.
+  // Blocks this thread until the event has passed.
   virtual void wait(const Event& mark) = 0;
 };
 

@@ -81,7 +81,7 @@ void Pager::release(WeightId id, Stream queue, bool written) {
   if (weight.done_on != queue) link_->delay_uploads(weight.done);
   weight.done = link_->mark(queue);
   weight.done_on = queue;
-  if (weight.spilled) link_->wait(weight.done);  // its memory goes back to the queue that allocated it
+  if (weight.spilled) link_->wait(weight.done);  // its memory goes back to the stream that allocated it
   if (!weight.holders.empty()) return;
   if (weight.spilled) drop(weight);
   prefetch();
@@ -103,7 +103,7 @@ void Pager::let_go(Weight& weight, ThreadId holder) {
   if (weight.holders.empty() && !weight.home) held_bytes_ -= weight.footprint;
 }
 
-// In a forked child. Their ops may have been writing.
+// In a forked child, drops the holds of the threads that were left behind. Their ops may have been writing.
 void Pager::drop_lost_holds() {
   if (std::exchange(forks_, fork_count()) == fork_count()) return;
   for (Weight& weight : weights_) {
@@ -128,7 +128,7 @@ void Pager::prepare_anew() {
   for (Weight& weight : weights_) weight.next_use = -1;
 }
 
-// False if the ring has no room. Only a weight that is needed `now` displaces others that have been prepared.
+// False if the ring has no room. Only a weight that is needed `now` evicts others that have been prepared.
 bool Pager::fetch(WeightId id, bool now) {
   Weight& weight = weights_[id];
   if (weight.home) {
@@ -141,7 +141,7 @@ bool Pager::fetch(WeightId id, bool now) {
   const std::optional<int64_t> offset = ring_.find(weight.footprint, stays, now);
   if (!offset) return false;
   for (const WeightId other : ring_.occupants(*offset, weight.footprint)) {
-    // Otherwise it would be missing in its turn, and displace the next, and so on for ever.
+    // Otherwise it would be missing in its turn, and evict the next, and so on for ever.
     if (weights_[other].next_use >= forecast_.end()) prepare_anew();
     drop(weights_[other]);
   }
@@ -153,7 +153,7 @@ bool Pager::fetch(WeightId id, bool now) {
 
 void Pager::spill(Weight& weight, Stream queue) {
   std::shared_ptr<char> memory = spill_(weight.footprint);
-  link_->delay_uploads(link_->mark(queue));  // the queue may still be using it for something else
+  link_->delay_uploads(link_->mark(queue));  // the stream may still be using it for something else
   start_upload(weight, memory.get());
   weight.spilled = std::move(memory);
   usage_.spilled += weight.host->bytes();
@@ -178,7 +178,7 @@ void Pager::prefetch() {
   }
 }
 
-// Forgets its copy on the device. Later uploads wait for its users.
+// Evicts the weight from the device. Later uploads wait for its users.
 void Pager::drop(Weight& weight) {
   if (!weight.place) return;
   weight.sent = std::exchange(weight.upload, nullptr)->cancel();
@@ -210,7 +210,7 @@ void Pager::pin(Weight& weight) {
   if (!weight.pinned) weight.host->uncache();
 }
 
-// It must have no upload that is being issued.
+// The weight must have no upload that is being issued.
 void Pager::unpin(Weight& weight) {
   if (!weight.pinned) return;
   link_->wait(weight.upload ? weight.upload->issued() : weight.sent);

@@ -10,14 +10,14 @@
 
 namespace respool::stream {
 
-// Brings weights to a device when they are needed, and before that if it can foresee it. Its arena holds the
+// Brings weights to a device when they are needed, and prefetches those that it can foresee. Its arena holds the
 // resident weights and then the ring. Any thread may call it.
 class Pager {
  public:
   // Memory outside the arena, for an op whose weights do not fit in the ring together.
   using Spill = std::function<std::shared_ptr<char>(int64_t bytes)>;
 
-  // Why a weight is used. Only calls teach the order and upload ahead.
+  // Why a weight is used. Only calls teach the order and prefetch.
   enum class Phase : uint8_t { Idle, Probing, Calling };
 
   struct Usage {
@@ -42,9 +42,9 @@ class Pager {
   // On the thread that acquired it. `written` is true if it may have been.
   void release(WeightId weight, Stream queue, bool written);
 
-  // Its address if it is resident, or null.
+  // The weight's address if it is resident, or null.
   char* home_of(WeightId weight) const;
-  // Brings its host copy up to date and unpins it, so that it can pass to another owner.
+  // Brings the weight's host copy up to date and unpins it, so that it can pass to another owner.
   void hand_over(WeightId weight);
   // For a GPU. An address through which the weight can be read and written until its next use: on the device if it
   // is there, else on the host. The last few of those are pinned whatever the limit, until the next call.
@@ -80,7 +80,7 @@ class Pager {
     char* place = nullptr;  // where it is or is arriving: at home, in the ring or spilled
     std::shared_ptr<char> spilled;
     std::shared_ptr<Upload> upload;
-    std::optional<Stream> ready_for;  // a queue that has waited for the upload
+    std::optional<Stream> ready_for;  // a stream that has waited for the upload
     Event sent;                       // the link has read the host copy
     Event done;                       // its last user is done with its place in the ring
     Stream done_on = nullptr;

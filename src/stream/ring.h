@@ -22,7 +22,7 @@ class Ring {
   // Where the next weight goes, or nothing if an occupant that `stays` is there. With `skips` it looks beyond those.
   std::optional<int64_t> find(int64_t bytes, const std::function<bool(WeightId)>& stays, bool skips) const;
 
-  // Those whom a weight there would overwrite.
+  // The weights that one at this offset would evict.
   std::vector<WeightId> occupants(int64_t offset, int64_t bytes) const;
 
   void put(WeightId weight, int64_t offset, int64_t bytes) {

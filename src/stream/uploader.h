@@ -15,7 +15,7 @@ namespace respool::stream {
 // One weight on its way to the device.
 class Upload {
  public:
-  // Waits until all its pieces have been handed to the link, and returns the mark of the last. Throws if one failed.
+  // Waits until all its pieces have been handed to the link, and returns the event of the last. Throws if one failed.
   Event issued();
   // Drops the pieces that have not been started. When this returns, the others have been handed to the link.
   Event cancel();
@@ -41,10 +41,10 @@ class Uploader {
   Uploader& operator=(const Uploader&) = delete;
   ~Uploader();
 
-  // `from` must stay as it is until the upload's mark has passed.
+  // `from` must stay as it is until the upload's event has passed.
   std::shared_ptr<Upload> start(const HostCopy& from, bool is_pinned, char* to);
 
-  // What it pins, or will.
+  // The bytes that the uploader pins, or will.
   int64_t ring_bytes() const { return ring_bytes_; }
   int64_t pinned_bytes() const { return is_pinned_ ? ring_bytes_ : 0; }
 

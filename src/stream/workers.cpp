@@ -70,7 +70,7 @@ void Workers::post(Job job) {
   team_->post(std::move(job), count_);
 }
 
-// Its threads do not exist here, and may have held its lock.
+// The parent's threads do not exist in a forked child, and may have held the team's lock.
 void Workers::forget_parents_team() {
   if (team_ && team_->is_of_parent()) std::ignore = team_.release();
 }

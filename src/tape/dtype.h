@@ -30,7 +30,7 @@ constexpr bool is_float(DType dtype) { return is_half(dtype) || dtype == DType::
 // The type that eager computes in before it rounds to `dtype`.
 constexpr DType math_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
 
-// By their bits: 0.0 is not -0.0, and a NaN is itself.
+// Compares by bits: 0.0 is not -0.0, and a NaN is itself.
 constexpr bool same_double(double a, double b) { return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b); }
 
 }  // namespace respool

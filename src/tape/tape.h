@@ -77,7 +77,7 @@ struct Op {
   std::vector<BufferId> writes() const;  // changed or allocated
 };
 
-// Of its name, call and args, but not of its results.
+// A hash of the op's name, call and args, but not of its results.
 size_t hash_of(const Op& op);
 
 struct Tape {

@@ -11,7 +11,7 @@ namespace respool {
 // that timing them again could choose otherwise, and a profile would then not show what its model runs.
 class StreamChoices {
  public:
-  // Of a plan with the same ops and shapes.
+  // The choice for a plan with the same ops and shapes, if one was made.
   std::optional<bool> find(const Plan& plan);
   void note(const Plan& plan, bool parallel);
 

@@ -27,7 +27,7 @@ class Checkpoint {
   std::vector<StoredTensor> tensors_;
 };
 
-// Whether they have the same type, shape and bytes.
+// Whether two tensors have the same type, shape and bytes.
 bool same_contents(const StoredTensor& a, const StoredTensor& b);
 
 }  // namespace respool::weights

@@ -21,7 +21,8 @@ class Descriptor {
   explicit operator bool() const { return number_ >= 0; }
   int number() const { return number_; }
 
-  // One that can be held for long and leaves the program enough of its own, or none if the limits do not allow that.
+  // A descriptor that can be held for long and leaves the program enough of its own, or none if the limits do not allow
+  // that.
   Descriptor lasting() &&;
 
  private:

@@ -18,15 +18,15 @@ class File {
 
   const std::string& path() const { return path_; }
   uint64_t size() const { return opened_.st_size; }
-  // Whether it stays open, and so can be read after it is deleted or renamed. Beyond the limit on open files it is
-  // opened again for each read, which fails unless the path still leads to the same file.
+  // Whether the file stays open, and so can be read after it is deleted or renamed. Beyond the limit on open files it
+  // is opened again for each read, which fails unless the path still leads to the same file.
   bool is_held() const { return static_cast<bool>(held_); }
 
   // These fail if the file has changed. Their Error gives only the cause, so that the caller can say what was read.
   void read(uint64_t offset, uint64_t bytes, char* to) const;
   std::string read(uint64_t offset, uint64_t bytes) const;
 
-  // All of it, privately: a write to the mapping does not reach the file.
+  // Maps the whole file privately: a write to the mapping does not reach the file.
   std::shared_ptr<char> map() const;
 
  private:

@@ -22,7 +22,7 @@ struct StoredTensor {
   uint64_t offset = 0;  // from the start of the file
   uint64_t bytes = 0;
 
-  // Reads `count` of its bytes, starting at `first`.
+  // Reads `count` of the tensor's bytes, starting at `first`.
   void read(uint64_t first, uint64_t count, char* to) const;
   // Throws an Error that names the file and the tensor.
   [[noreturn]] void fail(std::string_view cause) const;

@@ -229,7 +229,7 @@ def _bytes_on(device: torch.device, tensors: list[Tensor], *, paged: bool = Fals
 
 
 def _device_of(weights: list[Tensor], default: torch.device) -> torch.device:
-    """Of the largest."""
+    """The device of the largest tensor."""
     return max(weights, key=Tensor.numel).device if weights else default
 
 

@@ -27,7 +27,7 @@ class _Model:
 
 
 class Discovery:
-    """From its construction on, for the whole process. The models on one device share one budget."""
+    """Finds the process's models from its construction on. The models on one device share one budget."""
 
     def __init__(self, precision: Any, budget: str | None, host_budget: str | None) -> None:
         self._precision = precision
@@ -46,7 +46,7 @@ class Discovery:
             self._watch_moves()
 
     def number_of(self, module: nn.Module) -> int | None:
-        """Of the model that it is a part of. None if the script has accelerated it itself, or is tracing it."""
+        """The number of the module's model. None if the script has accelerated that itself, or is tracing it."""
         if (entry := entries.entry_of(module)) is None or _is_traced():
             return None
         return next((number for number, model in enumerate(self._models) if model.session is entry.session), None)

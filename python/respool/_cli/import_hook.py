@@ -17,7 +17,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    """It stays until the module has run, since a program may look for a module and never import it."""
+    """The finder stays until the module has run, since a program may look for a module and never import it."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action

@@ -10,7 +10,7 @@ from respool._reports.report import ReportError, _call, native
 
 
 def logs_in(paths: list[str]) -> list[Path]:
-    """Nothing unless the paths stand for such logs."""
+    """Nothing unless the paths stand for logs of torch.compile."""
     found = [_logs_at(Path(path)) for path in paths]
     if any(found) and not all(found):
         raise ReportError(f"{paths[found.index([])]} cannot be in one report with a log of torch.compile")

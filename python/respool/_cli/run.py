@@ -114,7 +114,7 @@ class _Tools:
             )
 
     def _check_outputs(self) -> None:
-        """Also makes them absolute, since the script may change its folder."""
+        """Also makes the paths absolute, since the script may change its folder."""
         args = self._args
         if args.profile:
             format_of(args.profile)

@@ -294,7 +294,7 @@ class _WatchedCall:
             self._subject.samples[name] = _Sample(section, path.read_bytes(), warning)
 
     def _wait_for_device(self) -> None:
-        """Only for this thread's stream: waiting for all would break another thread's graph capture."""
+        """Synchronises only this thread's stream: waiting for all would break another thread's graph capture."""
         if self._subject.device.type == "cuda":
             torch.cuda.current_stream(self._subject.device).synchronize()
 

@@ -64,13 +64,13 @@ class Rules:
 
 
 def remove(target: object) -> None:
-    """The rest goes with the entries."""
+    """Unwraps the outer methods. The rules of modules go with their entries."""
     for owner, name in _outer_methods(target):
         method_scopes.remove(owner, name)
 
 
 def _outer_methods(target: object) -> Iterator[tuple[object, str]]:
-    """Those that run Python of their own around the calls of modules."""
+    """The methods that run Python of their own around the calls of modules."""
     models = entries.models_in(target)
     if models is None:
         return

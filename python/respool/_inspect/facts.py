@@ -18,7 +18,7 @@ _DETOURS = frozenset({"_modules", "_orig_mod", "__dict__"})
 
 
 def dynamo_nodes(graph_module: Any) -> list[Facts]:
-    """Those of a subgraph, such as a branch of `torch.cond`, have its name in front of theirs."""
+    """The nodes of a subgraph, such as a branch of `torch.cond`, have its name in front of theirs."""
     graphs = [
         (path, part.graph) for path, part in graph_module.named_modules() if isinstance(part, torch.fx.GraphModule)
     ]
@@ -35,7 +35,7 @@ def dynamo_nodes(graph_module: Any) -> list[Facts]:
 
 
 def compiled_function(output_graph: Any) -> Facts:
-    """Its name and line, and the variable that holds its module."""
+    """The function's name and line, and the variable that holds its module."""
     code, variables = output_graph.root_tx.f_code, output_graph.root_tx.f_locals
     owner = code.co_varnames[0] if code.co_argcount else ""
     if code.co_filename.startswith(_TORCH) and "fn" in code.co_freevars:  # how Dynamo wraps what it would skip

@@ -121,7 +121,7 @@ def is_cache(value: object) -> bool:
 
 
 def is_iterator(value: object) -> bool:
-    """One whose position is kept in C. Files are left out."""
+    """True for an iterator whose position is kept in C. Files are left out."""
     return _is_iterator_type(type(value))  # type: ignore[arg-type]
 
 
@@ -137,12 +137,12 @@ def package_of(value: Any) -> str:
 
 
 def is_foundation(package: str) -> bool:
-    """What these keep for themselves, such as "CUDA is initialised", must never be put back."""
+    """What the foundation packages keep for themselves, such as "CUDA is initialised", must never be put back."""
     return package in sys.stdlib_module_names or package in ("torch", "numpy", "respool")
 
 
 def has_state(value: object) -> bool:
-    """Whether its attributes are the program's to change."""
+    """Whether the object's attributes are the program's to change."""
     kind = type(value)
     package = package_of(kind)
     if package == "respool":
@@ -189,13 +189,13 @@ def read_slot(slot: Any, owner: object) -> object:
 
 
 def read_autograd_field(tensor: Any, field: str) -> object:
-    """Only a leaf's outlast the graph that it is in."""
+    """Only a leaf's autograd fields outlast the graph that it is in."""
     with torch._C.DisableTorchFunction():
         return getattr(torch._C.TensorBase, field).__get__(tensor) if tensor.is_leaf else None
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals that it or a function inside it reads."""
+    """The globals that the code or a function inside it reads."""
     yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -35,7 +35,7 @@ class Memory(Place):
         return None if self._saved is not None else f"writes to the large tensor `{self.name}` without an op"
 
     def offer(self, before: torch.Tensor) -> None:
-        """Takes what it held before an op's write, unless something else had written first."""
+        """Takes what the storage held before an op's write, unless something else had written first."""
         if self._saved is None and _checksum_of(before.view(torch.uint8)) == self._checksum:
             self._saved = before.view(torch.uint8)
 
@@ -75,7 +75,7 @@ class SharedMemory(Place):
 
 
 def places_of(name: str, tensor: torch.Tensor) -> Iterator[Place]:
-    """All but its memory."""
+    """All of a tensor's places but its memory."""
     if layout := _layout_of(name, tensor):
         yield layout
     for field in reach.AUTOGRAD_FIELDS:
@@ -98,7 +98,7 @@ def _layout_of(name: str, tensor: torch.Tensor) -> Place | None:
 
 
 def addresses_of(value: Any) -> range | None:
-    """Of a tensor's whole storage, or from an array's first byte to its last."""
+    """The address range of a tensor's whole storage, or from an array's first byte to its last."""
     engine, numpy = load.engine().profiling, sys.modules.get("numpy")
     if is_a(value, torch.Tensor) and engine.is_dense(value) and not engine.is_paged(value):
         values = _bytes_under(value)

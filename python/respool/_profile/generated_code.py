@@ -23,7 +23,7 @@ class GeneratedCode:
         self.is_captured = wrapped != self._partitions or any("cudagraphify" in name for name in wrappers)
 
     def add_marks(self, labels: Mapping[int, str]) -> None:
-        """Compiles its functions again, with a signpost around the statement on each of these lines."""
+        """Compiles the module's functions again, with a signpost around the statement on each of these lines."""
         tree = ast.fix_missing_locations(_Marker(labels).visit(ast.parse(self._graph.source_code)))
         for code in _functions_in(compile(tree, self.path, "exec")):
             owner, _, name = code.co_qualname.rpartition(".")

@@ -63,7 +63,7 @@ class OtherThreads:
                     self._memory.add(addresses)
 
     def _beyond(self, value: Any) -> Iterator[Part]:
-        """Their lines are not followed, so all that the program's own functions name counts."""
+        """Other threads' lines are not followed, so all that the program's own functions name counts."""
         if is_a(value, nn.Module):
             self.packages.add("torch")
         if is_a(value, (types.ModuleType, types.BuiltinFunctionType, types.FunctionType)):

@@ -22,7 +22,7 @@ def bytes_per_us(device: torch.device) -> float:
 
 
 def flops_per_us(device: torch.device, dtype: torch.dtype) -> float:
-    """Of a large square matmul. 0 if there is no room to measure it."""
+    """The rate of a large square matmul. 0 if there is no room to measure it."""
     return _matmul_rate(device, dtype, torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision)
 
 

@@ -56,7 +56,7 @@ class Rewinder:
         self._spared: set[Field] = set()  # since they are another thread's
 
     def settle(self, call: Callable[[contextlib.AbstractContextManager[Any]], object]) -> None:
-        """Makes the first calls. `call` must keep a journal, and run the model inside the context that it is given."""
+        """Makes the first calls. `call` must keep an undo log, and run the model in the context that it is given."""
         try:
             self._settle(call)
         except CannotUndo:

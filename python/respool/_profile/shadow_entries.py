@@ -67,7 +67,7 @@ class ShadowEntries:
                 yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module  # torch.compile's
 
     def progress(self) -> tuple[int, int]:
-        """It stays the same over a call once warm-up is over."""
+        """A value that stays the same over a call once warm-up is over."""
         regions = [region for _, _, region in self._regions()]
         trusted = sum(plan["trusted"] for region in regions for plan in region["plans"])
         return sum(region["recordings"] for region in regions), trusted

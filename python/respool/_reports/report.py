@@ -48,7 +48,7 @@ class Report:
         return result
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes it in the format that the name ends with: .html, .json, .md, .csv, or .trace.json for Perfetto."""
+        """Writes the report by the name's ending: .html, .json, .md, .csv, or .trace.json for Perfetto."""
         Path(path).write_text(render(self, format_of(path)), encoding="utf-8")
 
 

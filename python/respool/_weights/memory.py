@@ -58,7 +58,7 @@ def _parse(device: object) -> torch.device:
 
 
 def _in_use() -> list[torch.device]:
-    """Those where torch's allocator holds memory. Asking for that starts no context."""
+    """The devices where torch's allocator holds memory. Asking for that starts no context."""
     devices = [
         torch.device(kind, index)
         for kind, backend in (("cuda", torch.cuda), ("xpu", torch.xpu))

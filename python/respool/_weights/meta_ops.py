@@ -112,6 +112,6 @@ class MixedOps(TorchFunctionMode):
 
 
 def _counting_view(tensor: Tensor) -> Tensor:
-    """With a version of its own, which starts at 0."""
+    """A view with a version counter of its own, which starts at 0."""
     view = torch.empty(0, dtype=tensor.dtype, device="meta")
     return view.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()).data

@@ -37,7 +37,7 @@ class Implementation:
         return like(x, result)
 
     def trial(self, precision: str, arguments: tuple[Any, ...]) -> bool | None:
-        """Whether it meets the class on these arguments. None if it does not take them."""
+        """Whether the implementation meets the class on these arguments. None if it does not take them."""
         expected = self.kernel.definition(*arguments)
         if expected.numel() == 0 or (self.supports is not None and not self.supports(*arguments)):
             return None

@@ -48,7 +48,7 @@ struct AtenCall final : Call {
   std::vector<Hole> holes;
   std::vector<bool> requires_grad;  // by arg: even without grad, it decides how matmul folds its batches
   torch::jit::Stack values;         // the results that are not tensors
-  at::Tensor contents;              // the result, where Python read all of it
+  at::Tensor contents;              // the result, if Python read all of it
 };
 
 inline const AtenCall& aten_call(const Op& op) { return static_cast<const AtenCall&>(*op.call); }

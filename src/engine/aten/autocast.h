@@ -53,7 +53,8 @@ class AutocastType {
   c10::ScalarType old_;
 };
 
-// For the model's own code. The gradients of a weight that is used twice add up in another order without the cache.
+// Disables the cache around the model's own code, unless grad is on. The gradients of a weight that is used twice add
+// up in another order without the cache.
 inline std::optional<AutocastCache> no_autocast_cache_without_grad() {
   if (c10::GradMode::is_enabled()) return std::nullopt;
   return std::optional<AutocastCache>(std::in_place, false);

@@ -18,7 +18,7 @@ const c10::IValue* argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10
 // True if the op has a kernel of its own for the device of these keys.
 bool has_device_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
 
-// True if autocast would cast its arguments, and then call it again with autocast off.
+// True if autocast would cast the op's arguments, and then call the op again with autocast off.
 bool has_autocast_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
 
 // True if the op only calls other ops, which are then recorded in its place.
@@ -33,10 +33,10 @@ bool only_allocates(const c10::OperatorHandle& handle);
 
 bool writes_argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, size_t position);
 
-// True if the op gives an `out=` argument a shape that depends on values. For an op whose call is filled in.
+// True if the op gives an `out=` argument a shape that depends on values. The op's call must be filled in.
 bool resizes_by_values(const Op& op);
 
-// For an op whose call and results are filled in.
+// The op's call and results must be filled in.
 Traits traits_of(const Op& op);
 
 }  // namespace respool

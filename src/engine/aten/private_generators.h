@@ -21,7 +21,7 @@ class PrivateGenerators {
   // Runs an op. The recorder's fallback hands that op, and each that its kernel calls, to `redispatch`.
   bool draw(c10::function_ref<bool()> op);
 
-  // Those of the op that this thread is drawing with, or null.
+  // The generators of the op that this thread is running through `draw`, or null.
   static PrivateGenerators* current();
 
   // Throws if the op can only draw from a shared generator.

@@ -16,7 +16,7 @@ struct Input {
   c10::Storage storage;
   int64_t base = 0;
   int64_t bytes = 0;
-  int32_t alignment = 1;   // that the guards hold it to
+  int32_t alignment = 1;   // that the guards check
   bool in_object = false;  // it belongs to an object such as a cache, and so is likely to come again
 
   char* address() const { return static_cast<char*>(storage.data_ptr().get()) + base; }
@@ -41,7 +41,7 @@ struct Recording {
   Tape tape;
   std::vector<ExternalBuffer> sources;  // by buffer
   std::vector<View> outputs;
-  std::vector<at::Generator> generators;        // all that it draws from
+  std::vector<at::Generator> generators;        // all that the call draws from
   std::vector<at::Generator> given_generators;  // those of them that were passed to an op
   std::vector<CachedCast> casts;
 };

@@ -14,7 +14,7 @@ class RecordingPause {
   RecordingPause& operator=(const RecordingPause&) = delete;
   ~RecordingPause() { --depth(); }
 
-  // Of the pauses that this thread is in.
+  // How many pauses this thread is in.
   static int& depth() {
     thread_local int count = 0;
     return count;

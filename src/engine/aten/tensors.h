@@ -5,7 +5,7 @@
 #include "cuda/driver.h"
 #include "tape/tape.h"
 
-// Between torch's tensors and the tape's views.
+// Conversions between torch's tensors and the tape's views.
 namespace respool {
 
 Device device_of(c10::Device device);
@@ -20,7 +20,7 @@ DType dtype_of(c10::ScalarType type);
 // What kind of tensor it is ("a sparse tensor") if a storage and strides do not describe it fully, or null.
 const char* unsupported_kind(const at::TensorBase& tensor);
 
-// Appends its dispatch keys, dtype, device, sizes and strides, and whether it requires grad.
+// Appends the tensor's dispatch keys, dtype, device, sizes and strides, and whether it requires grad.
 void append_layout(const c10::TensorImpl& impl, std::vector<int64_t>& key);
 
 // `base` is the byte of the storage at which the view's buffer starts.
@@ -48,7 +48,7 @@ bool same_bits(const at::Tensor& a, const at::Tensor& b);
 
 cuda::Stream current_stream(Device device);
 
-// Waits until the device has done all that this thread's stream holds.
+// Synchronises this thread's current stream on the device.
 void synchronize(Device device);
 
 }  // namespace respool

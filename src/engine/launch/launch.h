@@ -13,7 +13,7 @@ bool run_op(const Op& op, Frame& frame);
 // A fused kernel that is ready for its device.
 class ReadyKernel {
  public:
-  // Compiles, in parallel, those that need it. Throws cuda::Error.
+  // Compiles, in parallel, the kernels that need compiling. Throws cuda::Error.
   static std::vector<ReadyKernel> prepare(const std::vector<const Kernel*>& kernels, std::span<const Buffer> buffers);
 
   void run(Frame& frame) const;

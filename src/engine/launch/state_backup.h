@@ -16,7 +16,7 @@ struct WrittenPart {
   std::optional<int64_t> scatter_dim;        // with it, the one index is read as `scatter_` reads it
 };
 
-// By step. A part that an earlier step has covered is left out.
+// The parts that each step writes. A part that an earlier step has covered is left out.
 std::vector<std::vector<WrittenPart>> find_written_parts(const Plan& plan);
 
 // What a run has overwritten and drawn so far. It holds no tensor of the model's, so a graph can keep one.

@@ -165,7 +165,7 @@ struct TriedConvolution {
 
 bool has_passed_trial(const Op& op, Device device) {
   static ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
-  // It outlives torch's own statics.
+  // Never destroyed, so that the cache outlives torch's own statics.
   static auto* const verdicts = new LruCache<TriedConvolution, bool, TriedConvolution::Hash>(kMaxConvolutions);
   TriedConvolution asked{shape_form({&op, nullptr, device}, false), device, {}};
   append_kernel_settings(asked.settings);

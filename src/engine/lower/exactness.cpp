@@ -70,7 +70,7 @@ bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
 
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates) {
   static ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
-  // It outlives torch's own statics.
+  // Never destroyed, so that the cache outlives torch's own statics.
   static auto* const remembered = new LruCache<Form, std::optional<int>, FormHash>(kMaxRemembered);
 
   std::unordered_map<Form, std::optional<int>, FormHash> verdicts;  // not remembered if a trial throws

@@ -19,7 +19,8 @@ struct Formula {
   void (*whole)(Operands&) = nullptr;
 };
 
-// By the op's name without overload and trailing underscore. Null if there is none. Each has a file of its own.
+// The formula for an op's name without overload and trailing underscore, or null. Each of these tables has a file of
+// its own.
 const Formula* find_formula(std::string_view name);
 const Formula* find_row_formula(std::string_view name);
 const Formula* find_complex_formula(std::string_view name);

@@ -116,7 +116,7 @@ Value inverse_deviation(Operands& op, const View& squares, const Rows& rows, Val
   return op.on_cuda ? variance.apply(Rsqrt) : variance.number(1) / variance.apply(Sqrt);
 }
 
-// Writes it once a row, and to the result of that number.
+// Writes the inverse deviation once a row, and to the result of that number.
 View write_inverse_deviation(Operands& op, const View& squares, const Rows& rows, double eps, size_t result) {
   View inverse = op.temporary(rows.per_row);
   write(op, inverse, [&] { return inverse_deviation(op, squares, rows, read(op, squares).number(eps)); });
@@ -131,7 +131,7 @@ void layer_norm(Operands& op) {
   Operands::require(weighted || !biased);  // ATen fuses that addition for three elements in four
   const Reduction order =
       op.on_cuda ? cuda_layer_norm_order(rows.length) : cpu_order(op, Method::CascadeMoments, rows.length);
-  // How the compiler of ATen's loop over the rest has rounded shows in too few rows to be checked.
+  // On the CPU, the rounding of ATen's scalar tail loop shows in too few rows to be checked.
   Operands::require(op.on_cuda || rows.length % 16 == 0);
   const std::vector<View> moments = reduce<2>(op, rows, order);
   const View inverse = write_inverse_deviation(op, moments[1], rows, op.plain(4).toDouble(), 2);

@@ -19,13 +19,14 @@ class Trial {
   virtual std::vector<size_t> run() = 0;
 };
 
-// For pointwise ops: on every value of a 16-bit type, and on special and random values otherwise.
+// The trial of pointwise ops: on every value of a 16-bit type, and on special and random values otherwise.
 std::unique_ptr<Trial> make_element_trial();
 
-// For the others: at their own sizes and strides, on each kind of RowSamples, comparing their statistics too.
+// The trial of all other ops: at their own sizes and strides, on each kind of RowSamples, comparing their statistics
+// too.
 std::unique_ptr<Trial> make_shape_trial();
 
-// An op as each of those runs it, in buffers 0, 1 and so on. `widen` makes its 16-bit tensors float32.
+// An op as each kind of trial runs it, in buffers 0, 1 and so on. `widen` makes its 16-bit tensors float32.
 Op element_form(const Candidate& candidate, bool widen);
 Op shape_form(const Candidate& candidate, bool widen);
 

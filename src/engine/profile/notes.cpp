@@ -25,7 +25,7 @@ Note::Operand operand_of(const View& view) {
           distinct_elements(view.sizes, view.strides) * view.item_size};
 }
 
-// What it reads twice, or keeps between its stages, counts as staying on the chip.
+// What a kernel reads twice, or keeps between its stages, counts as staying on the chip.
 int64_t bytes_moved(const Kernel& kernel, const Tape& tape) {
   std::map<std::pair<BufferId, bool>, int64_t> moved;
   std::vector<Access> seen;

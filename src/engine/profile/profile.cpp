@@ -26,7 +26,7 @@ const c10::StorageImpl* storage_under(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
-// One that is made of other ops, as `reshape` is, may copy.
+// A composite op, such as `reshape`, may copy.
 bool always_views(const c10::OperatorHandle& handle) {
   const std::vector<c10::Argument>& returns = handle.schema().returns();
   return !returns.empty() && returns[0].alias_info() && !handle.schema().is_mutable() &&

@@ -20,12 +20,12 @@ class Frame;
 class Profile {
  public:
   enum class Mode : uint8_t {
-    Follow,     // only the scopes
-    LogWrites,  // and keep what ops overwrite
-    MarkCall,   // and nothing inside it
+    Follow,     // follow only the scopes
+    LogWrites,  // follow the scopes, and keep an undo log
+    MarkCall,   // mark the call, and nothing inside it
     Mark,
-    MarkSteps,   // of plans that would run as graphs
-    MarkPython,  // and not what the engine does around it to warm up
+    MarkSteps,   // mark the steps of plans that would run as graphs
+    MarkPython,  // mark the model's Python, and not the engine's warm-up around it
   };
   // Torch itself uses this kind of span only in TorchScript's static runtime, so the profiler can take it alone.
   static constexpr at::RecordScope kSpanKind = at::RecordScope::STATIC_RUNTIME_OP;
@@ -33,12 +33,12 @@ class Profile {
   // `locate` gives the line that is running. It is called without the GIL.
   explicit Profile(std::function<Site()> locate) : locate_(std::move(locate)) {}
 
-  // This thread's, between `begin` and `end`. Without any profile it is one load.
+  // This thread's profile, between `begin` and `end`. With no profile running, this costs one load.
   static Profile* current() { return running_.load(std::memory_order_relaxed) > 0 ? of_thread() : nullptr; }
 
   void name_module(const void* module, std::string path);
 
-  // Around each call of the model. It may be ended early, from inside the call.
+  // These bracket each call of the model. A profile may be ended early, from inside the call.
   void begin(Mode mode);
   void end();
 
@@ -49,12 +49,12 @@ class Profile {
 
   bool allows_graphs() const { return mode_ != Mode::MarkSteps; }
   size_t depth() const { return open_.size(); }
-  // The ScopePaths number of the scopes that were entered since then.
+  // The ScopePaths number of the scopes that were entered beyond `depth`.
   int32_t path_below(size_t depth) const;
 
   UndoLog& undo_log() { return undo_log_; }
   std::deque<Note> take_notes() { return std::exchange(notes_, {}); }
-  // The devices of the results that the undo_log has seen.
+  // The devices of the results that the undo log has seen.
   const std::vector<c10::Device>& devices() const { return devices_; }
   // How long the model's Python ran in the last call under MarkPython, in microseconds.
   double python_time() const { return python_time_; }

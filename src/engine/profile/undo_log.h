@@ -22,7 +22,7 @@ class UndoLog {
   void before_op(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments);
   void note_new(const at::Tensor& tensor) { new_.insert(tensor.storage().unsafeGetStorageImpl()); }
 
-  // Ends a call.
+  // Ends a call, and returns what it wrote.
   std::vector<Written> take();
 
  private:

@@ -31,7 +31,7 @@ class Recorder::Impl {
     append_kernel_settings(settings_);
   }
 
-  // Runs a step of the recording with the recorder out of the way. A failure becomes the fallback_reason.
+  // Runs a step of the recording with the recorder out of the way. A failure becomes the fallback reason.
   template <typename Action>
   void attempt(Action&& action) {
     if (fallback_reason) return;

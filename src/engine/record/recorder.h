@@ -11,8 +11,8 @@
 
 namespace respool {
 
-// Writes down the ATen ops that this thread runs between construction and `stop`. The ops run as they would have,
-// and nothing that cannot be recorded raises: it becomes the fallback_reason.
+// Writes down the ATen ops that this thread runs between construction and `stop`. The ops run as they would have, and
+// nothing that cannot be recorded raises: it becomes the fallback reason.
 class Recorder {
  public:
   // `locate` says where the model is. It is called without the GIL.
@@ -23,21 +23,22 @@ class Recorder {
 
   void stop();
 
-  // After a fallback_reason: takes its dispatch key off the thread, or puts it back. The ops in between are not
-  // counted.
+  // Once there is a fallback reason: takes the recorder's dispatch key off the thread, or puts it back. The ops in
+  // between are not counted.
   static void look_away(bool is_away);
 
-  // The first fallback_reason is kept.
+  // Makes the call fall back to eager. The first reason is kept.
   void refuse(FallbackReason fallback_reason);
   const std::optional<FallbackReason>& fallback_reason() const;
 
   // Python has read all of the tensor's values.
   void note_read(const at::Tensor& tensor);
 
-  // Declares a tensor that the call returns. Returns its index among the outputs, or nothing after a fallback_reason.
+  // Declares a tensor that the call returns. Returns its index among the outputs, or nothing once there is a fallback
+  // reason.
   std::optional<size_t> add_output(const at::Tensor& tensor);
 
-  // Views count, and so do the ops after a fallback_reason.
+  // View ops count, and so do the ops after a fallback reason was found.
   int64_t op_count() const;
 
   // True while an op's kernel runs. Whatever happens in there is repeated by replaying the op.

@@ -18,7 +18,7 @@ class TapeWriter {
     Op op;
     std::shared_ptr<AtenCall> call;
     c10::SmallVector<at::Tensor, 4> tensors;  // by arg
-    Numbering numbers;                        // of those
+    Numbering numbers;                        // of `tensors`
     std::vector<bool> is_written;             // by arg
   };
 
@@ -27,7 +27,7 @@ class TapeWriter {
   Pending begin(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, Site site);
   void finish(Pending pending, c10::ArrayRef<c10::IValue> results);
 
-  // Around an op that is recorded as the ops that it calls, unless another such op calls it.
+  // These bracket a composite op, which is recorded as the ops that it calls, unless another such op calls it.
   void begin_composite();
   void finish_composite(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> results);
 
@@ -37,7 +37,7 @@ class TapeWriter {
   void add_cached_cast(const at::Tensor& weight, c10::ScalarType type, const at::Tensor& result, Site site);
   size_t add_output(const at::Tensor& tensor);
 
-  // Both are for after the last op: they end the saving that PackedTape makes.
+  // Call these only after the last op: they unpack the PackedTape.
   const Recording& recording();
   Recording take();
 

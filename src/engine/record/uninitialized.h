@@ -14,10 +14,11 @@ class UninitializedBuffers {
  public:
   void allocated(BufferId buffer) { unwritten_.insert(buffer); }
 
-  // For each op that goes onto the tape. True if it reads such a tensor.
+  // Call it for each op that goes onto the tape. True if the op reads an uninitialised tensor.
   bool note(const Op& op);
 
-  // Around the outermost composite op. `first` is the next buffer to be made. True if it returns such a tensor.
+  // These bracket the outermost composite op. `first` is the next buffer to be made. The second is true if the op
+  // returns an uninitialised tensor.
   void enter(BufferId first) { first_ = first; }
   bool leave(const c10::OperatorHandle& handle, std::span<const BufferId> results) const;
 

@@ -8,7 +8,7 @@ namespace respool {
 // Before torch 2.13 the allocator takes any allocation to a pool for that.
 class AllocatorCapture {
  public:
-  // Throws if it would be needed, and the engine was built without CUDA's headers.
+  // Throws if the allocator has to be told, and the engine was built without CUDA's headers.
   explicit AllocatorCapture(Device device);
   AllocatorCapture(const AllocatorCapture&) = delete;
   AllocatorCapture& operator=(const AllocatorCapture&) = delete;

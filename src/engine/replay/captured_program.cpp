@@ -17,7 +17,8 @@
 namespace respool {
 namespace {
 
-// True unless it is known not to. Where cuDNN is on, it takes all convolutions but those of billions of elements.
+// True unless the step is known not to use cuBLAS. Where cuDNN is on, it takes all convolutions but those of billions
+// of elements.
 bool may_use_cublas(const Step& step, const Tape& tape) {
   if (step.kernel || step.on_host) return false;
   const Op& op = tape.ops[step.op];

@@ -14,9 +14,9 @@ struct Uncapturable {
 // A program as CUDA graphs, with its host steps between them. The caller holds the mutex of the device's streams.
 class CapturedProgram {
  public:
-  // Runs nothing. It serves frames on the state of `memory`. An input is read at its present address if `in_place`
-  // says so, and is copied in and out otherwise. `plan` is the program's, with any further steps marked for the host,
-  // such as those whose weights are streamed. Throws Uncapturable.
+  // Captures the program, and runs nothing. The graphs serve frames on the state of `memory`. An input is read at its
+  // present address if `in_place` says so, and is copied in and out otherwise. `plan` is the program's, with any
+  // further steps marked for the host, such as those whose weights are streamed. Throws Uncapturable.
   CapturedProgram(const Program& program, const Plan& plan, const Schedule& schedule, const Frame& memory,
                   const std::vector<bool>& in_place, MemoryPools& pools);
 
@@ -30,7 +30,7 @@ class CapturedProgram {
 
  private:
   struct Segment {
-    size_t step;                       // its first
+    size_t step;                       // the segment's first
     std::optional<cuda::Graph> graph;  // without one, the segment is a host step
     Schedule slots;                    // of the graph's steps
     StateBackup backup;                // that the graph fills, if a host step follows and could fail

@@ -25,7 +25,7 @@ class DryRun {
   // True if the real buffers and generators are now as the run left their copies.
   bool matches_real_state();
 
-  // Frees the outputs on the device, which leaves only what follows to use.
+  // Moves the outputs to the host. Afterwards only the methods below may be used.
   void move_results_to_host();
 
   // A frame on the copies, which are set back to the real state.
@@ -34,7 +34,7 @@ class DryRun {
   // Runs again in another way. Needs the results on the host. True if it gives and writes the same bits.
   bool is_repeated_by(Way run);
 
-  // The shortest time of a few more runs, until the device is done, in microseconds.
+  // The shortest time of a few more runs, each with a synchronisation, in microseconds.
   double time(Way run);
 
  private:

@@ -24,10 +24,10 @@ class NativeKernel {
   // The definition's result, which comes from the definition itself until there is a plan.
   at::Tensor run(std::span<const Input> inputs, Definition definition);
 
-  // Null until it is verified.
+  // Null until the plan is verified.
   const Program* program() const { return stage_ == Stage::Ready ? &*program_ : nullptr; }
   int64_t replays() const { return replays_; }
-  // Why it will never have a plan, or null.
+  // Why this signature will never have a plan, or null.
   const std::string* problem() const { return stage_ == Stage::Failed ? &problem_ : nullptr; }
 
   // Forgets the plans that never paid for their making, which make later ones wait for more calls.

@@ -92,7 +92,7 @@ class PlanCache {
     if (starts_cooldown || cost >= Backoff::kFallback) call.fall_back(std::move(cause), starts_cooldown);
   }
 
-  // Calls with grad and without back off apart.
+  // Calls with grad and calls without it have separate cooldowns.
   Backoff& backoff() { return backoffs_[c10::GradMode::is_enabled()]; }
 
   // The most recently used first.

@@ -88,7 +88,7 @@ void Program::find_effects() {
     }
   }
   written_ = find_written_parts(plan_);
-  // These fail before they write, if at all.
+  // Atomic steps fail before they write, if at all.
   const auto is_atomic = [&](const Step& step) {
     return step.kernel || (tape.ops[step.op].traits.pointwise && !tape.ops[step.op].traits.may_raise);
   };

@@ -34,7 +34,7 @@ struct Outcome {
 // How far a run has come.
 struct Progress {
   size_t step = 0;
-  bool is_final = false;  // it has written what it did not save
+  bool is_final = false;  // the run has written what it did not back up
   SignalPoll poll_signals;
 };
 
@@ -64,13 +64,13 @@ class Program {
   // The weights under a budget that a step reads.
   const std::vector<BufferId>& paged_weights(size_t step) const { return paged_[step]; }
 
-  // Until its devices have done all that this thread's streams hold.
+  // Synchronises the current stream of each of the program's devices.
   void wait() const;
 
-  // True if two of its storages share memory, as those from NumPy or DLPack can, and it writes to any.
+  // True if two of the program's storages share memory, as those from NumPy or DLPack can, and it writes to any.
   bool has_hidden_aliases(std::span<const Input> inputs) const;
 
-  // Its tape, what each pass makes of that, and its kernels. It plans again.
+  // Lists the tape, the plan after each pass, and the kernels. This runs the planner again.
   std::vector<ListedFile> list(const std::function<std::string(Site)>& where) const;
 
   const Plan& plan() const { return plan_; }
@@ -79,9 +79,9 @@ class Program {
   const std::vector<BufferId>& changed_buffers() const { return changed_; }
   const std::vector<at::Generator>& generators() const { return recording_.generators; }
   bool has_cached_casts() const { return !recording_.casts.empty(); }
-  // The devices other than the CPU that it uses.
+  // The devices other than the CPU that the program uses.
   const std::vector<Device>& accelerators() const { return accelerators_; }
-  // Why it has no fused kernels although it should, or nothing.
+  // Why the program has no fused kernels although it should, or nothing.
   const std::string& fusion_problem() const { return fusion_problem_; }
 
  private:
@@ -98,7 +98,7 @@ class Program {
   std::vector<int> kernel_of_;                // by step
   std::vector<std::vector<BufferId>> paged_;  // by step
   std::vector<Device> accelerators_;
-  std::vector<BufferId> changed_;                  // inputs and state that it writes
+  std::vector<BufferId> changed_;                  // inputs and state that the program writes
   std::vector<std::vector<WrittenPart>> written_;  // by step
   size_t saving_steps_ = 0;                        // the leading steps, in or after which a run can fail
   std::string fusion_problem_;

@@ -57,7 +57,7 @@ class Replayer {
   std::atomic<double> device_time_ = 0;
   std::string graph_problem_;
 
-  // The rest is guarded by the mutex of the device's streams.
+  // The members below are guarded by the mutex of the device's streams.
   std::unique_ptr<CapturedProgram> graph_;
   std::shared_ptr<void> claim_;            // on the budget, for the graph's pool
   std::vector<std::string> uncapturable_;  // ops

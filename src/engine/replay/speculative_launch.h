@@ -4,8 +4,8 @@
 
 namespace respool {
 
-// Leave to launch a program's graph before it is known that the call wants it. Such a run writes only its own
-// memory and cannot fail on any data, so if its weights are still there, its results can simply be dropped.
+// Allows a program's graph to be launched before all guards have passed. Such a run writes only its own memory and
+// cannot fail on any data, so if its weights are still there, its results can simply be dropped.
 class SpeculativeLaunch {
  public:
   // Nothing if a run could do harm. The program must outlive the result.

@@ -9,7 +9,7 @@
 namespace respool {
 namespace {
 
-// It runs no op, since it is called while an op is being observed.
+// The spill runs no op, since it is called while an op is being observed.
 stream::Pager::Spill spill_on(c10::Device device) {
   return [device](int64_t bytes) {
     const c10::DeviceGuard guard(device);

@@ -9,7 +9,7 @@ namespace respool {
 // What only tests change.
 struct TestSettings {
   stream::LinkFaults faults;  // on the CPU
-  bool reads_driver = true;   // whose figures are of no use while other tests share the GPU
+  bool reads_driver = true;   // the driver's figures are of no use while other tests share the GPU
   bool seals_cpu = false;     // the CPU's weights are sealed and written back, as a GPU's are
 };
 

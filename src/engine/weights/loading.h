@@ -7,13 +7,13 @@
 #include "weights/assignment.h"
 #include "weights/reader.h"
 
-// Between a checkpoint and torch's tensors.
+// Loading a checkpoint into torch's tensors.
 namespace respool {
 
 // Fills in all of a slot that its tensor tells.
 void describe_tensor(const at::Tensor& tensor, weights::Slot& slot);
 
-// A meta tensor with its shape and dtype.
+// A meta tensor with the stored tensor's shape and dtype.
 at::Tensor meta_like(const weights::StoredTensor& stored);
 
 // What becomes of a tensor for the CPU whose stored bytes are exactly those of its storage.
@@ -39,7 +39,7 @@ struct LoadOptions {
 struct Loaded {
   at::Tensor contents;      // laid out as it is, over new storages that are shared as the old ones are
   bool is_written = false;  // into its own memory, where every alias sees them, as under load_state_dict
-  bool is_rebound = false;  // to them
+  bool is_rebound = false;  // the tensor is rebound to `contents`
 };
 
 // True if the stored bytes are exactly those of the tensor's whole storage.

@@ -99,7 +99,7 @@ c10::DataPtr owning_pointer(const std::shared_ptr<stream::HostCopy>& host) {
   return pointer_owned_by(host, host->address());
 }
 
-// On its device, with the bytes of its host copy.
+// Memory on the weight's device, with the bytes of its host copy.
 c10::DataPtr memory_with(const std::shared_ptr<stream::HostCopy>& host, c10::Device device) {
   if (device.is_cpu()) return owning_pointer(host);
   const c10::Storage uploaded = allocate(device_of(device), host->bytes());

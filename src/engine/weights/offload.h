@@ -16,19 +16,19 @@ struct ModelTensors {
   std::map<const c10::StorageImpl*, std::shared_ptr<const weights::StoredTensor>> stored;
 };
 
-// It changes nothing, and meta tensors will do.
+// The smallest budget for these tensors. Nothing is changed, and meta tensors will do.
 stream::Minimum minimum_for(const ModelTensors& tensors, DeviceBudget& device_budget);
 
-// Afterwards all are on the budget's device. The smallest are there for good, as ordinary tensors, and so are those
-// in memory of a GPU that another library or process has too.
+// Offloads the tensors. Afterwards all are on the budget's device. The smallest are there for good, as ordinary
+// tensors, and so are those in memory of a GPU that another library or process has too.
 void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<DeviceBudget>& device_budget);
 
-// Afterwards all are ordinary tensors on this device.
+// Ends the offload. Afterwards all are ordinary tensors on this device.
 void take_out_of_budget(const ModelTensors& tensors, c10::Device device);
 
 // Makes a storage an ordinary one on its device, if it is paged. On the CPU that is where its host copy lies.
 void take_out_of_budget(c10::StorageImpl& storage);
-// The same, for memory that is handed to others. It is not taken for a new weight afterwards.
+// As `take_out_of_budget`, for memory that is handed to others. The storage is not taken for a new weight afterwards.
 void take_out_for_good(c10::StorageImpl& storage);
 
 }  // namespace respool

@@ -41,7 +41,7 @@ void unseal(c10::StorageImpl& storage, char* address) {
   compat::clear_access_error(storage);
 }
 
-// The storages that have an MappedWeight. The lock also covers what stands behind each paged storage.
+// The storages that have a MappedWeight. The lock also covers what stands behind each paged storage.
 struct Exposed {
   struct Entry {
     c10::StorageImpl* storage;
@@ -55,7 +55,7 @@ struct Exposed {
     return std::ranges::find(entries, &storage, &Entry::storage) != entries.end();
   }
 
-  // An op such as resize_ may have given it memory of its own.
+  // An op such as resize_ may have given the storage memory of its own.
   void close_if_unused(c10::StorageImpl& storage) const {
     const WeightHandle& weight = handle_of(storage);
     if (!weight || has(storage)) return;
@@ -178,8 +178,7 @@ MappedWeight::MappedWeight(c10::Storage storage, InPlace)
   open(weight_->is_shared() ? nullptr : device_budget.pager().lend(weight_->id(), device_budget.queue()), false);
 }
 
-// A storage has one address for all its mapped_weights. A shared one has its host copy's, which anything may take and
-// keep.
+// A storage has one address for all its mappings. A shared one has its host copy's, which anything may take and keep.
 void MappedWeight::open(char* address, bool is_leased) {
   c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
   const std::lock_guard lock(exposed().mutex);

@@ -123,7 +123,8 @@ class PythonProfile {
   std::map<std::pair<const void*, int32_t>, size_t> plans_;
 };
 
-// It plans as the original does, in the same memory and under the same budget, and never raises for a fallback.
+// A shadow session plans as the original does, in the same memory and under the same budget, and never raises for a
+// fallback.
 std::shared_ptr<Session> shadow_of(const Session& session) {
   auto shadow = std::make_shared<Session>(session);
   shadow->on_fallback = py::none();

@@ -10,7 +10,7 @@
 namespace respool {
 namespace {
 
-// Its storage, and which part of that it views in what way.
+// A tensor's storage, and which part of that the tensor views in what way.
 struct TensorView {
   at::Tensor alias;
   bool requires_grad;

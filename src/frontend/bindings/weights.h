@@ -4,7 +4,7 @@
 
 namespace respool {
 
-// Adds `Checkpoint`, `Load` and `commit`, on which python/respool/_weights/load.py and _meta.py are built.
+// Adds `Checkpoint`, `Load` and `commit`, on which load.py and meta.py in python/respool/_weights are built.
 void add_weight_types(py::module_& module);
 
 }  // namespace respool

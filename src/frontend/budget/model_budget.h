@@ -16,7 +16,7 @@ class ModelBudget {
   const std::shared_ptr<DeviceBudget>& device_budget() const { return device_budget_; }
   const py::object& front() const { return front_; }
 
-  // Raises or warns if the budget is less than that.
+  // Raises or warns if the budget is less than the minimum.
   void check(const py::handle& module, const stream::Minimum& minimum) const;
 
   Turns& turns() { return turns_; }

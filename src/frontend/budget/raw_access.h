@@ -6,7 +6,7 @@
 // and those of a storage with which torch saves it or sends it to another process.
 namespace respool {
 
-// For the rest of the process.
+// Installs the traps, for the rest of the process.
 void trap_raw_access();
 
 // A module's call. A weight whose pointer is taken during it, as for a Triton kernel, stays on the device to its end.

@@ -56,7 +56,7 @@ PyObject* trapped_format(PyObject* self, Arguments... arguments) {
   return Traps::notify(report) ? format_traps[kIndex].call(self, arguments...) : nullptr;
 }
 
-// One that something has replaced by Python code needs no trap, since that is traced.
+// A builtin that something has replaced by Python code needs no trap, since that is traced.
 template <size_t kIndex>
 void set_builtin_trap(bool is_set) {
   static const py::handle builtins = py::module_::import("builtins").release();

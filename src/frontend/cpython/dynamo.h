@@ -2,7 +2,7 @@
 
 #include "frontend/cpython/python.h"
 
-// torch.compile's hold on Python's frames.
+// Access to Dynamo's frame evaluation hook.
 namespace respool {
 
 // torch._C._dynamo.eval_frame, whose `set_eval_frame` turns the compiler on and off for a thread.

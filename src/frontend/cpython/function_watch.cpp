@@ -23,7 +23,7 @@ PyObject* watched_call(PyObject* function, PyObject* const* arguments, size_t co
 }  // namespace
 
 FunctionWatch::FunctionWatch(std::vector<py::object> functions) : functions_(std::move(functions)) {
-  // One that is trapped for another purpose is torch's, and not handed to `map`.
+  // A function that is trapped for another purpose is torch's, and not handed to `map`.
   std::erase_if(functions_, [](const py::object& function) {
     return !PyCFunction_CheckExact(function.ptr()) ||
            (!watched_functions().contains(function.ptr()) && CallTrap::exists_for(function.ptr()));

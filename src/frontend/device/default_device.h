@@ -18,9 +18,9 @@ class SavedDefault {
  public:
   SavedDefault();
 
-  // Suspends that default, and makes a torch.device the new one unless it is None.
+  // Suspends the saved default, and makes a torch.device the new one unless it is None.
   void replace(const py::handle& device) const;
-  // Puts it back, whatever has been set since.
+  // Puts the saved default back, whatever has been set since.
   void restore() const;
 
   struct Choice;

@@ -128,7 +128,7 @@ void find_factories() {
     add_factory(functions.attr(name), {prefix + name, false});
   }
   add_factory(native.attr("_from_dlpack"), {"torch.from_dlpack", false});
-  // It is in torch's list, but is never shown to a mode, so torch's default does not reach it.
+  // `nested_tensor` is in torch's list, but is never shown to a mode, so torch's default does not reach it.
   add_factory(native.attr("_nested").attr("nested_tensor"), {"torch.nested.nested_tensor", false});
   add_factory(functions.attr("normal"), {"torch.normal", false}, true);
   for (const std::string type :

@@ -8,7 +8,7 @@
 
 namespace respool {
 
-// The way to an object that a recorded call changed. It shows whether a later call still changes that object, at a
+// The path to an object that a recorded call changed. It shows whether a later call still changes that object, at a
 // small share of the cost of a recording. No replay rests on it: it only spares recordings that would be refused.
 class MutationCheck {
  public:
@@ -29,7 +29,7 @@ class MutationCheck {
   MutationCheck(std::vector<Link> links, py::object globals, TensorExtras extras)
       : links_(std::move(links)), globals_(std::move(globals)), extras_(extras) {}
 
-  // The object as it is now. Nothing if the way no longer leads to it.
+  // The object as it is now. Nothing if the path no longer leads to it.
   std::optional<State> read(const std::vector<Root>& roots) const;
 
   static bool differ(const State& a, const State& b);

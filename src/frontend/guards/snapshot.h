@@ -24,7 +24,7 @@ class Snapshot {
   bool holds() { return may_hold() && check_unwatched(); }
   // The part of the check whose time does not grow with the model.
   bool may_hold();
-  // How many objects the rest of it visits.
+  // How many objects the rest of the check visits.
   size_t unwatched_count() const { return unwatched_.size(); }
 
   // After `holds` has said no: what changed, as "self.blocks.0.scale", and the name nearest to it.
@@ -34,16 +34,16 @@ class Snapshot {
     std::string type;  // of the object that changed
   };
   Change change() const;
-  // After `holds` has said no: the way to what changed, if it can be found again.
+  // After `holds` has said no: the path to what changed, if it can be found again.
   std::optional<MutationCheck> mutation_check() const;
 
   // Why the state cannot be guarded, or nothing.
   const std::optional<FallbackReason>& fallback_reason() const { return fallback_reason_; }
 
-  // The C functions that it leads to and that a replay must not skip. A recording has to watch for their calls.
+  // The C functions that the state leads to and that a replay must not skip. A recording has to watch for their calls.
   std::vector<py::object> take_unsafe_functions() { return std::exchange(unsafe_functions_, {}); }
 
-  // The object's place in the snapshot, or -1. Valid while it holds.
+  // The object's place in the snapshot, or -1. Valid while the snapshot holds.
   int64_t index_of(PyObject* object) const;
   // The tensors on a storage.
   std::vector<PyObject*> tensors_on(const void* storage) const;
@@ -53,9 +53,9 @@ class Snapshot {
   bool knows_id_of(PyObject* object) const;
   // Counts the ids in a value of the arguments as the state's too.
   void note_ids(PyObject* value);
-  // True if it reaches a NumPy array or another buffer.
+  // True if the state reaches a NumPy array or another buffer.
   bool has_buffers() const { return has_buffers_; }
-  // The few objects other than values that it keeps alive, for the garbage collector.
+  // The few objects other than values that the snapshot keeps alive, for the garbage collector.
   const std::vector<py::object>& held() const { return held_; }
   TensorExtras extras() const { return extras_; }
 

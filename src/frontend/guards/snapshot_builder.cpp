@@ -57,7 +57,7 @@ class SnapshotBuilder {
         names_(code.attribute_names() | more_names),
         model_names_(code.model_attribute_names() | more_names) {}
 
-  // The names that the attrgetters on its way look up, and that it did not follow.
+  // The names that the attrgetters on the walk look up, and that the walk did not follow.
   const py::set& missed_names() const { return missed_names_; }
 
   void build(const std::vector<Root>& roots) {
@@ -202,7 +202,7 @@ class SnapshotBuilder {
     }
     if (!is_special || (!PyCallable_Check(method) && !Py_TYPE(method)->tp_descr_get)) return false;
     const ObjectKind kind = kind_of(method);
-    // Nothing tells whether one that Cython has compiled ran.
+    // Nothing tells whether a method that Cython has compiled ran.
     return kind == ObjectKind::Opaque ? PyCallable_Check(method) != 0 : kind != ObjectKind::Token;
   }
 

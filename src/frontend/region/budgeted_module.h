@@ -16,8 +16,8 @@ class BudgetedModule {
   void offload_new_weights(const Region& region, PyObject* module, ModelBudget& budget);
 
   stream::Budget::Caller caller_;
-  size_t storages_ = 0;      // a hash of those below it
-  int64_t paged_bytes_ = 0;  // of the whole budget, when that was taken
+  size_t storages_ = 0;      // a hash of the storages below the module
+  int64_t paged_bytes_ = 0;  // of the whole budget, when the hash was taken
 };
 
 }  // namespace respool

@@ -157,7 +157,7 @@ bool GuardedPlan::replay_speculatively(PythonCall& call) {
       !state_.may_hold() || relation_to_state(call.call_key) != relation_) {
     return false;
   }
-  // Asking torch's getters may have let another thread waste it.
+  // Asking torch's getters may have let another thread waste the speculative launch.
   if (!speculative_launch_ || !speculative_launch_->weights_are_in_place()) return false;
   Frame frame = program().frame(call.inputs);
   const double launch_time = call.clock.microseconds();

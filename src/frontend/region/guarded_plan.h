@@ -25,8 +25,8 @@ class GuardedPlan final : public CachedPlan {
   bool accepts(const PythonCall& call) { return accepts(call.call_key); }
   Outcome replay(PythonCall& call);
   Verdict verify(PythonCall& call);
-  // Checks most guards while the device already runs the plan, where there are many and that is harmless.
-  // False if the call must go through `accepts`.
+  // Launches the plan's graph speculatively and checks most guards while it runs, if there are many guards and the
+  // launch is harmless. False if the call must go through `accepts`.
   bool replay_speculatively(PythonCall& call);
 
   // For a call with the plan's signature: whether the other guards hold.

@@ -34,7 +34,7 @@ class CallKey {
  private:
   const Invocation& call_;
   FlatArguments arguments_;
-  std::ptrdiff_t mode_words_ = 0;  // the signature starts with them
+  std::ptrdiff_t mode_words_ = 0;  // the signature starts with this many words of modes
   size_t own_objects_ = 0;         // those before the values of the keys, which are new each time
   std::vector<py::object> kept_;   // the call may drop what its arguments hold
 };

@@ -16,7 +16,7 @@ class OutputTemplate {
   // Keeps alive the objects of the state that the result holds. The state must hold now.
   std::vector<py::object> hold_state() const;
 
-  // Lists the objects that it keeps alive, for the garbage collector.
+  // Lists the objects that the template keeps alive, for the garbage collector.
   int traverse(visitproc visit, void* arg) const { return root_.traverse(visit, arg); }
 
   // What `hold_state` returned must still be there.

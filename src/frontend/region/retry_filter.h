@@ -4,15 +4,15 @@
 
 namespace respool {
 
-// Spares a region that has given up the recordings that would be refused again. A recording costs several eager calls,
-// and its submodules cannot replay during it.
+// Spares a region that has fallen back the recordings that would fail again. A recording costs several eager calls, and
+// its submodules cannot replay during it.
 class RetryFilter {
  public:
-  // After a refused recording.
+  // Call it after a recording that ended in a fallback.
   void note_fallback(bool starts_cooldown, bool changes_arguments);
-  // The recording was refused because it changed the state that the mutation_check finds.
+  // The recording fell back because the call mutated the state that the check finds.
   void note_mutation(const Signature& signature, MutationCheck mutation_check, const FallbackReason& cause);
-  // The region has given up because its arguments keep changing.
+  // The region has fallen back because its arguments keep changing.
   void wait_for_a_repeat() { seen_.emplace(); }
   void note_plan() { seen_.reset(); }
 

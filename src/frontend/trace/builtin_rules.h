@@ -11,7 +11,7 @@ namespace respool {
 // A function that is not known to be harmless is refused.
 std::optional<FallbackReason> fallback_for(PyObject* builtin);
 
-// The same for an object that calling a class has made, and for reading a property that is written in C.
+// As `fallback_for`, for an object that calling a class has made, and for reading a property that is written in C.
 std::optional<FallbackReason> fallback_for_new(PyObject* made);
 std::optional<FallbackReason> fallback_for_property(PyObject* owner, std::string_view name, PyObject* value);
 
@@ -23,7 +23,7 @@ bool reads_dispatch_keys(PyObject* builtin);
 // The getter that tells the setting of torch or Python which this function reads, or null. A guard can ask it again.
 PyObject* getter_for(PyObject* builtin);
 PyObject* handled_exception_getter();
-// Its answer changes with each `ABC.register`.
+// The getter whose answer changes with each `ABC.register`.
 PyObject* abc_registry_getter();
 
 // A getter's answer if it needs no argument and gives a plain value, else null.

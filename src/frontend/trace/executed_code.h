@@ -70,7 +70,7 @@ class ExecutedCode {
   const std::vector<Member>& members() const { return members_; }
   // Every name that may have been looked up on an object.
   py::set attribute_names() const;
-  // Those that the model's own code spells out.
+  // The attribute names that the model's own code spells out.
   py::set model_attribute_names() const;
   // The keys that were looked up in sys.modules.
   const py::set& modules() const { return modules_; }

@@ -73,7 +73,7 @@ Tracer::Tracer(std::span<const Input> inputs)
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
   if (frames_.empty() || recorder_.fallback_reason())
-    return {};  // after a fallback_reason, frames are not kept track of
+    return {};  // once there is a fallback reason, frames are not tracked
   const auto is_model = [&](const auto& entry) { return code_.members()[entry.second].info->is_model; };
   const auto in_model = std::find_if(frames_.rbegin(), frames_.rend(), is_model);
   const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;

@@ -142,7 +142,8 @@ CudaLayout arrange_pointwise(Kernel kernel) {
   return layout;
 }
 
-// A warp on one short row has too few bytes in flight, and spends its instructions on the row's overhead.
+// A warp on one short row has too few bytes in flight, and spends its instructions on the row's overhead. So many rows
+// of up to 128 elements go two or four to a warp, with each thread standing for several of ATen's.
 int64_t team_within_warp(const Kernel& staged, int64_t longest) {
   int64_t team = kWarp;
   const auto is_narrow = [](const Kernel& stage) { return stage.reduction && stage.reduction.width < kWarp; };
@@ -188,7 +189,7 @@ CudaLayout arrange_rows(Kernel staged, std::span<const Buffer> buffers) {
   // smaller teams leave room for more rows.
   const bool halves_team = layout.team == kWarp && longest >= kLongRowForOneWarp && !layout.prefetch;
   const int64_t in_flight = kElementsInFlight * (halves_team ? 2 : 1);
-  // Its later loads can be under way meanwhile.
+  // Where one warp sums a long row, the later stages' loads can be in flight during the sum.
   const bool hides_loads = layout.team == kWarp && longest >= kShortestEarlyRow && longest <= kLongestEarlyRow &&
                            input_bytes_an_element(staged) <= kMaxEarlyBytes;
   int64_t units = 1;

@@ -7,8 +7,8 @@
 #include "kernels/kernel.h"
 #include "tape/tape.h"
 
-// A block that reduces its row asks nothing of the device's memory meanwhile. To keep that memory busy, each block
-// has a later block's row brought into the L2 cache.
+// A block that reduces its row asks nothing of the device's memory meanwhile. To keep that memory busy, from compute
+// capability 9.0 on each block has a later block's row brought into the L2 cache.
 namespace respool {
 
 struct Prefetch {
@@ -17,10 +17,11 @@ struct Prefetch {
   int64_t rows_ahead;  // fewer than there are rows
 };
 
-// For a staged kernel with a row to each block, if it gains from that.
+// The prefetch for a staged kernel with a row to each block, if it gains from one. The rows must be 16-byte aligned and
+// without gaps.
 std::optional<Prefetch> block_prefetch(const Kernel& staged, std::span<const Buffer> buffers);
 
-// For one with a row to each cluster.
+// The prefetch for a staged kernel with a row to each cluster.
 std::optional<Prefetch> cluster_prefetch(const Kernel& staged, std::span<const Buffer> buffers);
 
 }  // namespace respool

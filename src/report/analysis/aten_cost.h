@@ -16,13 +16,15 @@ struct Operand {
 // "bf16[128,2048] bf16[2048,2048]".
 std::string shapes_text(const std::vector<Operand>& operands);
 
-// Of a matmul, an attention or a convolution; 0 for other ops. A convolution needs its `result`, which may be empty.
+// The FLOPs of a matmul, an attention or a convolution; 0 for other ops. A convolution needs its `result`, which may be
+// empty.
 double aten_flops(std::string_view name, const std::vector<Operand>& inputs, const std::vector<double>& result);
 
-// From its weight and its result. A transposed convolution takes its input instead of its result.
+// A convolution's FLOPs, from its weight and its result. A transposed convolution takes its input instead of its
+// result.
 double convolution_flops(const std::vector<double>& result, const std::vector<double>& weight);
 
-// The least that it must read and write.
+// The fewest bytes that the op must read and write.
 double aten_bytes(std::string_view name, const std::vector<Operand>& inputs, const std::vector<Operand>& results);
 
 // True if the op only makes a view or allocates.

@@ -22,15 +22,15 @@ struct MarkedSection {
 };
 
 // The profiler does not say which step a graph's kernel belongs to. So each takes the op and the module of its
-// reference in `steps`, where the same plans ran step by step: the kernel with the same name and launch, at the same
-// place among those. Unlike references that the graph lets change places are shared, and a kernel without a reference
-// stays unattributed. Returns the share of the graphs' time that found a reference.
+// counterpart in the reference run `steps`, where the same plans ran step by step: the kernel with the same name and
+// launch, at the same place among those. Counterparts that differ and that the graph may reorder are shared, and a
+// kernel without a counterpart stays unattributed. Returns the share of the graphs' time that found a counterpart.
 double attribute_graph_kernels(Report& report, MarkedSection& replay, const MarkedSection& steps);
 
-// For a section in which only the calls are marked. Each kernel takes its op and its module from its reference in
-// `ops`, which is one such call with every op marked: the kernel with the same stream, name and launch, at the same
-// place among those. A kernel without a reference stays unattributed, and those that the calls lack count as dropped.
-// Returns the share of the calls' time that found a reference.
+// For a section in which only the calls are marked. Each kernel takes its op and its module from its counterpart in the
+// reference run `ops`, which is one such call with every op marked: the kernel with the same stream, name and launch,
+// at the same place among those. A kernel without a counterpart stays unattributed, and those that the calls lack count
+// as dropped. Returns the share of the calls' time that found a counterpart.
 double attribute_eager_kernels(Section& section, const Section& ops);
 
 }  // namespace respool::report

@@ -32,7 +32,7 @@ struct KernelLaunch {
   std::vector<GraphNode> ops;
   std::vector<std::string> nodes;  // the scheduler's
 
-  // What the comments above it say.
+  // What the comments above the launch say.
   std::vector<std::string> source_nodes;
   std::vector<std::string> aten_ops;
   std::string debug_handle;

@@ -10,7 +10,7 @@ std::string compiles_as_json(const Compiles& compiles);
 // A line of JSON for each event.
 std::string compiles_as_timeline(const Compiles& compiles);
 std::string compiles_as_text(const Compiles& compiles, bool markdown);
-// With `links`, it stands in the folder that `write_compiles` writes.
+// With `links`, the page stands in the folder that `write_compiles` writes.
 std::string compiles_as_html(const Compiles& compiles, bool links);
 
 // Writes no file that exists. Returns the paths of those it wrote, one to a line.

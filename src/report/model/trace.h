@@ -68,7 +68,7 @@ class Scopes {
 
   ScopeId common_ancestor(ScopeId a, ScopeId b) const;
   ScopeId ancestor_at(ScopeId scope, int depth) const;
-  // Its path without its parent's.
+  // The scope's path without its parent's.
   std::string_view short_name(ScopeId scope) const;
 
   const Scope& operator[](ScopeId scope) const { return all_[scope]; }
@@ -101,7 +101,7 @@ struct Event {
   ScopeId scope = kNoScope;
   int32_t sharers = -1;  // of a kernel that is fused across modules: an index into Report::sharers
   int32_t mark = -1;     // while a profile is assembled: the engine's mark that it ran under
-  uint32_t launch = 0;   // and a hash of its block and registers
+  uint32_t launch = 0;   // a hash of the kernel's block and registers
   Name name;             // of the op
   Name kernel;
   Name grid;
@@ -116,7 +116,7 @@ struct Event {
   double flops = 0;
   double bytes = 0;
   double compute_floor = 0;  // its time at the device's full matmul rate; 0 if that is not known
-  double memory_floor = 0;   // and at its full bandwidth
+  double memory_floor = 0;   // its time at the device's full bandwidth
 
   bool on_device() const { return kind == Kind::Device || kind == Kind::Upload; }
 };

@@ -10,8 +10,8 @@ namespace respool::report {
 void drop_unknown_scopes(Section& section, Json json);
 
 // A CUDA graph of Inductor's runs its kernels in the order of the generated code. So each takes its op and its modules
-// from its reference in `ungraphed`, where that code ran launch by launch. A kernel without a reference stays
-// unattributed.
+// from its counterpart in the reference run `ungraphed`, where that code ran launch by launch. A kernel without a
+// counterpart stays unattributed.
 void attribute_captured_kernels(Section& replay, Json replay_json, const Section& ungraphed, Json ungraphed_json);
 
 }  // namespace respool::report

@@ -112,7 +112,7 @@ class TorchTrace {
   int64_t counters_ = 0;
   bool only_views_ = false;
   double outer_time_ = 0;  // of the outermost ops on a CPU
-  double op_time_ = 0;     // and of those that became events
+  double op_time_ = 0;     // of the ops that became events
   Name longest_caller_;
 };
 

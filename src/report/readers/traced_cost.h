@@ -11,7 +11,7 @@ struct Flops {
   UnknownFlops unknown = UnknownFlops::No;
 };
 
-// True if its FLOPs depend on arguments that are no tensors.
+// True if the op's FLOPs depend on arguments that are no tensors.
 bool is_convolution(std::string_view op);
 
 // True if the name of an op or a kernel says that it is a matmul, a convolution or an attention.
