@@ -106,7 +106,7 @@ def test_a_contract_is_held_against_the_real_gpu(x):
     assert not Family(approximate_on=[(major, minor)]).takes(x.cuda())
 
 
-def test_a_registered_kernel_serves_the_twin_too(x):
+def test_a_registered_kernel_serves_the_in_place_form_too(x):
     family = Family(rounds_once, "strict")
     expected = rounds_once(x, None, 1e-6)
     with kernels.policy("strict", [family.name]):

@@ -50,7 +50,7 @@ def test_kernels_equal_the_spelling_of_models_on_cuda(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["rms_norm", "rope interleaved", "scale_shift by segments", "swiglu packed"])
-def test_twins_equal_the_spelling_of_models_on_cuda(name):
+def test_in_place_forms_equal_the_spelling_of_models_on_cuda(name):
     check_case(CASES[name], "cuda", torch.bfloat16, "_")
 
 

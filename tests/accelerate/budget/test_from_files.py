@@ -1,4 +1,4 @@
-"""load_weights with a budget: W6 and W11."""
+"""load_weights with a budget streams weights from the checkpoint's files."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The order of use, the layout of the arena and its limits: W1, W2, W8, W9, W10 and W13."""
+"""The order of use, the layout of the arena and its limits."""
 
 import copy
 import multiprocessing

@@ -1,4 +1,4 @@
-"""What can be done with a weight under a budget, inside calls and between them: W3 to W7."""
+"""What can be done with a weight under a budget, inside calls and between them."""
 
 import copy
 import ctypes

@@ -72,7 +72,7 @@ struct CountedCall final : Call {
   int* comparisons;
 };
 
-TEST(LongTapes, ARepeatedOpIsComparedOnlyWithItsTwin) {
+TEST(LongTapes, ARepeatedOpIsComparedOnlyWithItsDuplicate) {
   TapeMaker maker;
   const View x = maker.input({4});
   int comparisons = 0;
@@ -100,7 +100,7 @@ TEST(LongTapes, AChainThatUnfixesLinkByLinkLeavesOtherConstantsFolded) {
   for (int i = 0; i + 1 < kLongTape; ++i) EXPECT_EQ(maker.tape.buffers[cells[i].buffer].kind, Buffer::Kind::Temporary);
 }
 
-TEST(LongTapes, ScratchOfALaneThatNeverWaitsIsReleasedAtTheNextHostStep) {
+TEST(LongTapes, ScratchOfAStreamThatNeverWaitsIsReleasedAtTheNextHostStep) {
   TapeMaker maker(Device::Kind::Cuda);
   const View x = maker.input({4});
   std::vector<BufferId> handed_over;

@@ -92,7 +92,7 @@ TEST(MakePlan, PassesCanBeSwitchedOff) {
   EXPECT_EQ(make_plan(maker.tape, options).steps.size(), 1);
 }
 
-TEST(Schedule, PutsIndependentBranchesOnSeparateLanes) {
+TEST(Schedule, PutsIndependentBranchesOnSeparateStreams) {
   TapeMaker maker(Device::Kind::Cuda);
   const View x = maker.opaque(maker.input({64}));
   const View q = maker.opaque(x, {}, "q");
@@ -165,7 +165,7 @@ int rest_length(Backoff& backoff) {
   return calls;
 }
 
-TEST(Backoff, RestsLongerEachTimeUntilReplaysPayItBack) {
+TEST(Backoff, CoolsDownLongerEachTimeUntilReplaysPayItBack) {
   Backoff backoff;
   EXPECT_FALSE(backoff.penalize(Backoff::kFallback));
   EXPECT_TRUE(backoff.penalize(Backoff::kFallback));

@@ -1,4 +1,4 @@
-"""R11 to R15: uploads, foreign kernels, capture-aware libraries, random numbers and torch's modes."""
+"""Uploads, foreign kernels, capture-aware libraries, random numbers and torch's modes give eager's results."""
 
 import contextlib
 import ctypes

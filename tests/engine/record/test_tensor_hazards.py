@@ -1,4 +1,4 @@
-"""R1, R9, R10 and R21: who owns the outputs, values that steer the Python, aliasing, and odd tensors."""
+"""Who owns the outputs, values that steer the Python, aliasing, and odd tensors."""
 
 import collections
 import dataclasses

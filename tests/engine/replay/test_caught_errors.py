@@ -1,4 +1,4 @@
-"""R18: a forward's own `except` gets an op's error, and its `finally` and `__exit__` run, also after a write."""
+"""A forward's own `except` gets an op's error, and its `finally` and `__exit__` run, also after a write."""
 
 import contextlib
 import resource

@@ -1,4 +1,4 @@
-"""R18: a failure reaches the caller as it would have, and leaves the model and the process usable."""
+"""A failure reaches the caller as it would have, and leaves the model and the process usable."""
 
 import contextlib
 import gc

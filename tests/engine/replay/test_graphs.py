@@ -109,7 +109,7 @@ def test_plans_that_share_scratch_take_turns_across_streams():
 
 
 class Many(nn.Module):
-    """Enough weights for a head start. `scales` is state that only the late guards see."""
+    """Enough weights for a speculative launch. `scales` is state that only the late guards see."""
 
     def __init__(self, first=None):
         super().__init__()

@@ -1,4 +1,4 @@
-"""R6 and R7 for state that is in no ordinary `__dict__`: in an object's C part, in a C type's dict, or in a slot."""
+"""Guards see state that is in no ordinary `__dict__`: in an object's C part, in a C type's dict, or in a slot."""
 
 import contextvars
 import functools

@@ -1,4 +1,4 @@
-"""R3 to R5: an accelerated module stays the module that it was, and follows every edit."""
+"""An accelerated module stays the module that it was, and follows every edit."""
 
 import copy
 import inspect

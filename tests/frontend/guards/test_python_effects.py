@@ -1,4 +1,4 @@
-"""R6 to R8: values that change on each call, effects of the Python, and state that is built lazily."""
+"""Values that change on each call, effects of the Python, and lazily built state behave as in eager."""
 
 import collections
 import contextvars

@@ -1,4 +1,4 @@
-"""R6: whatever a forward reads outside its arguments is guarded, or keeps it eager."""
+"""Whatever a forward reads outside its arguments is guarded, or keeps it eager."""
 
 import abc
 import array

@@ -1,4 +1,4 @@
-"""R16, R17, R19 and R20: endless shapes, threads, allocators and the life of memory."""
+"""A long-lived process: endless shapes, threads, allocators and the life of memory."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""respool stands aside for torch.compile, and only on the thread and for the time that that runs."""
+"""respool is bypassed under torch.compile, and only on the thread and for the time that that runs."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""R6 from the other side: code that reads nothing unusual must replay, whatever it calls on the way."""
+"""Code that reads nothing unusual must replay, whatever it calls on the way."""
 
 import contextlib
 import copy
