@@ -20,7 +20,7 @@ class Numbering {
 
  private:
   std::array<const void*, 16> first_{};
-  size_t count_ = 0;  // of the first few
+  size_t count_ = 0;  // in `first_`
   std::unordered_map<const void*, size_t> rest_;
 };
 

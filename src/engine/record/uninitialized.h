@@ -17,7 +17,7 @@ class UninitializedBuffers {
   // Call it for each op that goes onto the tape. True if the op reads an uninitialised tensor.
   bool note(const Op& op);
 
-  // These bracket the outermost composite op. `first` is the next buffer to be made. The second is true if the op
+  // These bracket the outermost composite op. `first` is the next buffer to be made. `leave` is true if the op
   // returns an uninitialised tensor.
   void enter(BufferId first) { first_ = first; }
   bool leave(const c10::OperatorHandle& handle, std::span<const BufferId> results) const;
