@@ -235,9 +235,11 @@ def test_seeding_inside_the_forward_is_eager(seeding, device):
 def test_a_new_generator_for_each_call(device):
     twins = Twins(Sandwich(lambda x, own: torch.rand(16, generator=own, device=x.device)).to(device))
     x = torch.randn(4, 16, device=device)
-    for seed in range(8):
+    for seed in range(12):
         ours, theirs = (torch.Generator(device).manual_seed(seed) for _ in range(2))
         assert_same((twins.fast(x, ours), ours.get_state()), (twins.plain(x, theirs), theirs.get_state()))
+    # The allocator decides whether a generator's address comes again.
+    assert twins.replayed > 0 or "changing" in summary(twins.fast)["regions"][0]["reason"]
 
 
 @contextlib.contextmanager

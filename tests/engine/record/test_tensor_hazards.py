@@ -317,6 +317,7 @@ def test_arguments_that_share_memory_through_numpy():
             (x, torch.from_numpy(x.numpy()) if shared else x.clone()) for x in map(torch.clone, [torch.randn(4, 8)] * 2)
         ]
         assert_same((fast(*pairs[0]), pairs[0]), (overwrite(*pairs[1]), pairs[1]))
+    assert summary(fast)["replayed_calls"] == 5 - WARM_UP  # only the calls whose arguments share nothing
 
 
 def test_outputs_that_are_views_stay_views(device):

@@ -347,7 +347,8 @@ def test_an_error_that_the_forward_catches():
             return x + 1
 
     twins = Twins(forward)
-    for sign in [1] * 5 + [-1] * 5 + [1] * 5:
+    twins.settle(lambda: (torch.eye(2),))
+    for sign in [-1] * 5 + [1] * 5:
         twins(torch.eye(2) * sign)
 
 

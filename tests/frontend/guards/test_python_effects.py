@@ -102,14 +102,15 @@ def test_a_table_keyed_by_the_identity_of_an_argument(key):
     known, other = torch.ones(4), torch.ones(4)
     scales = {key(known): 3.0}
     twins = Twins(lambda x: x * scales.get(key(x), 2.0) + 1)
-    for x in [other] * 6 + [known] * 6:
-        twins(x)
+    for x in (other, known):
+        twins.settle(lambda x=x: (x,), calls=WARM_UP + 3)
 
 
 def test_whether_an_argument_is_a_view():
     twins = Twins(lambda x: x * (2 if x._base is None else 3) + 1)
     for x in [torch.ones(4)] * 6 + [torch.ones(8)[:4]] * 6:
         twins(x)
+    assert twins.replayed == 6 - WARM_UP  # a view's `_base` is not guarded, so those calls run eager
 
 
 def test_an_argument_that_is_also_state():

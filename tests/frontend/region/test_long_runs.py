@@ -219,6 +219,7 @@ def test_a_plan_keeps_no_argument_output_or_old_weight_alive(device):
         storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, model(x))]
         del x
         assert [storage() is None for storage in storages] == [True, True]
+    assert summary(model)["replayed_calls"] == 2
     old = weakref.ref(model[0].weight.untyped_storage())
     model.half()
     assert old() is None
@@ -257,6 +258,7 @@ def test_a_model_in_a_reference_cycle_is_collected(wrap):
     fast = wrap(model)
     for _ in range(WARM_UP + 2):
         fast(torch.randn(4, 16))
+    assert summary(fast.forward if wrap is with_wrapped_method else fast)["replayed_calls"] == 2
     del model, fast
     gc.collect()
     assert weight() is None

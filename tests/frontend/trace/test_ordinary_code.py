@@ -79,6 +79,8 @@ def test_a_new_callback_at_the_address_of_an_old_one():
     for scale in [2] * 6 + [3] * 6:
         twins(torch.randn(4), lambda y, scale=scale: y * scale)
     twins(torch.randn(4), lambda y, scale=3: y / scale)
+    # The allocator decides whether an address comes again.
+    assert twins.replayed > 0 or "changing" in summary(twins.fast)["regions"][0]["reason"]
 
 
 def test_a_new_number_at_the_address_of_an_old_one():
