@@ -1,4 +1,4 @@
-"""R18: a failure reaches the caller as it would have, and leaves the model and the process usable."""
+"""A failure reaches the caller as it would have, and leaves the model and the process usable."""
 
 import contextlib
 import gc
@@ -347,7 +347,8 @@ def test_an_error_that_the_forward_catches():
             return x + 1
 
     twins = Twins(forward)
-    for sign in [1] * 5 + [-1] * 5 + [1] * 5:
+    twins.settle(lambda: (torch.eye(2),))
+    for sign in [-1] * 5 + [1] * 5:
         twins(torch.eye(2) * sign)
 
 
