@@ -48,14 +48,14 @@ def includes_of(path):
 
 
 def imports_of(path):
-    """The packages of respool that a module imports, also inside its functions."""
+    """The packages of respool that a module imports, also inside its functions. `import respool` loads none."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         for name in names:
-            if (folder := "/".join(["python", *name.split(".")[:2]])) in ALLOWED:
+            if "." in name and (folder := "/".join(["python", *name.split(".")[:2]])) in ALLOWED:
                 yield folder
 
 
