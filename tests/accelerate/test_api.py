@@ -12,7 +12,6 @@ from torch import nn
 
 import respool
 from respool._loader.load import EngineUnavailable
-from respool._model import entries
 from tests.support.twins import WARM_UP, Twins, assert_same, summary
 
 
@@ -309,7 +308,7 @@ def no_engine(monkeypatch):
     def engine():
         raise EngineUnavailable("no C++ compiler was found")
 
-    monkeypatch.setattr(entries, "engine", engine)
+    monkeypatch.setattr("respool._accelerate.api.engine", engine)
 
 
 @pytest.mark.usefixtures("no_engine")

@@ -13,7 +13,6 @@ from respool import accelerate, kernels
 from respool._accelerate.api import PRECISIONS
 from respool._cli.main import main
 from respool._loader.load import EngineUnavailable
-from respool._model import entries
 from respool.kernels import _adapters, _dispatch
 from tests.support.named_cases import PREPARING, Case, llama_norm, native_replays
 from tests.support.twins import WARM_UP, Twins, assert_same, summary
@@ -235,7 +234,7 @@ def test_kernels_work_without_the_engine(x, monkeypatch):
         raise EngineUnavailable("no compiler")
 
     monkeypatch.setattr(_dispatch, "_engine", None)
-    monkeypatch.setattr(entries, "engine", unavailable)
+    monkeypatch.setattr("respool._loader.load.engine", unavailable)
     with pytest.warns(RuntimeWarning, match="named kernels run as plain PyTorch: no compiler"):
         assert_same(kernels.rms_norm([x.clone()]), llama_norm(x))
     assert not Family().takes(x)

@@ -238,12 +238,12 @@ def test_two_processes_on_an_empty_cache_build_once(package):
 
 def test_a_compile_error_stops_the_build_and_is_tried_once(package, monkeypatch):
     monkeypatch.setenv("RESPOOL_BUILD_JOBS", "1")
-    package.write("src/frontend/bindings/module.cpp", "#error this torch lacks something")
+    package.write("src/engine/answer.cpp", "#error this torch lacks something")
     for _ in range(2):
         with pytest.raises(EngineUnavailable, match="(?s)failed.*this torch lacks something.*respool build"):
             loader_load.load()
     assert package.compilations == 1
-    assert "module.cpp" in (engines_dir() / f"{package.key}.log").read_text()
+    assert "answer.cpp" in (engines_dir() / f"{package.key}.log").read_text()
     assert not any(path.is_dir() for path in engines_dir().iterdir())
 
 

@@ -35,7 +35,11 @@ class OtherThreads:
         for ident, frames in self._frames.items():
             if (clock := self._clock_of(ident)) is not None and clock == self._clocks[ident]:
                 continue
-            for frame in (*frames, *_stack_of(now.get(ident))):
+            stack = [*frames, *_stack_of(now.get(ident))]
+            if not any(map(_may_use_a_model, stack)):
+                self.packages.update(filter(lambda package: not is_foundation(package), map(_package_running, stack)))
+                continue
+            for frame in stack:
                 self._add([*list(frame.f_locals.items()), *self._named_by(frame.f_code, frame.f_globals)])
 
     def reach(self, place: Place, key: object) -> bool:
@@ -90,6 +94,15 @@ class OtherThreads:
                 is_module = is_a(value, types.ModuleType) and not is_foundation(package_of(value))
                 if is_module and all(vars(value) is not known for known in tables):
                     tables.append(vars(value))
+
+
+def _package_running(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _may_use_a_model(frame: types.FrameType) -> bool:
+    """The threads of a notebook, a progress bar or a test runner can reach everything, and change only their own."""
+    return is_programs(frame.f_code) or _package_running(frame) == "torch" or "torch" in frame.f_globals
 
 
 def _stack_of(frame: types.FrameType | None) -> Iterator[types.FrameType]:

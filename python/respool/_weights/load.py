@@ -247,7 +247,7 @@ class _Load:
     def _run_hooks(self, state: dict[str, Tensor], device: torch.device, budget: Any) -> None:
         def arrive(rebinds: list[tuple[Tensor, Tensor]]) -> None:
             if budget:
-                budget.adopt([contents for _, contents in rebinds], [])
+                budget.offload([contents for _, contents in rebinds], [])
             self._engine.commit(self._with_originals(rebinds), [])
 
         unread = {*self.native.kept(), *self.native.unfilled()}

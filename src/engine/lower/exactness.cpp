@@ -1,8 +1,10 @@
 #include "engine/lower/exactness.h"
 
+#include <ATen/ThreadLocalState.h>
 #include <ATen/ops/view_as_real.h>
 
 #include <algorithm>
+#include <future>
 #include <map>
 #include <mutex>
 #include <span>
@@ -59,6 +61,18 @@ void try_variants(std::span<const Untried> forms) {
   }
 }
 
+// Trials are large enough for OpenMP, where the model's own ops may not be. A thread that has used OpenMP hangs when it
+// does so again after a fork, so they leave the caller's thread as it was.
+void run_on_new_thread(c10::function_ref<void()> work) {
+  const at::ThreadLocalState state;
+  c10::WarningHandler* warnings = c10::WarningUtils::get_warning_handler();
+  std::async(std::launch::async, [&] {
+    const at::ThreadLocalStateGuard same_modes(state);
+    const c10::WarningUtils::WarningHandlerGuard same_warnings(warnings);
+    work();
+  }).get();
+}
+
 }  // namespace
 
 bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
@@ -90,9 +104,13 @@ std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& can
       untried.push_back({&candidate, &entry->second});
     }
   }
-  for (size_t first = 0; first < untried.size(); first += kMaxTriedTogether) {
-    try_variants(std::span(untried).subspan(first, std::min(kMaxTriedTogether, untried.size() - first)));
-  }
+  const auto try_all = [&] {
+    for (size_t first = 0; first < untried.size(); first += kMaxTriedTogether) {
+      try_variants(std::span(untried).subspan(first, std::min(kMaxTriedTogether, untried.size() - first)));
+    }
+  };
+  const auto is_on_cpu = [](const Untried& form) { return form.candidate->device.is_cpu(); };
+  !untried.empty() && std::ranges::all_of(untried, is_on_cpu) ? run_on_new_thread(try_all) : try_all();
 
   std::vector<std::optional<int>> variants;
   variants.reserve(candidates.size());

@@ -160,8 +160,8 @@ GraphBuffer temporary_buffer(std::string_view name, std::string_view dtype, std:
 }
 
 void read_launch_comment(std::string_view text, KernelLaunch& launch) {
-  if (has_any(text, {"InputFile Nodes: ["})) {
-    launch.source_nodes = comma_list(text_between(text, "InputFile Nodes: [", "]"));
+  if (has_any(text, {"Source Nodes: ["})) {
+    launch.source_nodes = comma_list(text_between(text, "Source Nodes: [", "]"));
     launch.aten_ops = comma_list(text_between(text, "Original ATen: [", "]"));
   } else if (const std::string_view handle = text_between(text, "[Provenance debug handles] ", " "); !handle.empty()) {
     launch.debug_handle = handle;
