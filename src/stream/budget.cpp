@@ -192,6 +192,17 @@ bool Budget::make_room(int64_t instead, int64_t beside) {
   return true;
 }
 
+void Budget::expect(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (!call_) return;
+  const int64_t wanted = meter_->read().live + slack_ - call_->baseline + bytes;
+  if (call_->measures) call_->peak = std::max(call_->peak, wanted);
+  if (wanted <= call_->reserve || wanted <= allowance()) return;
+  call_->reserve = wanted;
+  untidy_ = true;  // so that the next call measures
+  arrange();
+}
+
 std::shared_ptr<void> Budget::claim_for_graphs() {
   const std::lock_guard lock(mutex_);
   if (!call_ || call_->need >= bytes_) return nullptr;

@@ -64,6 +64,8 @@ class Budget {
   // For the rest of the call, frees bytes for work that is done `instead` of its activations or `beside` them.
   // False if the budget does not have them.
   bool make_room(int64_t instead, int64_t beside);
+  // The call is about to take this many more bytes, as later calls of its kind will. Evicts weights if need be.
+  void expect(int64_t bytes);
   // Sets memory aside for the pool of CUDA graphs, for as long as the result lives. Null if there is none to spare.
   std::shared_ptr<void> claim_for_graphs();
 

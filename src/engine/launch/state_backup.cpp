@@ -13,7 +13,7 @@
 namespace respool {
 namespace {
 
-constexpr int64_t kBytesWorthIndexing = 16 << 10;
+constexpr int64_t kBytesWorthIndexing = 4 << 10;
 
 View byte_range(BufferId buffer, int64_t begin, int64_t end) {
   View view{.buffer = buffer, .offset = begin, .sizes = {end - begin}, .strides = {1}};
@@ -85,6 +85,25 @@ class Coverage {
 };
 
 }  // namespace
+
+int64_t WrittenPart::bytes() const {
+  int64_t picked = 1;
+  int64_t each = view.item_size;
+  int64_t of_indices = 0;
+  Dims broadcast;  // the indices' sizes, from the last
+  for (size_t d = 0; d < view.sizes.size(); ++d) {
+    if (d >= indices.size() || !indices[d]) {
+      each *= scatter_dim ? 1 : view.sizes[d];
+      continue;
+    }
+    const Dims& sizes = indices[d]->sizes;
+    broadcast.resize(std::max(broadcast.size(), sizes.size()), 1);
+    for (size_t i = 0; i < sizes.size(); ++i) broadcast[i] = std::max(broadcast[i], sizes[sizes.size() - 1 - i]);
+    of_indices += indices[d]->numel() * indices[d]->item_size;
+  }
+  for (int64_t size : broadcast) picked *= size;
+  return picked * each + of_indices;
+}
 
 std::vector<std::vector<WrittenPart>> find_written_parts(const Plan& plan) {
   const Tape& tape = plan.tape;

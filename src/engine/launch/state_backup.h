@@ -16,6 +16,9 @@ struct WrittenPart {
   View view;
   std::vector<std::optional<View>> indices;  // by dimension, as for `index_put_`
   std::optional<int64_t> scatter_dim;        // with it, the one index is read as `scatter_` reads it
+
+  // That saving it takes, with the copies of its indices.
+  int64_t bytes() const;
 };
 
 // The parts that each step writes. A part that an earlier step has covered is left out.

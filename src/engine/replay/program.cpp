@@ -98,6 +98,14 @@ void Program::find_effects() {
   }
 }
 
+int64_t Program::backup_bytes() const {
+  int64_t bytes = 0;
+  for (const std::vector<WrittenPart>& parts : std::span(written_).first(saving_steps_)) {
+    for (const WrittenPart& part : parts) bytes += part.bytes();
+  }
+  return bytes;
+}
+
 void Program::find_paged_weights() {
   for (const Step& step : plan_.steps) {
     paged_.emplace_back();

@@ -78,6 +78,8 @@ class Program {
   const std::vector<ExternalBuffer>& sources() const { return recording_.sources; }
   const std::vector<BufferId>& changed_buffers() const { return changed_; }
   const std::vector<at::Generator>& generators() const { return recording_.generators; }
+  // What a run by steps saves, so that it can be undone.
+  int64_t backup_bytes() const;
   bool has_cached_casts() const { return !recording_.casts.empty(); }
   // The devices other than the CPU that the program uses.
   const std::vector<Device>& accelerators() const { return accelerators_; }

@@ -32,6 +32,8 @@ Replayer::Replayer(Recording recording, std::span<const Input> inputs, const Pla
     : device_budget_(std::move(device_budget)),
       program_(make_program(std::move(recording), options, device_budget_.get())),
       pools_(std::move(pools)) {
+  if (const int64_t backup = device_budget_ ? program_.backup_bytes() : 0)
+    room_to_undo_ = peak_scratch(program_.plan()) + backup;
   note_addresses(inputs);
   // Another thread may run the program on another stream, and must find its constants there.
   program_.wait();
@@ -84,6 +86,7 @@ bool Replayer::budget_allows_graph() {
 
 Outcome Replayer::run(Frame& frame) {
   if (Outcome outcome = program_.add_cached_casts(frame); !outcome.done()) return outcome;
+  if (room_to_undo_ > 0 && !uses_graph_) device_budget_->budget().expect(room_to_undo_);
   const std::vector<Device>& devices = program_.accelerators();
   if (devices.size() != 1 || !devices[0].is_cuda() || (device_time_ > 0 && !uses_graph_)) return program_.run(frame);
 

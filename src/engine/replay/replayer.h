@@ -53,6 +53,7 @@ class Replayer {
   std::shared_ptr<DeviceBudget> device_budget_;  // null without a budget
   Program program_;
   std::shared_ptr<MemoryPools> pools_;
+  int64_t room_to_undo_ = 0;  // under a budget: the bytes of a run that saves state, which eager calls did not show
   std::atomic<bool> uses_graph_ = false;
   std::atomic<double> device_time_ = 0;
   std::string graph_problem_;

@@ -46,6 +46,20 @@ def test_the_budget_is_kept_and_used(device, share):
     assert in_use >= 0.9 * (usage["budget_bytes"] - MARGIN[device])
 
 
+def test_what_a_replay_saves_of_its_state_counts_against_the_budget():
+    class Decaying(nn.Sequential):
+        def forward(self, x, state):
+            return super().forward(x + state.mul_(0.5)[0])
+
+    model = Decaying(*[nn.Linear(256, 256) for _ in range(24)])
+    twins = Twins(model, budget=share_of(model, 0.8, "cpu"))
+    ours, theirs = torch.ones(1024, 256), torch.ones(1024, 256)
+    for x in torch.randn(12, 4, 256).unbind():
+        assert_same(twins.fast(x.clone(), ours), twins.plain(x, theirs))
+    assert twins.replayed >= 6
+    assert_streams(twins.fast)
+
+
 def test_weights_move_once_into_what_replays_do_not_need():
     model = stack("cpu", 32)
     twins = budgeted(model, "cpu", 0.3)

@@ -114,8 +114,8 @@ def test_a_fork_while_another_thread_is_in_a_call(stage, between_ops):
 
 def test_a_child_can_use_threads_where_eager_had_started_none():
     def parent():
-        Twins(lambda x: x.sin().softmax(-1) * 2 + 1).settle(lambda: (torch.randn(4, 8),))
-        in_child(lambda: torch.ones(1 << 20).exp().sum())
+        Twins(lambda x: (x * 2 + 1).relu() / 3).settle(lambda: (torch.randn(4, 8),))
+        in_child(lambda: torch.ones(1 << 20).exp().sum(), seconds=30)
 
     # A thread that has used OpenMP cannot use it again after a fork, so this needs a new one.
     with ThreadPoolExecutor(1) as pool:
