@@ -1,6 +1,9 @@
+import gc
+
 import pytest
 import torch
 
+from respool._accelerate import budget
 from respool._accelerate.api import _keys
 
 
@@ -15,6 +18,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def slow_link(monkeypatch):
+    """For budgets. On the CPU each upload is late, and its destination holds NaNs until then. On a GPU, what other
+    processes take does not count."""
+    monkeypatch.setattr(budget, "testing", budget.TestSettings(upload_delay=50, reads_driver=False, seals_cpu=True))
+    yield
+    gc.collect(1)
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ void note_raw_access() {
 }
 
 struct WatchedImpl final : c10::TensorImpl {
-  WatchedImpl() : TensorImpl(c10::DispatchKey::CPU, caffe2::TypeMeta::Make<float>(), std::nullopt) {}
+  WatchedImpl() : TensorImpl(c10::DispatchKey::CPU, caffe2::TypeMeta::Make<float>(), c10::Device(c10::kCPU)) {}
 
   bool has_storage() const override {
     note_raw_access();
@@ -62,7 +62,7 @@ class Watches {
 
  private:
   Watches() {
-    c10::TensorImpl plain(c10::DispatchKey::CPU, caffe2::TypeMeta::Make<float>(), std::nullopt);
+    c10::TensorImpl plain(c10::DispatchKey::CPU, caffe2::TypeMeta::Make<float>(), c10::Device(c10::kCPU));
     WatchedImpl watched;
     plain_table_ = virtual_table_of(plain);
     watched_table_ = virtual_table_of(watched);

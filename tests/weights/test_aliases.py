@@ -150,6 +150,7 @@ def test_plans_go_on_replaying_with_the_new_values(file, device):
 
 @pytest.mark.parametrize("host_budget", [None, 0])
 @pytest.mark.parametrize("had_budget", [False, True])
+@pytest.mark.usefixtures("slow_link")
 def test_an_earlier_state_dict_under_a_budget(file, device, host_budget, had_budget):
     source, model = stack(device), stack(device).to(device)
     budget = dict(budget=share_of(source, 0.5, device), host_budget=host_budget, device=device)

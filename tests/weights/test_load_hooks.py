@@ -196,6 +196,7 @@ def test_an_override_that_writes_to_a_meta_tensor_by_itself_is_refused(file):
 
 
 @pytest.mark.parametrize("host_budget", [None, 0])
+@pytest.mark.usefixtures("slow_link")
 def test_hooks_under_a_budget(file, device, host_budget):
     def double(module, keys):
         module.weight.data *= 2

@@ -1,16 +1,11 @@
-import gc
-
 import pytest
 
 from respool._accelerate import budget
 
 
 @pytest.fixture(autouse=True)
-def _slow_link(monkeypatch):
-    """On the CPU each upload is late, and its destination holds NaNs until then."""
-    monkeypatch.setattr(budget, "testing", budget.TestSettings(upload_delay=50, reads_driver=False, seals_cpu=True))
-    yield
-    gc.collect(1)
+def _slow_link(slow_link):
+    pass
 
 
 @pytest.fixture
