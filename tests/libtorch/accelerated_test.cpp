@@ -91,7 +91,7 @@ TEST_P(Replay, RunsEagerIfATensorIsFilledByNoOp) {
   };
   const Accelerated fast(masked);
   EXPECT_EQ(compare(fast, masked, noise({4})), 0);
-  EXPECT_THAT(fast.explain().reason, HasSubstr("no op has filled"));
+  EXPECT_THAT(fast.explain().reason, HasSubstr("reaches a tensor's memory"));
 }
 
 TEST_P(Replay, RunsEagerIfItReachesMemoryOutsideAnOp) {

@@ -3,6 +3,7 @@
 #include <c10/util/hash.h>
 #include <langinfo.h>
 
+#include <algorithm>
 #include <span>
 
 #include "frontend/cpython/python.h"
@@ -17,11 +18,7 @@ PyObject* attribute_of(const char* module, const char* name) {
 
 // A filter is (action, message, category, module, line), and the first that matches decides. So those up to the last
 // "error" count. Equal filters share their patterns and their category.
-size_t hash_of_error_filters() {
-  static PyObject* const globals = attribute_of("warnings", "__dict__");
-  static PyObject* const name = PyUnicode_InternFromString("filters");
-  PyObject* filters = PyDict_GetItem(globals, name);
-  if (!filters || !PyList_Check(filters)) return 0;
+size_t hash_of_error_filters(PyObject* filters) {
   constexpr Py_ssize_t kFields = 5;
   const auto action_at = [&](Py_ssize_t i) -> Py_UCS4 {
     PyObject* filter = PyList_GET_ITEM(filters, i);
@@ -40,6 +37,21 @@ size_t hash_of_error_filters() {
     }
   }
   return hash;
+}
+
+// Filters are immutable, so the hash stands while the list holds the same ones. That spares a cache miss for each.
+size_t hash_of_warning_filters() {
+  static PyObject* const globals = attribute_of("warnings", "__dict__");
+  static PyObject* const name = PyUnicode_InternFromString("filters");
+  static PyObject* hashed = PyTuple_New(0);
+  static size_t hash = 0;
+  PyObject* filters = PyDict_GetItem(globals, name);
+  if (!filters || !PyList_Check(filters)) return 0;
+  const auto items = [](PyObject* of) { return std::span(PySequence_Fast_ITEMS(of), PySequence_Fast_GET_SIZE(of)); };
+  if (std::ranges::equal(items(filters), items(hashed))) return hash;
+  const CollectorPause pause;
+  Py_SETREF(hashed, owned(PyList_AsTuple(filters)).release().ptr());
+  return hash = hash_of_error_filters(filters);
 }
 
 // torch.library lists what it has registered, as "aten/add.Tensor/CPU".
@@ -64,7 +76,7 @@ void append_ambient_state(std::vector<int64_t>& key) {
   // The C library keeps every locale that it has loaded, so an address tells them apart.
   key.insert(key.end(),
              {reinterpret_cast<int64_t>(nl_langinfo(RADIXCHAR)), reinterpret_cast<int64_t>(nl_langinfo(CODESET)),
-              static_cast<int64_t>(hash_of_error_filters()), static_cast<int64_t>(hash_of_replaced_kernels())});
+              static_cast<int64_t>(hash_of_warning_filters()), static_cast<int64_t>(hash_of_replaced_kernels())});
 }
 
 bool is_debugged() {
