@@ -50,6 +50,7 @@ for name, layer in LAYERS.items():
 """
 
 
+@pytest.mark.measures_memory
 def test_recording_leaves_freed_activations_fit_for_reuse(tmp_path):
     (tmp_path / "heap.py").write_text(HEAP_PROGRAM)
     result = subprocess.run([sys.executable, tmp_path / "heap.py"], capture_output=True, text=True, check=True)
