@@ -113,6 +113,8 @@ Traits traits_of(const Op& op) {
   const bool solves =
       starts_with_one_of(name, {"linalg_", "_linalg_", "cholesky", "_cholesky", "lu_", "triangular_solve"}) &&
       name != "linalg_vector_norm";
+  // The value may not fit the type, and the source may be too short.
+  const bool fills_from_tensor = starts_with_one_of(name, {"masked_fill", "masked_scatter"}) && op.args.size() > 2;
 
   Traits traits;
   traits.random = draws_numbers(call);
@@ -120,7 +122,8 @@ Traits traits_of(const Op& op) {
                      (handle.hasTag(at::Tag::dynamic_output_shape) && (name != "index" || masked)) ||
                      name == "_pack_padded_sequence";
   traits.may_raise = traits.random || returns_nothing || divides_integers || solves || takes("index") ||
-                     takes("indices") || takes("target") ||
+                     takes("indices") || takes("target") || takes("sorter") || takes("offsets") ||
+                     takes("zero_point") || takes("lengths") || fills_from_tensor ||
                      is_one_of(name, {"histc", "histogram", "_histogramdd_bin_edges"});
   traits.syncs = masked || solves || handle.hasTag(at::Tag::cudagraph_unsafe) ||
                  has_flag(argument(handle, call.arguments, "accumulate"), true) ||

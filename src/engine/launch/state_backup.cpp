@@ -13,8 +13,6 @@
 namespace respool {
 namespace {
 
-constexpr int64_t kBytesWorthIndexing = 4 << 10;
-
 View byte_range(BufferId buffer, int64_t begin, int64_t end) {
   View view{.buffer = buffer, .offset = begin, .sizes = {end - begin}, .strides = {1}};
   set_type(view, at::kByte);
@@ -29,7 +27,8 @@ View as_integers(View view) {
   return view;
 }
 
-// Narrows a part to the elements that its op picks by index, as a cache's update does.
+// Narrows a part to the elements that its op picks by index, as a cache's update does. The others may be another
+// thread's to write.
 void add_indices(const Op& op, WrittenPart& part) {
   const AtenCall& call = aten_call(op);
   const std::string_view name = base_name(call.handle);
@@ -51,16 +50,16 @@ void add_indices(const Op& op, WrittenPart& part) {
   } else if (is_one_of(name, {"scatter_", "scatter_add_", "scatter_reduce_"})) {
     part.indices = tensors_of("index");
     part.scatter_dim = dim();
+  } else if (is_one_of(name, {"masked_fill_", "masked_scatter_"})) {
+    part.indices = tensors_of("mask");
+    part.broadcasts_mask = true;
   }
-  // Reading through a mask would wait for the device.
-  const auto is_mask = [](const auto& index) { return index && index->item_size == 1; };
-  if (std::ranges::any_of(part.indices, is_mask)) part = {part.view};
 }
 
 WrittenPart part_of(const Op& op, const View& view) {
   if (!is_nested(view.sizes, view.strides)) return {byte_range(view.buffer, view.begin_byte(), view.end_byte())};
   WrittenPart part{as_integers(view)};
-  if (view.numel() * view.item_size > kBytesWorthIndexing) add_indices(op, part);
+  add_indices(op, part);
   return part;
 }
 
@@ -70,10 +69,8 @@ class Coverage {
   void add(WrittenPart part, const Buffer& buffer, std::vector<WrittenPart>& parts) {
     const View& view = part.view;
     if (is_whole_ || views_.contains({view.offset, view.item_size, view.sizes, view.strides})) return;
-    if (part.indices.empty()) {
-      views_.emplace(view.offset, view.item_size, view.sizes, view.strides);
-      bytes_ += view.numel() * view.item_size;
-    }
+    if (part.indices.empty()) views_.emplace(view.offset, view.item_size, view.sizes, view.strides);
+    if (part.indices.empty() || part.has_mask()) bytes_ += view.numel() * view.item_size;
     is_whole_ = bytes_ > buffer.bytes;
     parts.push_back(is_whole_ ? WrittenPart{byte_range(view.buffer, 0, buffer.bytes)} : std::move(part));
   }
@@ -86,7 +83,12 @@ class Coverage {
 
 }  // namespace
 
+bool WrittenPart::has_mask() const {
+  return std::ranges::any_of(indices, [](const auto& index) { return index && index->item_size == 1; });
+}
+
 int64_t WrittenPart::bytes() const {
+  if (has_mask()) return view.numel() * (view.item_size + 1);
   int64_t picked = 1;
   int64_t each = view.item_size;
   int64_t of_indices = 0;
@@ -125,7 +127,7 @@ std::vector<std::vector<WrittenPart>> find_written_parts(const Plan& plan) {
 
 at::Tensor StateBackup::Saved::read(Frame& frame) const {
   const at::Tensor whole = frame.tensor(part->view);
-  if (indices.empty()) return whole.clone();
+  if (indices.empty() || part->has_mask()) return whole.clone();
   return part->scatter_dim ? whole.gather(*part->scatter_dim, *indices.get(0)) : whole.index(indices);
 }
 
@@ -135,8 +137,11 @@ void StateBackup::Saved::write(Frame& frame) const {
     whole.copy_(values);
   } else if (part->scatter_dim) {
     whole.scatter_(*part->scatter_dim, *indices.get(0), values);
+  } else if (part->broadcasts_mask) {
+    const at::Tensor mask = indices.get(0)->expand_as(whole);
+    whole.masked_scatter_(mask, values.masked_select(mask));
   } else {
-    whole.index_put_(indices, values);
+    whole.index_put_(indices, part->has_mask() ? values.index(indices) : values);
   }
 }
 

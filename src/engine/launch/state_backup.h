@@ -16,6 +16,10 @@ struct WrittenPart {
   View view;
   std::vector<std::optional<View>> indices;  // by dimension, as for `index_put_`
   std::optional<int64_t> scatter_dim;        // with it, the one index is read as `scatter_` reads it
+  bool broadcasts_mask = false;              // the one index is read as `masked_fill_` reads it
+
+  // Reading through a mask would wait for the device, so such a part is saved whole, and restored through the mask.
+  bool has_mask() const;
 
   // That saving it takes, with the copies of its indices.
   int64_t bytes() const;

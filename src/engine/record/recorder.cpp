@@ -59,7 +59,7 @@ class Recorder::Impl {
 
     // With its cache off, autocast shows each cast, also one that the cache holds.
     std::optional<AutocastCache> cache;
-    if (cache_outlives_call && has_autocast_kernel(handle, keys) && at::autocast::is_autocast_cache_enabled() &&
+    if (has_autocast_kernel(handle, keys) && at::autocast::is_autocast_cache_enabled() &&
         !c10::GradMode::is_enabled()) {
       cache.emplace(false);
     }
@@ -101,6 +101,10 @@ class Recorder::Impl {
     const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
     const c10::IValue& type = *argument(handle, arguments, "dtype");
     const at::Tensor weight = arguments[0].toTensor();
+    if (!cache_outlives_call) {  // the call's own cache ends with it, so its casts are ops like any other
+      if (weight.requires_grad() && weight.is_leaf()) attempt([&] { writer.note_cacheable_cast(weight, locate()); });
+      return false;
+    }
     at::Tensor cast;
     if (const RecordingPause pause; !type.isNone()) cast = cached_cast_of(weight, type.toScalarType());
     if (!cast.defined()) return false;

@@ -193,6 +193,16 @@ void TapeWriter::add_cached_cast(const at::Tensor& weight, c10::ScalarType type,
                               buffers_.view_of(result, Buffer::Kind::Input, site)});
 }
 
+void TapeWriter::note_cacheable_cast(const at::Tensor& weight, Site site) {
+  const BufferId buffer = buffers_.view_of(weight, Buffer::Kind::State, site).buffer;
+  writes_before_cast_.resize(recording_.tape.buffers.size(), -1);
+  std::ptrdiff_t& before = writes_before_cast_[buffer];
+  if (before < 0) before = std::ssize(written_state_);
+  if (std::find(written_state_.begin() + before, written_state_.end(), buffer) == written_state_.end()) return;
+  throw FallbackReason{"autocast may use its cached cast of a weight that the call has since written",
+                       "Pass cache_enabled=False to autocast."};
+}
+
 size_t TapeWriter::add_output(const at::Tensor& tensor) {
   const View view = buffers_.view_of(tensor, Buffer::Kind::State, {});
   Buffer& buffer = recording_.tape.buffers[view.buffer];

@@ -35,6 +35,8 @@ class TapeWriter {
   void add_literal(const at::Tensor& tensor, Site site);
   void add_read(const at::Tensor& tensor, Site site);
   void add_cached_cast(const at::Tensor& weight, c10::ScalarType type, const at::Tensor& result, Site site);
+  // A cast that the call's own autocast block would take from its cache, if it had made it before.
+  void note_cacheable_cast(const at::Tensor& weight, Site site);
   size_t add_output(const at::Tensor& tensor);
 
   // Call these only after the last op: they unpack the PackedTape.
@@ -49,7 +51,8 @@ class TapeWriter {
   PackedTape packed_;
   BufferTable buffers_;
   UninitializedBuffers uninitialized_;
-  std::vector<BufferId> written_state_;
+  std::vector<BufferId> written_state_;             // in the order of the writes
+  std::vector<std::ptrdiff_t> writes_before_cast_;  // by buffer: the count at its first cacheable cast, or -1
   bool caller_has_grad_ = c10::GradMode::is_enabled();
 };
 

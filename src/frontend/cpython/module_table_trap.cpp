@@ -39,6 +39,8 @@ PyObject* get_module_or_default(PyObject* table, PyObject* arguments) {
   return found || PyErr_Occurred() ? Py_XNewRef(found) : Py_NewRef(otherwise);
 }
 
+PyObject* copy_table(PyObject* table, PyObject*) { return PyDict_Copy(table); }
+
 PyObject* get_table_method(PyObject* table, PyObject* name) {
   if (PyUnicode_CompareWithASCIIString(name, "__class__") == 0) return Py_NewRef(&PyDict_Type);
   if (PyUnicode_CompareWithASCIIString(name, "get") != 0 && !report_whole_table()) return nullptr;
@@ -49,7 +51,8 @@ PyTypeObject* make_table_type() {
   static PyMappingMethods mapping = {count_modules, get_module_entry, set_module_entry};
   static PySequenceMethods sequence = {};
   sequence.sq_contains = has_module_entry;
-  static PyMethodDef methods[] = {{"get", get_module_or_default, METH_VARARGS, nullptr}, {}};
+  static PyMethodDef methods[] = {
+      {"get", get_module_or_default, METH_VARARGS, nullptr}, {"__copy__", copy_table, METH_NOARGS, nullptr}, {}};
   static PyTypeObject type = {};
   Py_SET_REFCNT(&type, 1);
   type.tp_name = "dict";

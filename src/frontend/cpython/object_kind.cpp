@@ -13,7 +13,7 @@ namespace respool {
 namespace {
 
 constexpr Py_ssize_t kLargestBuffer = 64 << 10;
-constexpr Py_ssize_t kLongestValueTuple = 256;
+constexpr Py_ssize_t kMaxItemsInValue = 1024;  // of a tuple, and of those inside it
 
 std::unordered_map<PyTypeObject*, ObjectKind>& native_kinds() {
   static auto* const kinds = new std::unordered_map<PyTypeObject*, ObjectKind>;
@@ -95,6 +95,14 @@ ObjectKind classify(PyTypeObject* native) {
   return native->tp_as_buffer && native->tp_as_buffer->bf_getbuffer ? ObjectKind::Bytes : ObjectKind::Opaque;
 }
 
+bool is_value_within(PyObject* object, Py_ssize_t& items_left) {
+  if (!PyTuple_CheckExact(object)) return kind_of(object) == ObjectKind::Value;
+  PyObject** items = &PyTuple_GET_ITEM(object, 0);
+  return (items_left -= PyTuple_GET_SIZE(object)) >= 0 &&
+         std::all_of(items, items + PyTuple_GET_SIZE(object),
+                     [&](PyObject* item) { return is_value_within(item, items_left); });
+}
+
 }  // namespace
 
 PyTypeObject* native_base(PyTypeObject* type) {
@@ -144,10 +152,8 @@ PyObject* dict_of(PyObject* object) {
 }
 
 bool is_value(PyObject* object) {
-  if (!PyTuple_CheckExact(object)) return kind_of(object) == ObjectKind::Value;
-  PyObject** items = &PyTuple_GET_ITEM(object, 0);
-  return PyTuple_GET_SIZE(object) <= kLongestValueTuple &&
-         std::all_of(items, items + PyTuple_GET_SIZE(object), is_value);
+  Py_ssize_t items_left = kMaxItemsInValue;
+  return is_value_within(object, items_left);
 }
 
 bool same_value(PyObject* a, PyObject* b) {

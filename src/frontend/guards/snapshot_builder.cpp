@@ -115,9 +115,14 @@ class SnapshotBuilder {
 
   // Whether NumPy raises on an overflow is a setting of its own.
   void note_numpy(const Visit& at) {
-    const bool is_numpy = PyModule_Check(at.object)
-                              ? text_of(PyDict_GetItemString(PyModule_GetDict(at.object), "__name__")) == "numpy"
-                              : std::string_view(Py_TYPE(at.object)->tp_name).starts_with("numpy.");
+    const PyTypeObject* type =
+        PyType_Check(at.object) ? reinterpret_cast<PyTypeObject*>(at.object) : Py_TYPE(at.object);
+    const std::string_view name = PyCFunction_Check(at.object)
+                                      ? text_of(reinterpret_cast<PyCFunctionObject*>(at.object)->m_module)
+                                      : std::string_view(type->tp_name);
+    // Much code names these two classes only to test against them.
+    const bool is_tested = PyType_Check(at.object) && is_one_of(name, {"numpy.ndarray", "numpy.generic"});
+    const bool is_numpy = name.starts_with("numpy") && !is_tested;
     if (is_numpy && at.named) numpy_ = borrowed(PyDict_GetItemString(PyImport_GetModuleDict(), "numpy"));
   }
 

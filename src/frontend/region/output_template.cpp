@@ -2,9 +2,12 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <unordered_map>
+
+#include "engine/aten/tensors.h"
 
 namespace respool {
 
@@ -60,6 +63,7 @@ class OutputTemplate::Reader {
   size_t made() const { return ids_.size(); }
 
   std::vector<PyObject*> state_objects;
+  std::vector<Base> bases;
 
  private:
   void refuse(const std::string& what) {
@@ -80,7 +84,11 @@ class OutputTemplate::Reader {
         !is_new && part.items.empty()) {
       part.items = {read(first->second, 0)};
     }
-    if (tensor.is_view() && !tensor.is_inference()) read_base(tensor, older, part);
+    if (tensor.is_view()) {
+      part.creation = static_cast<uint8_t>(torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta());
+      read_base(tensor, older, part);
+    }
+    if (older.empty() && !tensor.is_inference()) read_new_base(tensor, part);
     part.requires_grad = tensor.requires_grad();
     if (part.requires_grad && c10::GradMode::is_enabled()) refuse("a tensor that requires grad");
     if (tensor.is_leaf() && tensor.grad().defined()) refuse("a new tensor with a gradient");
@@ -97,6 +105,17 @@ class OutputTemplate::Reader {
     });
     part.is_view = found != older.end();
     if (part.is_view) part.items = {read(*found, 0)};
+  }
+
+  void read_new_base(const at::Tensor& tensor, Part& part) {
+    const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+    if (base.dtype() != tensor.dtype() || base.key_set() != tensor.key_set() || base.requires_grad() ||
+        tensor.requires_grad())
+      return;
+    const auto [entry, is_new] = base_index_.emplace(base.unsafeGetTensorImpl(), bases.size());
+    if (is_new) bases.push_back({layout_of(base)});
+    part.base = entry->second;
+    ++bases[part.base].users;
   }
 
   // The arguments and the state on a storage.
@@ -145,13 +164,15 @@ class OutputTemplate::Reader {
   std::unordered_map<PyObject*, size_t> ids_;
   std::unordered_map<const void*, std::vector<PyObject*>> arguments_on_;  // by storage
   std::unordered_map<const void*, PyObject*> first_on_storage_;
+  std::unordered_map<const void*, int> base_index_;
   std::unordered_set<PyObject*> open_tuples_;
 };
 
 class OutputTemplate::Builder {
  public:
-  Builder(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs, size_t count)
-      : arguments_(arguments), frame_(frame), outputs_(outputs), made_(count) {}
+  Builder(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs,
+          const std::vector<Base>& bases, size_t count)
+      : arguments_(arguments), frame_(frame), outputs_(outputs), bases_(bases), made_(count) {}
 
   py::object build(const Part& part) {
     switch (part.source) {
@@ -176,17 +197,39 @@ class OutputTemplate::Builder {
   py::object build_tensor(const Part& part) {
     std::optional<c10::InferenceMode> mode;
     if (part.inference != c10::InferenceMode::is_enabled()) mode.emplace(part.inference);
-    const at::Tensor tensor = frame_.tensor(outputs_[part.index]);
-    const at::Tensor base = part.items.empty() ? at::Tensor() : tensor_of(build(part.items[0]).ptr());
-    if (part.is_view && base.is_alias_of(tensor)) {
-      return wrap(base.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset()));
+    const View& view = outputs_[part.index];
+    const at::Tensor older = part.items.empty() ? at::Tensor() : tensor_of(build(part.items[0]).ptr());
+    if (part.base < 0 || bases_[part.base].users == 1) {
+      const at::Tensor tensor = tensor_beside(older, view);
+      if (part.is_view && older.is_alias_of(tensor)) return view_of(older, tensor, part);
+      if (part.requires_grad) tensor.unsafeGetTensorImpl()->set_requires_grad(true);
+      return wrap(tensor);
     }
-    if (part.requires_grad) tensor.unsafeGetTensorImpl()->set_requires_grad(true);
-    // Autograd must learn of a write through a view of a tensor that it has saved.
-    if (base.defined() && !base.is_inference() && !part.inference) {
-      tensor.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+    at::Tensor& base = made_bases_[part.base];
+    if (!base.defined()) {
+      View layout = bases_[part.base].layout;
+      layout.buffer = view.buffer;
+      base = tensor_beside(older, layout);
     }
-    return wrap(tensor);
+    return part.creation ? view_of(base, frame_.tensor(view), part) : wrap(base);
+  }
+
+  // Autograd must learn of a write through an alias of a tensor that it has saved.
+  at::Tensor tensor_beside(const at::Tensor& older, const View& view) {
+    at::Tensor tensor = frame_.tensor(view);
+    if (older.defined() && !older.is_inference() && !tensor.is_inference()) {
+      tensor.unsafeGetTensorImpl()->set_version_counter(older.unsafeGetTensorImpl()->version_counter());
+    }
+    return tensor;
+  }
+
+  static py::object view_of(const at::Tensor& base, const at::Tensor& like, const Part& part) {
+    const at::Tensor view = base.as_strided(like.sizes(), like.strides(), like.storage_offset());
+    if (view.is_view()) {
+      torch::autograd::impl::get_view_autograd_meta(view)->set_creation_meta(
+          static_cast<torch::autograd::CreationMeta>(*part.creation));
+    }
+    return wrap(view);
   }
 
   static void check(int status) {
@@ -229,13 +272,16 @@ class OutputTemplate::Builder {
   const FlatArguments& arguments_;
   Frame& frame_;
   const std::vector<View>& outputs_;
+  const std::vector<Base>& bases_;
   std::vector<py::object> made_;
+  std::unordered_map<int, at::Tensor> made_bases_;
 };
 
 OutputTemplate::OutputTemplate(PyObject* result, const FlatArguments& arguments, const Snapshot& state,
                                Recorder& recorder) {
   Reader reader(arguments, state, recorder);
   root_ = reader.read(result, 0);
+  bases_ = std::move(reader.bases);
   made_ = reader.made();
   state_ = std::move(reader.state_objects);
 }
@@ -247,7 +293,7 @@ std::vector<py::object> OutputTemplate::hold_state() const {
 }
 
 py::object OutputTemplate::build(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs) const {
-  return Builder(arguments, frame, outputs, made_).build(root_);
+  return Builder(arguments, frame, outputs, bases_, made_).build(root_);
 }
 
 }  // namespace respool

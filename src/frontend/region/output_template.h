@@ -26,13 +26,15 @@ class OutputTemplate {
   struct Part {
     enum class Source : uint8_t { Constant, State, Argument, Output, Earlier, New };
     Source source = Source::Constant;
-    py::object constant;         // or the class of a new object
-    PyObject* state = nullptr;   // borrowed
-    size_t index = 0;            // of the argument or the output
-    size_t id = 0;               // among the objects that are made
-    bool inference = false;      // of an output
-    bool requires_grad = false;  // of an output: a view of a weight does, even without grad
-    bool is_view = false;        // of an output: autograd knows it as a view of its item
+    py::object constant;              // or the class of a new object
+    PyObject* state = nullptr;        // borrowed
+    size_t index = 0;                 // of the argument or the output
+    size_t id = 0;                    // among the objects that are made
+    bool inference = false;           // of an output
+    bool requires_grad = false;       // of an output: a view of a weight does, even without grad
+    bool is_view = false;             // of an output: autograd knows it as a view of its item
+    int base = -1;                    // of an output on new memory: which of `bases_` it is, or views
+    std::optional<uint8_t> creation;  // of an output that is a view: autograd's CreationMeta
     ObjectKind kind = ObjectKind::Plain;
     std::vector<Part> items;       // of a dict: key, value, key, value; of an output: the tensor that it views
     std::vector<Part> attributes;  // name, value, name, value
@@ -40,10 +42,16 @@ class OutputTemplate {
 
     int traverse(visitproc visit, void* arg) const;
   };
+  // A new tensor that results are, or view. Autograd passes a write through one of them on to the others.
+  struct Base {
+    View layout;
+    int users = 0;
+  };
   class Reader;
   class Builder;
 
   Part root_;
+  std::vector<Base> bases_;
   size_t made_ = 0;
   std::vector<PyObject*> state_;
 };

@@ -153,6 +153,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   if (is_new) known.files.push_back(file);
   info->file = entry->second;
   info->is_model = !is_library(file);
+  info->fills_module = !info->is_model && text_of(code->co_qualname) == "Module.__init__";
   info->keyed_dict_reads = find_keyed_dict_reads(code);
   known.infos.put(code, info);
   return info;
@@ -207,10 +208,7 @@ py::set ExecutedCode::attribute_names() const {
   py::set names = computed_names_.attr("copy")();
   for (const Member& member : members_) {
     member.collect(Role::Attribute, names);
-    // Slicing a ModuleList runs this. It only fills a new module, and names all of torch's bookkeeping to do so.
-    const bool fills_module =
-        !member.info->is_model && text_of(code_of(*member.info)->co_qualname) == "Module.__init__";
-    if (!fills_module) member.collect(Role::Text, names);
+    if (!member.info->fills_module) member.collect(Role::Text, names);
   }
   return names;
 }

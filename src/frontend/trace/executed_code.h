@@ -32,6 +32,8 @@ struct CodeInfo {
   bool matches_collections;  // with a `case` for a sequence or a mapping
   std::set<int>
       keyed_dict_reads;  // the offsets at which it reads a `__dict__` only to look up a name that it spells out
+  // Slicing a ModuleList runs Module.__init__. That only fills a new module, and names all of torch's bookkeeping.
+  bool fills_module;
 
   static std::shared_ptr<const CodeInfo> of(PyCodeObject* code);
 };

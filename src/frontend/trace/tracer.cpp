@@ -132,6 +132,7 @@ void Tracer::on_raw_access(std::string_view method, PyObject* tensor) {
 }
 
 void Tracer::on_attribute(PyObject* name) {
+  if (!frames_.empty() && code_.members()[frames_.back().second].info->fills_module) return;
   if (PyUnicode_Check(name)) code_.add_computed_name(owned(PyUnicode_FromObject(name)).ptr());
 }
 

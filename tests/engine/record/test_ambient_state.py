@@ -316,6 +316,27 @@ def test_a_weight_that_changes_inside_an_autocast_block(device, mode, cache):
     assert twins.replayed == 8 - WARM_UP
 
 
+def test_a_forward_with_an_autocast_block_of_its_own_replays(device):
+    model = layers().to(device)
+    Twins(torch.autocast(device, torch.bfloat16)(lambda x: model(model(x)))).settle(
+        lambda: (torch.randn(4, 16, device=device),)
+    )
+
+
+def test_a_forward_that_edits_a_weight_between_two_cached_casts_is_eager():
+    class Editing(nn.Linear):
+        @torch.autocast("cpu", torch.bfloat16)
+        def forward(self, x):
+            x = super().forward(x)
+            self.weight.neg_()
+            return super().forward(x)
+
+    twins = Twins(Editing(16, 16))
+    for _ in range(WARM_UP + 2):
+        twins(torch.randn(4, 16))
+    assert "cached cast of a weight" in str(respool.explain(twins.fast))
+
+
 def test_a_forward_that_clears_its_callers_autocast_cache_is_eager():
     twins = Twins(Sandwich(lambda x: (torch.clear_autocast_cache(), x)[1]))
     with torch.autocast("cpu", torch.bfloat16):

@@ -341,6 +341,25 @@ def test_outputs_that_are_views_stay_views(device):
     assert summary(fast)["replayed_calls"] == 6 - WARM_UP
 
 
+@pytest.mark.parametrize("returns_base", [False, True])
+def test_a_write_through_one_returned_view_reaches_the_gradient_of_another(returns_base):
+    def forward(x):
+        y = deep(x)
+        return y[:, 0], y if returns_base else y[:2]
+
+    def gradient(function):
+        weight = torch.ones(4, requires_grad=True)
+        with torch.enable_grad():
+            first, second = function(torch.randn(4, 8))
+            (first.add_(weight).sum() + second.sum()).backward()
+        return weight.grad
+
+    fast = respool.accelerate(forward)
+    for _ in range(WARM_UP + 2):
+        assert_same(gradient(fast), gradient(forward))
+    assert summary(fast)["replayed_calls"] == 2
+
+
 def test_a_buffer_that_is_also_passed_as_the_argument(device):
     class Accumulator(nn.Module):
         def __init__(self):

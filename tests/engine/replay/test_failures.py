@@ -323,6 +323,9 @@ RAISING_OPS = {
     "poisson": lambda t: torch.poisson(t),
     "normal": lambda t: torch.normal(t, t),
     "histc": lambda t: torch.histc(1 / (t + 1)),
+    "masked_scatter": lambda t: torch.ones(2).masked_scatter(t.expand(2) < 0, t),
+    "masked_fill": lambda t: torch.ones(1, dtype=torch.int8).masked_fill(t < 0, (t[0] - 1) * 1000),
+    "searchsorted": lambda t: torch.searchsorted(t, t, sorter=1 - t.long()),
     "assert": lambda t: torch._assert_async(t > 0),
 }
 

@@ -282,6 +282,14 @@ def test_a_full_cache_that_gives_its_link_the_old_key_again():
         noise(5)
 
 
+@pytest.mark.parametrize(("width", "depth"), [(1, 200_000), (2, 60)])
+def test_tuples_that_are_nested_deeply(width, depth):
+    model = nn.Linear(4, 4)
+    twins = Twins(model)
+    model.history = functools.reduce(lambda inner, _: (inner,) * width, range(depth), ())
+    twins.settle(lambda: (torch.randn(4),))
+
+
 SCRIPTING = """
 import torch, respool
 from torch import nn

@@ -88,6 +88,29 @@ def test_verification_writes_and_draws_nothing_that_others_see(between_ops):
     assert summary(fast)["replayed_calls"] == 1
 
 
+ROW_WRITES = {
+    "index": lambda state, row: state.index_fill_(0, row.nonzero()[0], 1),
+    "mask as an index": lambda state, row: state.index_put_((row,), torch.ones(())),
+    "mask": lambda state, row: state.masked_fill_(row[:, None], 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("write", ROW_WRITES)
+def test_an_undone_replay_leaves_the_rows_that_another_thread_wrote(write, between_ops):
+    def forward(state, row, x):
+        ROW_WRITES[write](state, row)
+        return x * 2 if x.erfinv().sum() > 0 else x * 3
+
+    fast, state, row = respool.accelerate(forward), torch.zeros(2, 4), torch.tensor([True, False])
+    for _ in range(WARM_UP + 1):
+        fast(state, row, torch.ones(4))
+    assert summary(fast)["replayed_calls"] == 1
+    between_ops.append(lambda: (state.numpy()[1].fill(7), between_ops.clear()))
+    fast(state, row, torch.full((4,), -5.0))
+    assert state.tolist() == [[1] * 4, [7] * 4]
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("stage", range(WARM_UP + 2))
 def test_a_fork_while_another_thread_is_in_a_call(stage, between_ops):
