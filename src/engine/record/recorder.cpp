@@ -101,13 +101,14 @@ class Recorder::Impl {
     const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
     const c10::IValue& type = *argument(handle, arguments, "dtype");
     const at::Tensor weight = arguments[0].toTensor();
-    if (!cache_outlives_call) {  // the call's own cache ends with it, so its casts are ops like any other
-      if (weight.requires_grad() && weight.is_leaf()) attempt([&] { writer.note_cacheable_cast(weight, locate()); });
-      return false;
-    }
     at::Tensor cast;
     if (const RecordingPause pause; !type.isNone()) cast = cached_cast_of(weight, type.toScalarType());
     if (!cast.defined()) return false;
+    // The call's own cache ends with it, so its casts are ops like any other, unless the cached one may be stale.
+    if (!cache_outlives_call) {
+      attempt([&] { writer.note_cacheable_cast(weight, locate()); });
+      if (!fallback_reason) return false;
+    }
     ++op_count;
     attempt([&] { writer.add_cached_cast(weight, type.toScalarType(), cast, locate()); });
     torch::jit::drop(stack, arguments.size());
