@@ -30,7 +30,8 @@ Recording with_casts_as_inputs(Recording recording) {
   Tape& tape = recording.tape;
   std::vector<BufferId> order(tape.buffers.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_partition(order, [&](BufferId b) { return tape.buffers[b].kind == Buffer::Kind::Input; });
+  std::stable_partition(order.begin(), order.end(),
+                        [&](BufferId b) { return tape.buffers[b].kind == Buffer::Kind::Input; });
 
   std::vector<BufferId> new_id(order.size());
   std::vector<Buffer> buffers;
