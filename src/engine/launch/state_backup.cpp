@@ -56,10 +56,11 @@ void add_indices(const Op& op, WrittenPart& part) {
   }
 }
 
-WrittenPart part_of(const Op& op, const View& view) {
+// A fused kernel stores every element, and its mask may never be in memory.
+WrittenPart part_of(const Op& op, const View& view, bool is_fused) {
   if (!is_nested(view.sizes, view.strides)) return {byte_range(view.buffer, view.begin_byte(), view.end_byte())};
   WrittenPart part{as_integers(view)};
-  add_indices(op, part);
+  if (!is_fused) add_indices(op, part);
   return part;
 }
 
@@ -118,7 +119,8 @@ std::vector<std::vector<WrittenPart>> find_written_parts(const Plan& plan) {
       for (int arg : op.written) {
         const View& view = op.args[arg];
         const Buffer& buffer = tape.buffers[view.buffer];
-        if (buffer.is_external() && view.numel() > 0) covered[view.buffer].add(part_of(op, view), buffer, parts[i]);
+        if (buffer.is_external() && view.numel() > 0)
+          covered[view.buffer].add(part_of(op, view, step.kernel.has_value()), buffer, parts[i]);
       }
     }
   }

@@ -117,12 +117,20 @@ bool Snapshot::check_all() {
   return true;
 }
 
+bool Snapshot::Answer::holds() {
+  PyObject* held = nullptr;
+  if (variable) PyContextVar_Get(variable.ptr(), nullptr, &held);
+  auto now = py::reinterpret_steal<py::object>(held);
+  if (now && now.is(last_held)) return true;
+  if (!same_value(value.ptr(), ask(getter).ptr())) return false;
+  last_held = std::move(now);
+  return true;
+}
+
 bool Snapshot::may_hold() {
   constexpr size_t kMaxSuspects = 64;
   failed_ = -1;
-  for (const auto& [getter, answer] : answers_) {
-    if (!same_value(answer.ptr(), ask(getter).ptr())) return false;
-  }
+  if (!std::ranges::all_of(answers_, &Answer::holds)) return false;
   for (PyObject* local : thread_locals_) dict_of_thread_local(local);
   // From here to the end of the check no Python runs, so nothing frees what an earlier node has led to.
   const CollectorPause pause;

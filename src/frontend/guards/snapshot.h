@@ -78,6 +78,15 @@ class Snapshot {
     StatePart part;
   };
 
+  struct Answer {
+    py::object getter;
+    py::object value;
+    // A ContextVar that holds the setting, if the getter is slow, and the immutable object that it last held.
+    py::object variable;
+    py::object last_held;
+
+    bool holds();
+  };
   // How a node was reached, for messages.
   struct Origin {
     int32_t parent;
@@ -112,8 +121,8 @@ class Snapshot {
   std::vector<py::object> unsafe_functions_;
   TensorExtras extras_;
   std::optional<FallbackReason> fallback_reason_;
-  std::vector<std::pair<py::object, py::object>> answers_;  // of getters
-  std::vector<PyObject*> thread_locals_;                    // among `held_`
+  std::vector<Answer> answers_;           // of getters
+  std::vector<PyObject*> thread_locals_;  // among `held_`
   std::unordered_set<int64_t> ids_;
   bool has_buffers_ = false;
 

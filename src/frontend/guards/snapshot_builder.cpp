@@ -91,7 +91,7 @@ class SnapshotBuilder {
     // A thread-local's `__init__` or a getter can let another thread change what was read before.
     out_.must_check_all_ = true;
     for (const py::object& getter : code_.getters()) add_answer(getter);
-    if (numpy_) add_answer(numpy_.attr("geterr"));
+    if (numpy_) add_answer(numpy_.attr("geterr"), numpy_error_variable());
   }
 
  private:
@@ -105,9 +105,16 @@ class SnapshotBuilder {
 
   bool may_warn() const { return names_.contains("warn") || code_.modules().contains("warnings"); }
 
-  void add_answer(const py::object& getter) {
+  // NumPy 1 has none.
+  static py::object numpy_error_variable() {
+    PyObject* core = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy._core._multiarray_umath");
+    const py::object found = core ? py::getattr(core, "_extobj_contextvar", py::none()) : py::none();
+    return PyContextVar_CheckExact(found.ptr()) ? found : py::object();
+  }
+
+  void add_answer(const py::object& getter, py::object variable = {}) {
     if (py::object value = ask(getter)) {
-      out_.answers_.emplace_back(getter, std::move(value));
+      out_.answers_.push_back({getter, std::move(value), std::move(variable), {}});
     } else if (getter.ptr() == handled_exception_getter() && !out_.fallback_reason_) {
       out_.fallback_reason_ = {"it reads the exception that its caller is handling", "", {}};
     }

@@ -161,6 +161,7 @@ WRITES = {
     "index_put": lambda m, at: m.cache.index_put_((at, at), m.cache[0, :2] + 1, accumulate=True),
     "scatter": lambda m, at: m.cache.scatter_add_(1, at[None], m.cache[:1, :2] + 1),
     "mask": lambda m, at: m.cache.masked_fill_(m.cache > 1, 0),
+    "mask in memory": lambda m, at: m.cache.masked_fill_(torch.isin(torch.arange(64, device=at.device), at), 0),
     "twice": lambda m, at: (m.cache[:2].add_(1), m.cache.mul_(2), m.cache[1].neg_()),
     "index that moves": lambda m, at: (m.cache.index_fill_(0, m.place, 7), m.place.add_(1)),
     "random": lambda m, at: m.cache[0].normal_(),
