@@ -321,6 +321,7 @@ class Streaming(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_the_attributes_of_a_scripted_module_are_put_back():
     model, twin, x = torch.jit.script(nn.Sequential(Streaming())), Streaming(), torch.ones(2)
     assert respool.profile(model, x).to_dict()["warnings"] == []

@@ -91,7 +91,7 @@ bool WrittenPart::has_mask() const {
 int64_t WrittenPart::bytes() const {
   if (has_mask()) return view.numel() * (view.item_size + 1);
   int64_t picked = 1;
-  int64_t each = view.item_size;
+  int64_t each = static_cast<uint8_t>(view.item_size);
   int64_t of_indices = 0;
   Dims broadcast;  // the indices' sizes, from the last
   for (size_t d = 0; d < view.sizes.size(); ++d) {

@@ -308,6 +308,7 @@ for convert in (torch.jit.script, lambda model: torch.jit.trace(model, x)) * 2:
 """
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_an_accelerated_model_can_be_scripted(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPTING)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
