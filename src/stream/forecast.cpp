@@ -1,5 +1,6 @@
 #include "stream/forecast.h"
 
+#include <cstddef>
 #include <utility>
 
 namespace respool::stream {
