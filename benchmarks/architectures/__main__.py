@@ -20,6 +20,7 @@ COLUMNS = (
     "kind",
     "bits",
     "replays",
+    "at new sizes",
     "ops replayed",
     "eager ms",
     "respool ms",
@@ -40,6 +41,7 @@ def cells_of(result: Result) -> tuple[str, ...]:
     return (
         result.bits,
         "whole" if result.whole else "in parts" if result.share else "no",
+        "whole" if result.at_new_sizes else "no" if result.whole else "",
         f"{result.share:.0%}",
         f"{result.eager_ms:.2f}",
         f"{result.respool_ms:.2f}",

@@ -15,9 +15,10 @@ TOKENS = 64
 
 
 class Draw:
-    """Seeded random inputs."""
+    """Seeded random inputs. Each `growth` gives other sizes: a length or a resolution, and often the batch too."""
 
-    def __init__(self, seed: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, seed: int, device: torch.device, dtype: torch.dtype, growth: int = 0) -> None:
+        self.growth = growth
         self._generator = torch.Generator().manual_seed(seed)
         self._device = device
         self._dtype = dtype
@@ -25,14 +26,16 @@ class Draw:
     def noise(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator).to(self._device, self._dtype)
 
-    def image(self, side: int) -> torch.Tensor:
-        return self.noise(1, 3, side, side)
+    def image(self, side: int, step: int = 0) -> torch.Tensor:
+        """Without a `step` for its width, it is the batch that grows."""
+        return self.noise(1 if step else 1 + self.growth, 3, side, side + step * self.growth)
 
     def ids(self, *shape: int, high: int = 1000) -> torch.Tensor:
         return torch.randint(4, high, shape, generator=self._generator).to(self._device)
 
     def text(self, batch: int = 1, length: int = TOKENS) -> dict[str, torch.Tensor]:
         """What a tokenizer returns. Every row but the first is padded, by a random amount."""
+        length += self.growth
         lengths = self.ids(batch, 1, high=length)
         lengths[0] = length
         mask = (torch.arange(length, device=self._device) < lengths).long()
@@ -71,8 +74,8 @@ def _diffusers(name: str, **settings: Any) -> torch.nn.Module:
     return getattr(importlib.import_module("diffusers"), name)(**settings)
 
 
-def _timm(name: str, side: int = 224, **settings: Any) -> Built:
-    return importlib.import_module("timm").create_model(name, **settings), lambda draw: dict(x=draw.image(side))
+def _timm(name: str, side: int = 224, step: int = 0, **settings: Any) -> Built:
+    return importlib.import_module("timm").create_model(name, **settings), lambda draw: dict(x=draw.image(side, step))
 
 
 def _torchvision(name: str, **settings: Any) -> torch.nn.Module:
@@ -85,11 +88,11 @@ def _decoder(name: str, width: int, heads: int, **settings: Any) -> Built:
 
 
 def _translation(draw: Draw) -> dict[str, torch.Tensor]:
-    return dict(**draw.text(2), decoder_input_ids=draw.ids(2, 16))
+    return dict(**draw.text(2), decoder_input_ids=draw.ids(2, 16 + draw.growth // 2))
 
 
-def _pixels(side: int) -> Callable[[Draw], dict[str, torch.Tensor]]:
-    return lambda draw: dict(pixel_values=draw.image(side))
+def _pixels(side: int, step: int) -> Callable[[Draw], dict[str, torch.Tensor]]:
+    return lambda draw: dict(pixel_values=draw.image(side, step))
 
 
 @_entry("transformers", "text encoder")
@@ -173,12 +176,12 @@ def bart() -> Built:
 @_entry("transformers", "speech encoder-decoder")
 def whisper() -> Built:
     model = _transformers("WhisperModel", encoder_layers=2, decoder_layers=2, max_source_positions=250)
-    return model, lambda draw: dict(input_features=draw.noise(1, 80, 500), decoder_input_ids=draw.ids(1, 16))
+    return model, lambda draw: dict(input_features=draw.noise(1, 80, 500), decoder_input_ids=draw.ids(1, 16 + draw.growth))
 
 
 @_entry("transformers", "speech encoder")
 def wav2vec2() -> Built:
-    return _transformers("Wav2Vec2ForCTC", num_hidden_layers=2), lambda draw: dict(input_values=draw.noise(1, 8000))
+    return _transformers("Wav2Vec2ForCTC", num_hidden_layers=2), lambda draw: dict(input_values=draw.noise(1, 8000 + 333 * draw.growth))
 
 
 @_entry("transformers", "image and text")
@@ -190,12 +193,12 @@ def clip() -> Built:
 
 @_entry("transformers", "image encoder")
 def dinov2() -> Built:
-    return _transformers("Dinov2Model", num_hidden_layers=2, image_size=518), _pixels(140)
+    return _transformers("Dinov2Model", num_hidden_layers=2, image_size=518), _pixels(140, 14)
 
 
 @_entry("transformers", "segmenter")
 def segformer() -> Built:
-    return _transformers("SegformerForSemanticSegmentation", num_labels=150), _pixels(128)
+    return _transformers("SegformerForSemanticSegmentation", num_labels=150), _pixels(128, 8)
 
 
 @_entry("transformers", "detector")
@@ -203,13 +206,13 @@ def detr() -> Built:
     backbone = importlib.import_module("transformers").ResNetConfig(depths=[1, 1, 1, 1], out_features=["stage4"])
     return _transformers(
         "DetrForObjectDetection", backbone_config=backbone, encoder_layers=2, decoder_layers=2
-    ), _pixels(160)
+    ), _pixels(160, 8)
 
 
 @_entry("transformers", "detector", takes_bfloat16=False)
 def rt_detr() -> Built:
     backbone = importlib.import_module("transformers").RTDetrResNetConfig(depths=[1, 1, 1, 1], out_indices=[2, 3, 4])
-    return _transformers("RTDetrForObjectDetection", backbone_config=backbone, decoder_layers=2), _pixels(128)
+    return _transformers("RTDetrForObjectDetection", backbone_config=backbone, decoder_layers=2), _pixels(128, 0)
 
 
 @_entry("diffusers", "denoiser")
@@ -219,7 +222,7 @@ def sd_unet() -> Built:
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
     )  # fmt: skip
     return model, lambda draw: dict(
-        sample=draw.noise(1, 4, 16, 16), timestep=draw.ids(), encoder_hidden_states=draw.noise(1, 77, 768)
+        sample=draw.noise(1, 4, 16, 16 + 2 * draw.growth), timestep=draw.ids(), encoder_hidden_states=draw.noise(1, 77, 768)
     )
 
 
@@ -227,7 +230,7 @@ def sd_unet() -> Built:
 def dit() -> Built:
     model = _diffusers("DiTTransformer2DModel", num_layers=2, sample_size=16)
     return model, lambda draw: dict(
-        hidden_states=draw.noise(1, 4, 16, 16), timestep=draw.ids(1), class_labels=draw.ids(1)
+        hidden_states=draw.noise(1 + draw.growth, 4, 16, 16), timestep=draw.ids(1 + draw.growth), class_labels=draw.ids(1 + draw.growth)
     )
 
 
@@ -235,8 +238,8 @@ def dit() -> Built:
 def sd3() -> Built:
     model = _diffusers("SD3Transformer2DModel", num_layers=2, sample_size=16, pos_embed_max_size=32)
     return model, lambda draw: dict(
-        hidden_states=draw.noise(1, 16, 16, 16),
-        encoder_hidden_states=draw.noise(1, 32, 4096),
+        hidden_states=draw.noise(1, 16, 16, 16 + 2 * draw.growth),
+        encoder_hidden_states=draw.noise(1, 32 + draw.growth, 4096),
         pooled_projections=draw.noise(1, 2048),
         timestep=draw.ids(1),
     )
@@ -246,11 +249,11 @@ def sd3() -> Built:
 def ltx_video() -> Built:
     model = _diffusers("LTXVideoTransformer3DModel", num_layers=1)
     return model, lambda draw: dict(
-        hidden_states=draw.noise(1, 32, 128),
-        encoder_hidden_states=draw.noise(1, 16, 4096),
+        hidden_states=draw.noise(1, 16 * (2 + draw.growth), 128),
+        encoder_hidden_states=draw.noise(1, 16 + draw.growth, 4096),
         encoder_attention_mask=draw.text(length=16)["attention_mask"],
         timestep=draw.ids(1),
-        num_frames=2,
+        num_frames=2 + draw.growth,
         height=4,
         width=4,
     )
@@ -260,22 +263,22 @@ def ltx_video() -> Built:
 def sd_vae() -> Built:
     blocks = dict(down_block_types=("DownEncoderBlock2D",) * 3, up_block_types=("UpDecoderBlock2D",) * 3)
     model = _diffusers("AutoencoderKL", block_out_channels=(128, 256, 512), **blocks)
-    return model, lambda draw: dict(z=draw.noise(1, 4, 8, 8))
+    return model, lambda draw: dict(z=draw.noise(1, 4, 8, 8 + draw.growth))
 
 
 @_entry("diffusers", "video VAE", method="decode")
 def wan_vae() -> Built:
-    return _diffusers("AutoencoderKLWan", num_res_blocks=1), lambda draw: dict(z=draw.noise(1, 16, 2, 2, 2))
+    return _diffusers("AutoencoderKLWan", num_res_blocks=1), lambda draw: dict(z=draw.noise(1, 16, 2, 2, 2 + draw.growth))
 
 
 @_entry("timm", "classifier")
 def convnext() -> Built:
-    return _timm("convnext_tiny", depths=(1, 1, 2, 1))
+    return _timm("convnext_tiny", step=8, depths=(1, 1, 2, 1))
 
 
 @_entry("timm", "classifier")
 def efficientnet() -> Built:
-    return _timm("tf_efficientnet_b0")
+    return _timm("tf_efficientnet_b0", step=8)
 
 
 @_entry("timm", "classifier")
@@ -290,7 +293,7 @@ def levit() -> Built:
 
 @_entry("torchvision", "classifier")
 def mobilenet_v3() -> Built:
-    return _torchvision("mobilenet_v3_large"), lambda draw: dict(x=draw.image(224))
+    return _torchvision("mobilenet_v3_large"), lambda draw: dict(x=draw.image(224, 8))
 
 
 @_entry("torchvision", "classifier")
@@ -302,13 +305,13 @@ def swin() -> Built:
 @_entry("torchvision", "optical flow", takes_bfloat16=False)
 def raft() -> Built:
     return _torchvision("raft_small"), lambda draw: dict(
-        image1=draw.image(128), image2=draw.image(128), num_flow_updates=3
+        image1=draw.image(128, 8), image2=draw.image(128, 8), num_flow_updates=3
     )
 
 
 def _detector(name: str, **settings: Any) -> Built:
     model = _torchvision(name, weights_backbone=None, num_classes=5, **settings)
-    return model, lambda draw: dict(images=[draw.noise(3, 240, 320).sigmoid()])
+    return model, lambda draw: dict(images=[draw.noise(3, 240, 320 + 8 * draw.growth).sigmoid()])
 
 
 @_entry("torchvision", "detector", takes_bfloat16=False)

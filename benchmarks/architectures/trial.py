@@ -17,12 +17,16 @@ from respool._common.measure import snapshot, timed_call
 
 # Each level of modules that cannot replay takes a few calls to hand over to the next.
 MOST_WARM_UP_CALLS = 30
+# Of calls at sizes that each come once, at least all but one of the last few must replay whole.
+NEW_SIZES = 12
+JUDGED_SIZES = 6
 
 
 @dataclasses.dataclass
 class Result:
     bits: str  # "equal", "differ", or "eager varies" if eager does not repeat its own
     whole: bool
+    at_new_sizes: bool
     share: float
     eager_ms: float
     respool_ms: float
@@ -95,11 +99,12 @@ class Trial:
         torch.nn.Module.to(model, dtype).eval()  # diffusers' own `to` warns about every cast
         self._device = device
         self._inputs = (make_inputs(Draw(seed, device, dtype)) for seed in itertools.count())
+        self._grown = (make_inputs(Draw(growth, device, dtype, growth)) for growth in itertools.count(1))
         self._fast = getattr(model, architecture.method)
         _calibrate(model, lambda: self._fast(**next(self._inputs)))
         self._plain = getattr(copy.deepcopy(model), architecture.method)
         self._check_outputs()
-        self._model = respool.accelerate(model)
+        self._model = respool.accelerate(model, background=False)
         self._verdicts: set[str] = set()
 
     def _check_outputs(self) -> None:
@@ -118,9 +123,8 @@ class Trial:
         seconds = timed_call(lambda **arguments: outputs.append(model(**arguments)), inputs, self._device)
         return 1000 * seconds, _bits(outputs)
 
-    def _compare(self) -> tuple[float, float]:
+    def _compare(self, inputs: dict[str, Any]) -> tuple[float, float]:
         """Makes one call on each side, and returns eager's time and respool's."""
-        inputs = next(self._inputs)
         eager_ms, expected = self._timed(self._plain, inputs)
         respool_ms, actual = self._timed(self._fast, inputs)
         if actual != expected:
@@ -132,22 +136,32 @@ class Trial:
     def warm_up(self) -> None:
         """Stops short of a whole model's first replay, which times its graphs and should have the device to itself."""
         for _ in range(MOST_WARM_UP_CALLS):
-            self._compare()
+            self._compare(next(self._inputs))
             summary = self._summary()
             modes = [region["mode"] for region in summary["regions"]]
             if (summary["plans"] and modes == ["warming"]) or set(modes) <= {"graph", "steps"}:
                 break
 
+    def _replays_at_new_sizes(self) -> bool:
+        counts = []
+        for inputs in itertools.islice(self._grown, NEW_SIZES):
+            self._compare(inputs)
+            counts.append(self._summary()["replayed_calls"])
+        return counts[-1] - counts[-1 - JUDGED_SIZES] >= JUDGED_SIZES - 1
+
     @torch.inference_mode()
     def measure(self, calls: int) -> Result:
         replayed_before = self._summary()["replayed_calls"]
-        samples = [(*self._compare(), self._summary()["replayed_op_share"]) for _ in range(calls)]
+        samples = [(*self._compare(next(self._inputs)), self._summary()["replayed_op_share"]) for _ in range(calls)]
         eager_ms, respool_ms, share = (statistics.median(column) for column in zip(*samples, strict=True))
         summary = self._summary()
         fallbacks = (f"{each['module'] or 'model'}: {each['reason']}" for each in summary["regions"] if each["reason"])
+        whole = summary["replayed_calls"] - replayed_before > calls // 2
+        at_new_sizes = whole and self._replays_at_new_sizes()
         return Result(
             bits=min(self._verdicts, default="equal"),
-            whole=summary["replayed_calls"] - replayed_before > calls // 2,
+            whole=whole,
+            at_new_sizes=at_new_sizes,
             share=share,
             eager_ms=eager_ms,
             respool_ms=respool_ms,

@@ -36,6 +36,9 @@ struct Api {
   int (*init)(unsigned);
   int (*error_string)(int, const char**);
   int (*attribute)(int*, int, int);
+  int (*device_name)(char*, int, int);
+  int (*memory_info)(size_t*, size_t*);
+  int (*exchange_capture_mode)(int*);
   int (*retain_context)(void**, int);
   int (*set_context)(void*);
   int (*get_context)(void**);
@@ -69,6 +72,9 @@ Api load_api() {
   library.bind(api.init, "cuInit");
   library.bind(api.error_string, "cuGetErrorString");
   library.bind(api.attribute, "cuDeviceGetAttribute");
+  library.bind(api.device_name, "cuDeviceGetName");
+  library.bind(api.memory_info, "cuMemGetInfo_v2");
+  library.bind(api.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   library.bind(api.retain_context, "cuDevicePrimaryCtxRetain");
   library.bind(api.set_context, "cuCtxSetCurrent");
   library.bind(api.get_context, "cuCtxGetCurrent");
@@ -147,6 +153,25 @@ Module::Module(const std::string& cubin, const char* name) {
 }
 
 void Module::unload() const { api().unload_module(handle); }
+
+std::string device_name(int device) {
+  std::array<char, 256> name{};
+  check(api().device_name(name.data(), name.size() - 1, device), "asking for the device's name");
+  return name.data();
+}
+
+int64_t free_bytes(int device) {
+  const DeviceScope scope(device);
+  size_t free = 0;
+  size_t total = 0;
+  check(api().memory_info(&free, &total), "asking for the free memory");
+  return static_cast<int64_t>(free);
+}
+
+void ignore_others_captures() {
+  int mode = kCaptureRelaxed;
+  check(api().exchange_capture_mode(&mode), "setting the thread's capture mode");
+}
 
 bool try_to_drain() {
   const std::unique_lock lock(captures, std::try_to_lock);

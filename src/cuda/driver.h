@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
@@ -35,6 +36,11 @@ void check(int status, const char* doing);
 
 // 90 for compute capability 9.0.
 int architecture(int device);
+std::string device_name(int device);
+int64_t free_bytes(int device);
+
+// From now on this thread's allocations and waits do not break a capture that another thread has open.
+void ignore_others_captures();
 
 // A cubin in the current context, and its one kernel. Destroying this does not unload it.
 struct Module {

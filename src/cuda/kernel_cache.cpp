@@ -5,13 +5,16 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <future>
 #include <map>
 #include <mutex>
 #include <set>
 #include <thread>
+#include <unordered_map>
+#include <utility>
 
+#include "base/background.h"
+#include "base/effort.h"
 #include "cuda/nvrtc.h"
 
 namespace respool::cuda {
@@ -20,20 +23,24 @@ namespace {
 // Sizes are compiled in, so shapes that keep changing would otherwise fill the host and the device with kernels.
 constexpr size_t kMaxIdle = 256;
 
-using Modules = std::map<std::string, std::shared_ptr<Module>>;  // by source
+struct Modules {
+  std::unordered_map<std::string, std::shared_ptr<Module>> by_source;
+  bool has_grown = false;  // since the last count of the idle ones
+};
 
 // Unloads the idle kernels all at once, since that synchronises the device. One that is needed again comes from the
 // disk cache.
-void unload_idle(Modules& loaded) {
-  std::vector<Modules::iterator> idle;
-  for (auto entry = loaded.begin(); entry != loaded.end(); ++entry) {
-    if (entry->second.use_count() == 1 && !entry->second->in_foreign_graph) idle.push_back(entry);
-  }
-  if (idle.size() <= kMaxIdle || !try_to_drain()) return;
-  for (const Modules::iterator& entry : idle) {
-    entry->second->unload();
-    loaded.erase(entry);
-  }
+void unload_idle(Modules& loaded, int device) {
+  if (!std::exchange(loaded.has_grown, false)) return;
+  const auto is_idle = [](const auto& entry) { return entry.second.use_count() == 1 && !entry.second->in_foreign_graph; };
+  if (std::cmp_less_equal(std::ranges::count_if(loaded.by_source, is_idle), kMaxIdle)) return;
+  use_device(device);
+  if (!try_to_drain()) return;
+  std::erase_if(loaded.by_source, [&](const auto& entry) {
+    const bool goes = is_idle(entry);
+    if (goes) entry.second->unload();
+    return goes;
+  });
 }
 
 }  // namespace
@@ -44,8 +51,11 @@ std::vector<std::string> build_cubins(const std::vector<std::string>& sources, i
   const std::string toolchain = fmt::format("nvrtc {} {}\n", compiler_version(), fmt::join(flags, " "));
   std::vector<std::string> cubins(sources.size());
   std::atomic<size_t> next = 0;
+  const Effort effort = thread_effort();
   const auto work = [&] {
+    thread_effort() = effort;
     for (size_t i = next++; i < sources.size(); i = next++) {
+      throw_if_stopping();
       const std::string key = toolchain + sources[i];
       if (auto stored = cache.read(key)) {
         cubins[i] = std::move(*stored);
@@ -55,46 +65,46 @@ std::vector<std::string> build_cubins(const std::vector<std::string>& sources, i
       }
     }
   };
-  std::vector<std::future<void>> workers(std::min<size_t>(sources.size(), std::thread::hardware_concurrency() + 1));
+  const size_t cores = std::thread::hardware_concurrency() / (effort == Effort::Background ? 2 : 1);
+  std::vector<std::future<void>> workers(std::clamp<size_t>(cores, 1, std::max<size_t>(sources.size(), 1)));
   for (auto& worker : workers) worker = std::async(std::launch::async, work);
   for (auto& worker : workers) worker.get();
   return cubins;
 }
 
 std::vector<std::shared_ptr<Module>> load_kernels(const std::vector<std::string>& sources, int device) {
-  static std::mutex mutex;
-  static std::map<int, Modules> by_device;
-  const std::lock_guard lock(mutex);
-  Modules& loaded = by_device[device];
-
+  static std::mutex mutex;  // not held while compiling
+  static auto* const by_device = new std::map<int, Modules>;
+  std::vector<std::shared_ptr<Module>> modules(sources.size());
   std::set<std::string> distinct;
-  for (const std::string& source : sources) {
-    if (!loaded.contains(source)) distinct.insert(source);
+  std::unique_lock lock(mutex);
+  Modules& loaded = (*by_device)[device];
+  if (thread_effort() != Effort::Background) unload_idle(loaded, device);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const auto found = loaded.by_source.find(sources[i]);
+    found == loaded.by_source.end() ? void(distinct.insert(sources[i])) : void(modules[i] = found->second);
   }
-  if (!distinct.empty()) {
-    const std::vector<std::string> missing(distinct.begin(), distinct.end());
-    const auto cubins = build_cubins(missing, architecture(device), DiskCache(kernel_cache_folder()));
-    use_device(device);
-    for (size_t i = 0; i < missing.size(); ++i) {
-      loaded.emplace(missing[i], std::make_shared<Module>(cubins[i], kEntryPoint));
-    }
-  }
+  if (distinct.empty()) return modules;
+  if (thread_effort() == Effort::ReadyOnly) throw NotReady();
+  lock.unlock();
 
-  std::vector<std::shared_ptr<Module>> modules;
-  modules.reserve(sources.size());
-  for (const std::string& source : sources) modules.push_back(loaded.at(source));
-  if (!distinct.empty()) unload_idle(loaded);
+  static const DiskCache* const cache = new DiskCache(kernel_cache_folder());
+  const std::vector<std::string> missing(distinct.begin(), distinct.end());
+  const std::vector<std::string> cubins = build_cubins(missing, architecture(device), *cache);
+  use_device(device);
+  std::vector<std::shared_ptr<Module>> made;
+  made.reserve(cubins.size());
+  for (const std::string& cubin : cubins) made.push_back(std::make_shared<Module>(cubin, kEntryPoint));
+
+  lock.lock();
+  for (size_t i = 0; i < missing.size(); ++i) {
+    if (!loaded.by_source.emplace(missing[i], made[i]).second) made[i]->unload();  // another thread was quicker
+  }
+  loaded.has_grown = true;
+  for (size_t i = 0; i < sources.size(); ++i) modules[i] = loaded.by_source.at(sources[i]);
   return modules;
 }
 
-std::filesystem::path kernel_cache_folder() {
-  const std::pair<const char*, const char*> choices[] = {
-      {"RESPOOL_CACHE_DIR", "kernels"}, {"XDG_CACHE_HOME", "respool/kernels"}, {"HOME", ".cache/respool/kernels"}};
-  for (auto [variable, below] : choices) {
-    const char* value = std::getenv(variable);
-    if (value && *value) return std::filesystem::path(value) / below;
-  }
-  return {};
-}
+std::filesystem::path kernel_cache_folder() { return cache_folder("kernels"); }
 
 }  // namespace respool::cuda

@@ -16,10 +16,9 @@ std::vector<std::string> build_cubins(const std::vector<std::string>& sources, i
                                       const DiskCache& cache);
 
 // The kernel of each source on a device. Equal sources share one. A kernel stays loaded while it is held, which a
-// graph that launches it must see to, and then for as long as few others lie idle.
+// graph that launches it must see to, and then for as long as few others lie idle. Throws NotReady.
 std::vector<std::shared_ptr<Module>> load_kernels(const std::vector<std::string>& sources, int device);
 
-// `kernels` under $RESPOOL_CACHE_DIR, $XDG_CACHE_HOME/respool or ~/.cache/respool; empty if none of them is set.
 std::filesystem::path kernel_cache_folder();
 
 }  // namespace respool::cuda

@@ -61,7 +61,7 @@ FunctionPlan::Results FunctionPlan::finish_recording(FunctionCall& call, Recorde
 
 FunctionPlan::FunctionPlan(FunctionCall& call, Recorder& recorder, Results results, std::shared_ptr<MemoryPools> pools)
     : key_(call.key()), results_(std::move(results)) {
-  compile(call, recorder.take(), recorder.op_count(), {}, std::move(pools));
+  compile(call, recorder.take(), recorder.op_count(), {.pools = std::move(pools)});
 }
 
 Tensors FunctionPlan::results_in(Frame& frame) const {

@@ -112,7 +112,7 @@ class Lister {
       add(pass, "", {now, plan.prologue, plan.steps});
     };
     make_plan(tape, options);
-    for (const Step& step : in_use.steps) add_source(step, in_use.tape);
+    for (const Step& step : in_use.steps) add_source(step, in_use.tape, in_use.extents);
     add("schedule", "After mark_host_steps, schedule and place_scratch. A graph may use one stream for all.", in_use);
     files_.insert(files_.end(), kernels_.begin(), kernels_.end());
     return std::move(files_);
@@ -183,13 +183,13 @@ class Lister {
     files_.push_back({fmt::format("{}_{}.txt", files_.size(), pass), std::move(text)});
   }
 
-  void add_source(const Step& step, const Tape& tape) {
+  void add_source(const Step& step, const Tape& tape, Extents extents) {
     if (!step.kernel) {
       sources_.emplace_back();
       return;
     }
     const bool on_gpu = tape.buffers[step.kernel->writes()[0]].device.is_cuda();
-    const std::string source = on_gpu ? generate_cuda(*step.kernel, tape.buffers).source : list_kernel(*step.kernel);
+    const std::string source = on_gpu ? generate_cuda(*step.kernel, tape.buffers, extents).source : list_kernel(*step.kernel);
     const auto [place, is_new] =
         names_.try_emplace(source, fmt::format("kernels/{}.{}", names_.size(), on_gpu ? "cu" : "txt"));
     if (is_new) kernels_.push_back({place->second, source});

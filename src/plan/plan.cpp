@@ -19,7 +19,7 @@ int streams_used(const Schedule& slots) {
 }
 
 Plan make_plan(Tape tape, const PlanOptions& options) {
-  Plan plan;
+  Plan plan{.extents = options.extents};
   const auto run = [&](std::string_view name, bool is_on, const auto& pass) {
     if (is_on) pass();
     if (is_on && options.after_pass) options.after_pass(name, tape, plan);

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kernels/cuda/codegen.h"
 #include "kernels/kernel.h"
 #include "tape/tape.h"
 
@@ -46,6 +47,7 @@ struct PlanOptions {
   bool overwrite_dead_inputs = true;
   std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
   int streams = kMaxStreams;
+  Extents extents = Extents::Fixed;
   // A callback for listings. It gets the passes that come before scheduling, and a plan that does not hold its tape
   // yet.
   std::function<void(std::string_view pass, const Tape&, const Plan&)> after_pass;
@@ -57,6 +59,7 @@ struct Plan {
   std::vector<Step> steps;
   Schedule serial;
   Schedule parallel;
+  Extents extents = Extents::Fixed;  // of its CUDA kernels
 };
 
 Plan make_plan(Tape tape, const PlanOptions& options);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/add_once.h"
 #include "base/hash.h"
 
 namespace respool {
@@ -31,6 +32,27 @@ size_t hash_of(const Op& op) {
     for (size_t d = 0; d < arg.sizes.size(); ++d) mix(hash, arg.sizes[d], arg.strides[d]);
   }
   return hash;
+}
+
+std::vector<BufferId> written_older_buffers(const Tape& tape) {
+  std::vector<BufferId> written;
+  std::vector<bool> is_written(tape.buffers.size());
+  for (const Op& op : tape.ops) {
+    for (const int arg : op.written) {
+      const BufferId buffer = op.args[arg].buffer;
+      if (tape.buffers[buffer].is_external() && !is_written[buffer]) written.push_back(buffer);
+      is_written[buffer] = true;
+    }
+  }
+  return written;
+}
+
+std::vector<Device> accelerators_of(const Tape& tape) {
+  std::vector<Device> devices;
+  for (const Buffer& buffer : tape.buffers) {
+    if (!buffer.device.is_cpu()) add_once(devices, buffer.device);
+  }
+  return devices;
 }
 
 std::optional<size_t> first_difference(const Tape& a, const Tape& b) {

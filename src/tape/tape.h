@@ -85,6 +85,12 @@ struct Tape {
   std::vector<Op> ops;
 };
 
+// The inputs and the state that the tape's ops write, each once.
+std::vector<BufferId> written_older_buffers(const Tape& tape);
+
+// The devices other than the CPU that the tape uses.
+std::vector<Device> accelerators_of(const Tape& tape);
+
 // The index of the first op at which two tapes part (the count of ops if only their buffers do), or nothing.
 std::optional<size_t> first_difference(const Tape& a, const Tape& b);
 

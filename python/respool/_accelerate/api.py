@@ -1,6 +1,7 @@
 """accelerate, explain, restore and register_key."""
 
 import inspect
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -46,6 +47,7 @@ def accelerate(
     device: Device | None = None,
     device_explicit: bool = False,
     fallback: Literal["eager", "error"] = "eager",
+    background: bool | None = None,
 ) -> _Target:
     """Makes a module, the modules of a pipeline, or a function replay once it has been called a few times.
 
@@ -57,9 +59,14 @@ def accelerate(
     that do not fit are streamed. At most `host_budget` is pinned for that. Either of those two implies "auto".
 
     With `device_explicit`, its calls and its `generate()` run with no default device, as under `default_device(None)`.
+
+    With `background`, plans are made on another thread while the calls go on. That is the default on CUDA without a
+    budget, unless RESPOOL_BACKGROUND says otherwise. Without it, a call waits for its plan.
     """
     check_choice("precision", precision, PRECISIONS)
     check_choice("fallback", fallback, ("eager", "error"))
+    if not (background is None or isinstance(background, bool)):
+        raise TypeError(f"background must be True, False or None, not {name_of(background)}")
     models = entries.models_in(target)
     if models is None and (not callable(target) or isinstance(target, type)):
         raise TypeError(f"respool.accelerate takes a torch.nn.Module, a pipeline or a function, not {name_of(target)}")
@@ -76,7 +83,7 @@ def accelerate(
     problem = _engine_problem(fallback)
     if models is None:
         function = target.__wrapped__ if isinstance(target, entries.AcceleratedFunction) else target
-        session = None if problem else new_session(None, "", fallback, precision)
+        session = None if problem else new_session(None, "", fallback, precision, background)
         wrapper = entries.AcceleratedFunction(cast(Callable[..., Any], function), session)
         if problem:
             entries.unavailable[wrapper] = problem
@@ -85,7 +92,7 @@ def accelerate(
         if problem:
             entries.unavailable[model] = problem
         else:
-            install(model, name, fallback, kept_budget(model), precision)
+            install(model, name, fallback, kept_budget(model), precision, background)
     return rules.apply(target)
 
 
@@ -104,8 +111,8 @@ def _accelerate_within(
     return target
 
 
-def install(model: nn.Module, name: str, fallback: str, budget: Any, precision: str = "exact") -> None:
-    session = new_session(model, name, fallback, precision)
+def install(model: nn.Module, name: str, fallback: str, budget: Any, precision: str = "exact", background: bool | None = None) -> None:
+    session = new_session(model, name, fallback, precision, background)
     if budget is not None:
         if model not in budget.front.homes:
             attach(budget, [model])  # a wrapper around a model that has one
@@ -178,7 +185,7 @@ def _engine_problem(fallback: str) -> str | None:
     return None
 
 
-def new_session(model: nn.Module | None, name: str, fallback: str, precision: str) -> Any:
+def new_session(model: nn.Module | None, name: str, fallback: str, precision: str, background: bool | None = None) -> Any:
     root = weakref.ref(model) if model is not None else lambda: None  # the model owns its session
 
     def raise_error(part: object, reason: str, advice: str, where: str) -> None:
@@ -188,4 +195,12 @@ def new_session(model: nn.Module | None, name: str, fallback: str, precision: st
         raise FallbackError("respool: " + fallback_message(path or entries.title_of(part), reason, where, advice))
 
     number = None if precision == "exact" else PRECISIONS.index(precision)
-    return engine().Session(_keys, entries.install_entries, raise_error if fallback == "error" else None, number)
+    session = engine().Session(_keys, entries.install_entries, raise_error if fallback == "error" else None, number)
+    session.background = _background_by_environment() if background is None else background
+    return session
+
+
+def _background_by_environment() -> bool | None:
+    value = os.environ.get("RESPOOL_BACKGROUND", "").strip()
+    check_choice("RESPOOL_BACKGROUND", value, ("", "0", "1"))
+    return value == "1" if value else None

@@ -4,13 +4,14 @@ import os
 import re
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from respool._common.sizes import show
 
 _MAX_FALLBACK_LINES = 8
+_MAX_NAMES = 6
 
 Description = dict[str, Any]
 
@@ -26,6 +27,8 @@ def headline(title: str, replayed: int, calls: int, share: float) -> str:
 
 
 def _mode(region: Description) -> str:
+    if region["last_scripted"]:
+        return "steps"
     if region["last_replayed"] and region["plans"]:
         return "graph" if region["plans"][0]["graph"] else "steps"
     return "eager" if region["reason"] else "warming"
@@ -37,6 +40,10 @@ def _count(number: int, noun: str) -> str:
 
 def _time(microseconds: float) -> str:
     return f"{microseconds / 1000:.2f} ms" if microseconds >= 1000 else f"{microseconds:.0f} us"
+
+
+def _varying(regions: Iterable[Description]) -> list[str]:
+    return list(dict.fromkeys(name for region in regions for script in region["scripts"] for name in script["varies"]))
 
 
 class Explanation:
@@ -83,6 +90,8 @@ class Explanation:
             "replayed_calls": sum(root["replayed_calls"] for root in self._roots),
             "replayed_op_share": busiest["last_share"] if busiest else 0.0,
             "plans": len(self._plans),
+            "scripts": sum(len(region["scripts"]) for region in self._regions.values()),
+            "varies": _varying(self._regions.values()),
             "regions": regions,
             "kernels": [
                 {"name": name, "family": "native", "precision": "exact", "ops": list(ops), "launches": count}
@@ -131,7 +140,7 @@ class Explanation:
             return f"respool: {self._title} has not been called yet."
         summary = self.to_dict()
         lines = [headline(self._title, summary["replayed_calls"], summary["calls"], summary["replayed_op_share"])]
-        lines += self._gain_lines() + self._budget_lines() + self._fallback_lines()
+        lines += self._gain_lines() + self._script_lines() + self._budget_lines() + self._fallback_lines()
         if warming := [path for path, region in self._regions.items() if _mode(region) == "warming"]:
             subject = f"{warming[0] or self._title} is" if len(warming) == 1 else f"{len(warming)} modules are"
             lines.append(f"{subject} warming up: replay starts with the fourth call of a kind.")
@@ -142,7 +151,7 @@ class Explanation:
     __repr__ = __str__
 
     def _gain_lines(self) -> list[str]:
-        replaying = {path: r for path, r in self._regions.items() if _mode(r) in ("graph", "steps")}
+        replaying = {p: r for p, r in self._regions.items() if _mode(r) in ("graph", "steps") and not r["last_scripted"]}
         roots = {path: r for path, r in replaying.items() if any(r is root for root in self._roots)}
         lines = [
             f"{path or self._title} replays {'as a CUDA graph' if _mode(region) == 'graph' else 'step by step'}: "
@@ -153,6 +162,25 @@ class Explanation:
             lines.append(
                 f"{_count(len(parts), 'submodule')} replay{'s' if len(parts) == 1 else ''}: {self._gain(parts)}"
             )
+        return lines
+
+    def _script_lines(self) -> list[str]:
+        lines = []
+        if scripted := {path: region for path, region in self._regions.items() if region["last_scripted"]}:
+            subject = f"{next(iter(scripted)) or self._title} replays" if len(scripted) == 1 else f"{len(scripted)} submodules replay"
+            is_compiling = any(region["is_compiling"] for region in scripted.values())
+            until = "its plan is compiled" if is_compiling else "a size has come often enough for a plan"
+            lines.append(f"{subject} from a script, until {until}.")
+        if names := _varying(self._regions.values()):
+            more = f", and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+            lines.append(f"What varies: {', '.join(names[:_MAX_NAMES])}{more}.")
+        obstacles = {
+            (region["script_obstacle"], os.path.basename(region["script_obstacle_where"])): path
+            for path, region in self._regions.items()
+            if region["script_obstacle"] and not region["is_compiling"] and _mode(region) != "eager"
+        }
+        for (obstacle, where), path in list(obstacles.items())[:_MAX_FALLBACK_LINES]:
+            lines.append(f"{path or self._title} warms up anew for each size: {obstacle}{f' ({where})' if where else ''}.")
         return lines
 
     @staticmethod

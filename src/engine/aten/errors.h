@@ -2,11 +2,8 @@
 
 #include <c10/util/Exception.h>
 
-#include <algorithm>
 #include <exception>
 #include <string>
-
-#include "base/stopwatch.h"
 
 namespace respool {
 
@@ -28,25 +25,5 @@ inline void (*translate_op_error)() = nullptr;
 
 // Runs the handlers of the signals that have come, and throws what one of them raises as an Interrupt.
 inline void (*handle_signals)() = nullptr;
-
-// Handles signals now and then during a run, in a small share of its time: that may have to wait for Python's lock.
-class SignalPoll {
- public:
-  void operator()() {
-    if (!handle_signals) return;
-    const double start = clock_.microseconds();
-    if (start < next_) return;
-    handle_signals();
-    const double end = clock_.microseconds();
-    next_ = end + std::max(kInterval, kRunTimePerPoll * (end - start));
-  }
-
- private:
-  static constexpr double kInterval = 1000;  // microseconds
-  static constexpr double kRunTimePerPoll = 20;
-
-  Stopwatch clock_;
-  double next_ = kInterval;
-};
 
 }  // namespace respool

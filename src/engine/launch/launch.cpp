@@ -56,14 +56,14 @@ bool run_op(const Op& op, Frame& frame) {
 }
 
 std::vector<ReadyKernel> ReadyKernel::prepare(const std::vector<const Kernel*>& kernels,
-                                              std::span<const Buffer> buffers) {
+                                              std::span<const Buffer> buffers, Extents extents) {
   std::vector<ReadyKernel> ready(kernels.size());
   std::map<int, std::vector<ReadyKernel*>> by_gpu;
   for (size_t i = 0; i < kernels.size(); ++i) {
     ReadyKernel& kernel = ready[i];
     kernel.device_ = buffers[kernels[i]->writes()[0]].device;
     if (kernel.device_.is_cuda()) {
-      kernel.cuda_ = generate_cuda(*kernels[i], buffers);
+      kernel.cuda_ = generate_cuda(*kernels[i], buffers, extents);
       by_gpu[kernel.device_.index].push_back(&kernel);
       continue;
     }

@@ -13,10 +13,13 @@ bool run_op(const Op& op, Frame& frame);
 // A fused kernel that is ready for its device.
 class ReadyKernel {
  public:
-  // Compiles, in parallel, the kernels that need compiling. Throws cuda::Error.
-  static std::vector<ReadyKernel> prepare(const std::vector<const Kernel*>& kernels, std::span<const Buffer> buffers);
+  // Compiles, in parallel, the kernels that need compiling. Throws cuda::Error or NotReady.
+  static std::vector<ReadyKernel> prepare(const std::vector<const Kernel*>& kernels, std::span<const Buffer> buffers, Extents extents);
 
   void run(Frame& frame) const;
+
+  // Tells compiled kernels apart while they are loaded. Null on the CPU.
+  const void* code() const { return module_.get(); }
 
  private:
   void run_cpu(Frame& frame) const;

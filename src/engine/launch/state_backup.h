@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/launch/frame.h"
+#include "engine/launch/selection.h"
 #include "plan/plan.h"
 
 namespace respool {
@@ -14,11 +15,13 @@ namespace respool {
 // The elements of an input or of state that a step overwrites: all of a view, or those that indices pick from it.
 struct WrittenPart {
   View view;
-  std::vector<std::optional<View>> indices;  // by dimension, as for `index_put_`
-  std::optional<int64_t> scatter_dim;        // with it, the one index is read as `scatter_` reads it
-  bool broadcasts_mask = false;              // the one index is read as `masked_fill_` reads it
+  Indexing indexing;
+  std::vector<std::optional<View>> indices;
+  // Parts that overlap could add up to any size. So from some part on, one copy of the buffer holds their values.
+  enum class Source : uint8_t { Own, NewCopy, EarlierCopy };
+  Source source = Source::Own;
+  int64_t copy_bytes = 0;  // of a new copy
 
-  // Reading through a mask would wait for the device, so such a part is saved whole, and restored through the mask.
   bool has_mask() const;
 
   // That saving it takes, with the copies of its indices.
@@ -28,11 +31,14 @@ struct WrittenPart {
 // The parts that each step writes. A part that an earlier step has covered is left out.
 std::vector<std::vector<WrittenPart>> find_written_parts(const Plan& plan);
 
-// What a run has overwritten and drawn so far. It holds no tensor of the model's, so a graph can keep one.
+// What a run has overwritten and drawn so far. For a plan it holds no tensor of the model's, so a graph can keep one.
 class StateBackup {
  public:
   // Call it before the step writes. On a private frame, which is never restored, it only notes where the parts are.
   void save(std::span<const WrittenPart> parts, Frame& frame);
+
+  // Call it before an op writes to this argument, where there is no plan. The backup then holds the tensor's storage.
+  void save(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, const at::Tensor& written);
 
   // Runs an op that draws from some of these generators.
   bool draw(std::span<const at::Generator> generators, c10::function_ref<bool()> op);
@@ -40,19 +46,22 @@ class StateBackup {
   void append(const StateBackup& later);
 
   // A generator from which another thread has drawn since stays as it is, or that thread's numbers would come again.
-  void restore(Frame& frame) const;
+  // Afterwards the backup is empty. Only the parts of a plan need a frame.
+  void restore(Frame* frame);
+
+  bool is_empty() const { return saved_.empty() && draws_.empty(); }
+  // True if it has saved part of a storage that NumPy or DLPack also reaches.
+  bool has_shared_memory(Frame* frame) const;
 
   // The values that the saved parts have in a frame, on the host.
   std::vector<at::Tensor> read(Frame& frame) const;
 
  private:
   struct Saved {
-    const WrittenPart* part;
-    c10::List<std::optional<at::Tensor>> indices;
-    at::Tensor values;
-
-    at::Tensor read(Frame& frame) const;
-    void write(Frame& frame) const;
+    const WrittenPart* part;  // or null, with a target
+    at::Tensor target;
+    Selection selection;
+    at::Tensor values;  // or the bytes of the whole buffer, in a new copy
   };
 
   struct Draw {

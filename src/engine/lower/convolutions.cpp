@@ -3,10 +3,8 @@
 #include <ATen/Context.h>
 
 #include <algorithm>
-#include <mutex>
 
-#include "base/forks.h"
-#include "base/lru_cache.h"
+#include "base/background.h"
 #include "engine/aten/aten_call.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/op_rules.h"
@@ -14,6 +12,7 @@
 #include "engine/launch/launch.h"
 #include "engine/lower/samples.h"
 #include "engine/lower/trial.h"
+#include "engine/lower/verdicts.h"
 
 namespace respool {
 namespace {
@@ -22,7 +21,6 @@ namespace {
 enum ConvolutionArgument : uint8_t { kInput, kWeight, kBias, kStride, kTransposed = 6, kGroups = 8 };
 
 constexpr int64_t kSmallImage = 1 << 19;  // elements, which any order of accesses moves in about a launch's time
-constexpr size_t kMaxConvolutions = 1024;
 
 int64_t positions_of(const View& view) { return view.numel() / view.sizes[0] / view.sizes[1]; }
 
@@ -148,31 +146,15 @@ bool is_same_channels_last(const Op& form, Device device) {
   return true;
 }
 
-struct TriedConvolution {
-  Op form;
-  Device device;
-  std::vector<int64_t> settings;  // which cuDNN's choice of a kernel may depend on
-
-  bool operator==(const TriedConvolution& other) const {
-    return device == other.device && settings == other.settings && form.args == other.form.args &&
-           form.call->same_as(*other.form.call);
-  }
-
-  struct Hash {
-    size_t operator()(const TriedConvolution& tried) const { return hash_of(tried.form); }
-  };
-};
-
 bool has_passed_trial(const Op& op, Device device) {
-  static ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
-  // Never destroyed, so that the cache outlives torch's own statics.
-  static auto* const verdicts = new LruCache<TriedConvolution, bool, TriedConvolution::Hash>(kMaxConvolutions);
-  TriedConvolution asked{shape_form({&op, nullptr, device}, false), device, {}};
-  append_kernel_settings(asked.settings);
-  if (const std::lock_guard lock(mutex); const bool* known = verdicts->find(asked)) return *known;
-  const bool is_same = is_same_channels_last(asked.form, device);
-  const std::lock_guard lock(mutex);
-  return verdicts->put(std::move(asked), is_same);
+  std::vector<int64_t> settings;  // which cuDNN's choice of a kernel may depend on
+  append_kernel_settings(settings);
+  const std::string question = c10::str(question_about(op), c10::IntArrayRef(settings));
+  if (const std::optional<int> known = find_verdict(device, question)) return known == 0;
+  throw_if_stopping();
+  const bool is_same = is_same_channels_last(shape_form({&op, nullptr, device}, false), device);
+  keep_verdict(device, question, is_same ? 0 : -1);
+  return is_same;
 }
 
 }  // namespace

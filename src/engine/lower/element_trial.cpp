@@ -37,7 +37,7 @@ class ElementTrial final : public Trial {
     std::vector<const Kernel*> kernels;
     kernels.reserve(tests_.size());
     for (const Test& test : tests_) kernels.push_back(&test.kernel);
-    const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape_.buffers);
+    const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape_.buffers, Extents::Variable);
     std::vector<size_t> failed;
     for (size_t i = 0; i < tests_.size(); ++i) {
       if (!passes(tests_[i], ready[i])) failed.push_back(tests_[i].owner);

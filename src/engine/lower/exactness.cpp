@@ -1,44 +1,44 @@
 #include "engine/lower/exactness.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/ops/view_as_real.h>
 
 #include <algorithm>
+#include <bit>
 #include <future>
 #include <map>
-#include <mutex>
 #include <span>
-#include <unordered_map>
 
-#include "base/forks.h"
-#include "base/lru_cache.h"
+#include "base/background.h"
+#include "base/effort.h"
 #include "engine/aten/tensors.h"
 #include "engine/lower/trial.h"
+#include "engine/lower/verdicts.h"
 
 namespace respool {
 namespace {
 
-constexpr size_t kMaxRemembered = 4096;
-
 // A trial's every run takes time for all of its tests. This many still keep the compiler's threads busy.
 constexpr size_t kMaxTriedTogether = 128;
 
-struct Form {
-  Op op;  // its test form
-  Device device;
-
-  bool operator==(const Form& other) const {
-    return device == other.device && op.name == other.op.name && op.args == other.op.args &&
-           op.results == other.op.results && op.call->same_as(*other.op.call);
-  }
-};
-
-struct FormHash {
-  size_t operator()(const Form& form) const { return hash_of(form.op); }
-};
+// A reduction is tried once for each of ATen's orders, and each power of two of rows. The CPU spreads few rows over its
+// threads in another way.
+std::string question_of(const Candidate& candidate) {
+  constexpr int64_t kFewRows = 16;
+  if (!candidate.formula->whole) return question_about(element_form(candidate, false));
+  const Reduction& order = candidate.reduction;
+  if (!order) return question_about(*candidate.op);
+  const int64_t rows = candidate.op->args[0].numel() / order.length;
+  const bool is_cpu = candidate.device.is_cpu();
+  return c10::str(question_about(*candidate.op, order.length), " rows ",
+                  is_cpu && rows <= kFewRows ? rows : static_cast<int64_t>(std::bit_ceil<uint64_t>(rows)), " by ",
+                  is_cpu ? at::get_num_threads() : 0, ' ', order.width, ' ', order.height, ' ', order.vector);
+}
 
 struct Untried {
   const Candidate* candidate;
+  const std::string* question;
   std::optional<int>* exact;  // where its result goes
 };
 
@@ -46,6 +46,7 @@ void try_variants(std::span<const Untried> forms) {
   std::map<size_t, const Candidate*> open;  // by form
   for (size_t i = 0; i < forms.size(); ++i) open.emplace(i, forms[i].candidate);
   for (int variant = 0; !open.empty(); ++variant) {
+    throw_if_stopping();
     const std::unique_ptr<Trial> elements = make_element_trial();
     const std::unique_ptr<Trial> shapes = make_shape_trial();
     std::erase_if(open, [&](const auto& entry) {
@@ -59,6 +60,7 @@ void try_variants(std::span<const Untried> forms) {
       return true;
     });
   }
+  for (const Untried& form : forms) keep_verdict(form.candidate->device, *form.question, form.exact->value_or(-1));
 }
 
 // Trials are large enough for OpenMP, where the model's own ops may not be. A thread that has used OpenMP hangs when it
@@ -83,27 +85,20 @@ bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
 }
 
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates) {
-  static ForkSafeMutex mutex;  // not held during a trial, whose kernels may need Python's lock
-  // Never destroyed, so that the cache outlives torch's own statics.
-  static auto* const remembered = new LruCache<Form, std::optional<int>, FormHash>(kMaxRemembered);
-
-  std::unordered_map<Form, std::optional<int>, FormHash> verdicts;  // not remembered if a trial throws
+  std::map<std::pair<int, std::string>, std::optional<int>> verdicts;  // by device and question
   std::vector<Untried> untried;
   std::vector<const std::optional<int>*> results(candidates.size());
   for (size_t i = 0; i < candidates.size(); ++i) {
     const Candidate& candidate = candidates[i];
     if (candidate.formula->kind == Formula::Kind::Moves) continue;
-    const auto [entry, is_new] = verdicts.try_emplace(
-        {(candidate.formula->whole ? shape_form : element_form)(candidate, false), candidate.device});
+    const auto [entry, is_new] = verdicts.try_emplace({candidate.device.index, question_of(candidate)});
     results[i] = &entry->second;
     if (!is_new) continue;
-    const std::lock_guard lock(mutex);
-    if (const std::optional<int>* known = remembered->find(entry->first)) {
-      entry->second = *known;
-    } else {
-      untried.push_back({&candidate, &entry->second});
-    }
+    const std::optional<int> known = find_verdict(candidate.device, entry->first.second);
+    if (!known) untried.push_back({&candidate, &entry->first.second, &entry->second});
+    if (known >= 0) entry->second = known;
   }
+  if (!untried.empty() && thread_effort() == Effort::ReadyOnly) throw NotReady();
   const auto try_all = [&] {
     for (size_t first = 0; first < untried.size(); first += kMaxTriedTogether) {
       try_variants(std::span(untried).subspan(first, std::min(kMaxTriedTogether, untried.size() - first)));
@@ -115,8 +110,6 @@ std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& can
   std::vector<std::optional<int>> variants;
   variants.reserve(candidates.size());
   for (const std::optional<int>* result : results) variants.push_back(result ? *result : 0);
-  const std::lock_guard lock(mutex);
-  for (const auto& [form, exact] : verdicts) remembered->put(form, exact);
   return variants;
 }
 

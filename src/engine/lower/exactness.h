@@ -11,10 +11,11 @@ struct Candidate {
   const Op* op;
   const Formula* formula;
   Device device;
+  Reduction reduction;  // the first, if it has any
 };
 
 // For each op, the spelling of its formula that gives ATen's bits on its device, or nothing. Each form of an op
-// is run beside ATen once in a process; trial.h says how.
+// is run beside ATen once; trial.h says how. Throws NotReady.
 std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates);
 
 // About the most memory that checking the kernels of this tape takes at once.

@@ -44,6 +44,12 @@ bool has_other_form(const Op& op) {
          argument(call.handle, call.arguments, "rounding_mode") || argument(call.handle, call.arguments, "names");
 }
 
+// A fused kernel stores every element, and those that the mask leaves out may be another thread's to write.
+bool writes_state_through_mask(const Tape& tape, const Op& op) {
+  return op.name.starts_with("masked_") && !op.written.empty() &&
+         tape.buffers[op.args[op.written[0]].buffer].is_external();
+}
+
 // ATen's CUDA kernels take other paths, in other orders, for data that is not aligned.
 bool is_aligned(const Tape& tape, const Op& op) {
   return std::all_of(op.args.begin(), op.args.end(), [&](const View& view) {
@@ -104,7 +110,26 @@ std::vector<Kernel> lower_concatenation(const Op& op, bool stacks, Device device
   return kernels;
 }
 
+Reduction first_reduction(const std::vector<Kernel>& kernels) {
+  const auto found = std::ranges::find_if(kernels, [](const Kernel& kernel) { return !!kernel.reduction; });
+  return found == kernels.end() ? Reduction() : found->reduction;
+}
+
+std::string_view formula_name(const Op& op) {
+  std::string_view name = base_name(aten_call(op).handle);
+  if (name.ends_with('_')) name.remove_suffix(1);
+  return name;
+}
+
+bool is_concatenation(std::string_view name) { return name == "cat" || name == "stack"; }
+
 }  // namespace
+
+bool may_fuse(const Tape& tape, const Op& op) {
+  const std::string_view name = formula_name(op);
+  return (is_concatenation(name) || formula_for(op, name)) && kernel_device(tape, op) && !op.traits.host_read &&
+         !op.traits.may_raise && !has_other_form(op) && !writes_state_through_mask(tape, op);
+}
 
 std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device device, int variant,
                                 std::vector<Buffer>& buffers) {
@@ -136,11 +161,10 @@ Lowerings lower(Tape& tape) {
   std::vector<Candidate> candidates;
   for (size_t i = 0; i < tape.ops.size(); ++i) {
     const Op& op = tape.ops[i];
-    const std::optional<Device> device = kernel_device(tape, op);
-    if (!device || op.traits.host_read || op.traits.may_raise || has_other_form(op)) continue;
-    std::string_view name = base_name(aten_call(op).handle);
-    if (name.ends_with('_')) name.remove_suffix(1);
-    if (name == "cat" || name == "stack") lowerings[i] = lower_concatenation(op, name == "stack", *device);
+    const std::optional<Device> device = may_fuse(tape, op) ? kernel_device(tape, op) : std::nullopt;
+    if (!device) continue;
+    const std::string_view name = formula_name(op);
+    if (is_concatenation(name)) lowerings[i] = lower_concatenation(op, name == "stack", *device);
     const Formula* formula = formula_for(op, name);
     if (!formula) continue;
     const bool has_more = op.results.size() > 1 && std::any_of(op.results.begin() + 1, op.results.end(), is_wanted);
@@ -148,7 +172,7 @@ Lowerings lower(Tape& tape) {
     const size_t buffers = tape.buffers.size();
     if (auto lowered = lower_op(op, *formula, *device, 0, tape.buffers)) {
       lowerings[i] = std::move(lowered->kernels);
-      candidates.push_back({&op, formula, *device});
+      candidates.push_back({&op, formula, *device, first_reduction(lowerings[i])});
     } else {
       tape.buffers.resize(buffers);
     }

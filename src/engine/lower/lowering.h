@@ -11,6 +11,9 @@ namespace respool {
 // The kernels for each op that has a formula and on whose device that formula gives ATen's bits.
 Lowerings lower(Tape& tape);
 
+// Whether `lower` would try the op. Its formula may still refuse it, or fail its trial.
+bool may_fuse(const Tape& tape, const Op& op);
+
 struct Lowered {
   std::vector<Kernel> kernels;
   int variants;  // the spellings that the op's formula offers

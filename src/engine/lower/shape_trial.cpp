@@ -51,7 +51,7 @@ class ShapeTrial final : public Trial {
     for (const Step& step : steps) {
       if (step.kernel) kernels.push_back(&*step.kernel);
     }
-    const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape_.buffers);
+    const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape_.buffers, Extents::Variable);
     std::vector<size_t> failed;
     for (int op = 0; op < std::ssize(tape_.ops); ++op) {
       const auto run_kernels = [&](Frame& frame) {

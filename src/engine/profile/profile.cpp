@@ -140,7 +140,8 @@ std::unique_ptr<at::ObserverContext> Profile::on_op(const at::RecordFunction& fu
     return op;  // the ops inside it count too: a tensor subclass or an extension writes through those
   }
   if (!op->kind->is_idle) {
-    Note note{Note::Kind::Op, function.name(), profile->locate_(), {profile->open_.back().path}};
+    Note note{Note::Kind::Op, function.name(),
+              profile->scripted_site_ ? *profile->scripted_site_ : profile->locate_(), {profile->open_.back().path}};
     note.inputs.reserve(op->storages.size());
     for_each_tensor(arguments, [&](const at::Tensor& tensor) { note.inputs.push_back(operand_of(tensor)); });
     op->span = profile->open_span(std::move(note));
@@ -169,6 +170,26 @@ void Profile::finish_op(const at::RecordFunction& function, RunningOp& op) {
     if (storage && is_new) undo_log_.note_new(tensor);
   });
   if (op.note && !made_any && !op.note->results.empty() && !schema.is_mutable()) op.note->kind = Note::Kind::Scope;
+}
+
+Profile::ScriptedCall::ScriptedCall(Profile& profile, Site site) : depth_(profile.depth()) {
+  std::vector<int32_t> labels;
+  ScopePaths& paths = ScopePaths::global();
+  for (int32_t path = site.scope; path != ScopePaths::kEmpty; path = paths.parent_of(path)) {
+    labels.push_back(paths.label(paths.last_of(path)));
+  }
+  // The op's note has the scopes, so they need no spans.
+  std::for_each(labels.rbegin(), labels.rend(), [&](int32_t label) {
+    profile.open_.push_back({label, paths.extend(profile.open_.back().path, label), nullptr});
+  });
+  profile.scripted_site_ = site;
+}
+
+Profile::ScriptedCall::~ScriptedCall() {
+  Profile* profile = current();
+  if (!profile) return;
+  profile->leave(depth_);
+  profile->scripted_site_.reset();
 }
 
 void Profile::Mark::open_wait(Profile& profile) {

@@ -48,6 +48,8 @@ class Profile {
   void leave(size_t depth);
 
   bool allows_graphs() const { return mode_ != Mode::MarkSteps; }
+  // True while it takes times, which no extra run of the model may disturb.
+  bool is_measuring() const { return mode_ >= Mode::MarkCall; }
   size_t depth() const { return open_.size(); }
   // The ScopePaths number of the scopes that were entered beyond `depth`.
   int32_t path_below(size_t depth) const;
@@ -61,6 +63,7 @@ class Profile {
 
   class Mark;
   class PythonPart;
+  class ScriptedCall;
 
  private:
   using Span = std::unique_ptr<at::RecordFunction>;
@@ -99,6 +102,7 @@ class Profile {
   int inside_plans_ = 0;
   bool is_paused_ = false;  // under MarkPython, outside the model's Python
   double python_time_ = 0;
+  std::optional<Site> scripted_site_;
   std::deque<Note> notes_;
   UndoLog undo_log_;
   std::vector<c10::Device> devices_;
@@ -119,6 +123,18 @@ class Profile::PythonPart {
 
  private:
   std::optional<Stopwatch> watch_;
+};
+
+// Tells a profile in which scopes and on which line the model made the call that a script now makes.
+class Profile::ScriptedCall {
+ public:
+  ScriptedCall(Profile& profile, Site site);
+  ScriptedCall(const ScriptedCall&) = delete;
+  ScriptedCall& operator=(const ScriptedCall&) = delete;
+  ~ScriptedCall();
+
+ private:
+  size_t depth_;
 };
 
 // Tells this thread's profile, if it has one, about a part of a replay.

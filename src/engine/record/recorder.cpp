@@ -4,22 +4,25 @@
 #include <ATen/ops/ones.h>
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "base/names.h"
+#include "base/scoped.h"
 #include "engine/aten/cached_casts.h"
 #include "engine/aten/compat.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/private_generators.h"
 #include "engine/aten/recording_pause.h"
-#include "engine/record/tape_writer.h"
+#include "engine/launch/op_backup.h"
+#include "engine/record/mock_kernels.h"
 
 namespace respool {
 namespace {
 
 constexpr c10::DispatchKeySet kBelowRecorder(c10::DispatchKeySet::FULL_AFTER, compat::kRecorderKey);
+
+constexpr const char* kHasStrayed = "a second run of the same call has other ops";
 
 thread_local Recorder::Impl* active = nullptr;
 
@@ -27,7 +30,8 @@ thread_local Recorder::Impl* active = nullptr;
 
 class Recorder::Impl {
  public:
-  Impl(std::span<const Input> inputs, std::function<Site()> locate) : writer(inputs), locate(std::move(locate)) {
+  Impl(std::span<const Input> inputs, std::function<Site()> locate, const Recording* leader)
+      : writer(inputs), locate(std::move(locate)), leader(leader) {
     append_kernel_settings(settings_);
   }
 
@@ -63,10 +67,9 @@ class Recorder::Impl {
         !c10::GradMode::is_enabled()) {
       cache.emplace(false);
     }
-    const auto restore = c10::make_scope_exit([&, was = is_casting_] { is_casting_ = was; });
-    is_casting_ |= cache.has_value();
-    if (std::exchange(in_composite, true)) return run();
-    const auto leave = c10::make_scope_exit([&] { in_composite = false; });
+    const Scoped casting(is_casting_, is_casting_ || cache.has_value());
+    if (in_composite) return run();
+    const Scoped composite(in_composite, true);
     writer.begin_composite();
     run();
     const auto results = torch::jit::last(stack, handle.schema().returns().size());
@@ -84,15 +87,20 @@ class Recorder::Impl {
       if (base_name(handle) == "lift_fresh") return writer.add_literal(arguments[0].toTensor(), locate());
       pending = writer.begin(handle, arguments, locate());
     });
+    const size_t place = writer.size();
+    bool is_mocked = false;
     try {
       const RecordingPause pause;
-      run();
+      is_mocked = leader && pending && next_of_leader() && mock_op(*next_of_leader(), leader->tape, *pending, stack);
+      TORCH_CHECK(!leader || is_mocked || (pending && is_safe_to_run_in_mock(*pending)), kHasStrayed);
+      if (!is_mocked) run();
     } catch (...) {
       attempt([&] { throw FallbackReason{"it catches an error from " + std::string(base_name(handle)), ""}; });
       throw;
     }
     const auto results = torch::jit::last(stack, handle.schema().returns().size());
     if (pending) attempt([&] { writer.finish(std::move(*pending), results); });
+    if (leader && !is_mocked && writer.size() > place) attempt([] { throw FallbackReason{kHasStrayed, ""}; });
     if (on_results) attempt([&] { on_results(results); });
   }
 
@@ -116,11 +124,17 @@ class Recorder::Impl {
     return true;
   }
 
+  const Op* next_of_leader() const {
+    return writer.size() < leader->tape.ops.size() ? &leader->tape.ops[writer.size()] : nullptr;
+  }
+
   // A recording can start inside the pause of an op, such as a kernel in Python.
   bool is_paused() const { return RecordingPause::depth() > outer_pauses_; }
 
   TapeWriter writer;
   std::function<Site()> locate;
+  const Recording* leader;
+  at::Tensor last_read;
   std::function<void(c10::ArrayRef<c10::IValue>)> on_results;
   const bool cache_outlives_call = autocast_cache_outlives_call();
   bool in_composite = false;
@@ -149,8 +163,12 @@ namespace {
 void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   if (PrivateGenerators* own = PrivateGenerators::current())
     return own->redispatch(handle, keys & kBelowRecorder, *stack);
-  if (active && !active->is_paused()) return active->intercept(handle, keys, *stack);
-  handle.redispatchBoxed(keys & kBelowRecorder, stack);  // a worker thread that inherited the key
+  const auto pass_on = [&] {
+    if (active && !active->is_paused()) return active->intercept(handle, keys, *stack);
+    handle.redispatchBoxed(keys & kBelowRecorder, stack);  // also on a worker thread that inherited the key
+  };
+  OpBackup* backup = OpBackup::current();
+  backup ? backup->run(handle, keys, *stack, pass_on) : pass_on();
 }
 
 // torch.tensor([t, t]) switches the recorder's key off, and then reads the tensors.
@@ -177,8 +195,8 @@ bool claim_key() {
 
 }  // namespace
 
-Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate)
-    : impl_(std::make_unique<Impl>(inputs, std::move(locate))) {
+Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate, const Recording* leader)
+    : impl_(std::make_unique<Impl>(inputs, std::move(locate), leader)) {
   TORCH_CHECK(claim_key(), "another library has taken the dispatch key ", compat::kRecorderKey);
   impl_->callback =
       at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
@@ -204,8 +222,29 @@ void Recorder::refuse(FallbackReason fallback_reason) {
 const std::optional<FallbackReason>& Recorder::fallback_reason() const { return impl_->fallback_reason; }
 
 void Recorder::note_read(const at::Tensor& tensor) {
-  impl_->attempt([&] { impl_->writer.add_read(tensor, impl_->locate()); });
+  impl_->attempt([&] {
+    if (impl_->leader) {
+      const Op* recorded = impl_->next_of_leader();
+      impl_->last_read = recorded ? aten_call(*recorded).contents : at::Tensor();
+      if (!impl_->last_read.defined()) throw FallbackReason{kHasStrayed, ""};
+    }
+    impl_->writer.add_read(tensor, impl_->last_read, impl_->locate());
+  });
 }
+
+bool Recorder::is_mock() const { return impl_->leader != nullptr; }
+
+at::Tensor Recorder::last_read() const { return impl_->last_read; }
+
+std::optional<View> Recorder::find(const at::Tensor& tensor) {
+  std::optional<View> view;
+  impl_->attempt([&] { view = impl_->writer.find(tensor); });
+  return view;
+}
+
+size_t Recorder::tape_size() const { return impl_->writer.size(); }
+
+bool Recorder::has_reshaped_older() const { return impl_->writer.has_reshaped_older(); }
 
 std::optional<size_t> Recorder::add_output(const at::Tensor& tensor) {
   std::optional<size_t> index;

@@ -16,7 +16,9 @@ namespace respool {
 class Recorder {
  public:
   // `locate` says where the model is. It is called without the GIL.
-  Recorder(std::span<const Input> inputs, std::function<Site()> locate);
+  // With a `leader`, which must outlive it, it makes a mock run of that recording (mock_kernels.h). Once that has a
+  // fallback reason, each op raises.
+  Recorder(std::span<const Input> inputs, std::function<Site()> locate, const Recording* leader = nullptr);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder();
@@ -33,6 +35,12 @@ class Recorder {
 
   // Python has read all of the tensor's values.
   void note_read(const at::Tensor& tensor);
+  bool is_mock() const;
+  // In a mock run: the values that the last such tensor stands for. Otherwise undefined.
+  at::Tensor last_read() const;
+
+  // Where a tensor lies, if an op has touched its storage.
+  std::optional<View> find(const at::Tensor& tensor);
 
   // Declares a tensor that the call returns. Returns its index among the outputs, or nothing once there is a fallback
   // reason.
@@ -40,6 +48,10 @@ class Recorder {
 
   // View ops count, and so do the ops after a fallback reason was found.
   int64_t op_count() const;
+  // The ops on the tape so far.
+  size_t tape_size() const;
+  // True if an op has changed the layout of an argument or of state, even if another has changed it back.
+  bool has_reshaped_older() const;
 
   // True while an op's kernel runs. Whatever happens in there is repeated by replaying the op.
   bool inside_op() const;

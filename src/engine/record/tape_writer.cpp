@@ -90,6 +90,8 @@ TapeWriter::Pending TapeWriter::begin(const c10::OperatorHandle& handle, c10::Ar
   if (offset && !offset->isNone() && std::any_of(pending.op.args.begin(), pending.op.args.end(), is_input)) {
     throw FallbackReason{"it views an argument at a fixed offset of its storage", "Leave out `storage_offset`."};
   }
+  has_reshaped_older_ |= handle.hasTag(at::Tag::inplace_view) && !pending.op.args.empty() &&
+                         recording_.tape.buffers[pending.op.args[0].buffer].is_external();
   if (resizes_by_values(pending.op)) {
     throw FallbackReason{std::string(base_name(handle)) + " gives its `out=` argument a shape that depends on values",
                          "Leave out `out=`."};
@@ -127,6 +129,7 @@ void TapeWriter::finish(Pending pending, c10::ArrayRef<c10::IValue> results) {
   }
   if (op.traits.random) add_generator(op);
   packed_.add_op(std::move(op), std::move(*pending.call));
+  ++size_;
 }
 
 void TapeWriter::begin_composite() { uninitialized_.enter(static_cast<BufferId>(recording_.tape.buffers.size())); }
@@ -170,12 +173,12 @@ void TapeWriter::add_literal(const at::Tensor& tensor, Site site) {
   finish(begin(clone_handle(), {constant, c10::IValue()}, site), {tensor});
 }
 
-void TapeWriter::add_read(const at::Tensor& tensor, Site site) {
+void TapeWriter::add_read(const at::Tensor& tensor, at::Tensor contents, Site site) {
   if (tensor.numel() > kLargestRead) {
     throw FallbackReason{"it reads a large tensor into Python", "Keep the computation in tensors."};
   }
   const at::Tensor source = tensor.detach();
-  const at::Tensor contents = source.clone();
+  contents = contents.defined() ? contents.clone() : source.clone();
   Pending pending = begin(clone_handle(), {source, c10::IValue()}, site);
   pending.call->contents = contents;
   finish(std::move(pending), {contents});
@@ -209,6 +212,10 @@ size_t TapeWriter::add_output(const at::Tensor& tensor) {
   buffer.escapes = buffer.kind == Buffer::Kind::Temporary;
   recording_.outputs.push_back(view);
   return recording_.outputs.size() - 1;
+}
+
+std::optional<View> TapeWriter::find(const at::Tensor& tensor) {
+  return buffers_.knows(tensor) ? std::optional(buffers_.view_of(tensor, Buffer::Kind::State, {})) : std::nullopt;
 }
 
 const Recording& TapeWriter::recording() {

@@ -33,11 +33,19 @@ class TapeWriter {
 
   // A tensor that torch.tensor made from Python data, outside the dispatcher.
   void add_literal(const at::Tensor& tensor, Site site);
-  void add_read(const at::Tensor& tensor, Site site);
+  // `contents` are the values that the tensor stands for in a mock run, and undefined otherwise.
+  void add_read(const at::Tensor& tensor, at::Tensor contents, Site site);
   void add_cached_cast(const at::Tensor& weight, c10::ScalarType type, const at::Tensor& result, Site site);
   // A cast that the call's own autocast block would take from its cache, if it had made it before.
   void note_cacheable_cast(const at::Tensor& weight, Site site);
   size_t add_output(const at::Tensor& tensor);
+
+  // Nothing for a tensor on a storage that no op has touched.
+  std::optional<View> find(const at::Tensor& tensor);
+  // The ops on the tape so far.
+  size_t size() const { return size_; }
+  // True once an op has changed the layout of a tensor on an input or on state.
+  bool has_reshaped_older() const { return has_reshaped_older_; }
 
   // Call these only after the last op: they unpack the PackedTape.
   const Recording& recording();
@@ -53,6 +61,8 @@ class TapeWriter {
   UninitializedBuffers uninitialized_;
   std::vector<BufferId> written_state_;             // in the order of the writes
   std::vector<std::ptrdiff_t> writes_before_cast_;  // by buffer: the count at its first cacheable cast, or -1
+  size_t size_ = 0;
+  bool has_reshaped_older_ = false;
   bool caller_has_grad_ = c10::GradMode::is_enabled();
 };
 

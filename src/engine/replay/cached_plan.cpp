@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/lower/exactness.h"
 #include "engine/profile/notes.h"
+#include "engine/replay/background_program.h"
+#include "engine/weights/device_budget.h"
 
 namespace respool {
 namespace {
@@ -24,24 +27,51 @@ std::vector<PlanStats::FusedKernel> fused_kernels_of(const Plan& plan) {
 
 }  // namespace
 
-void CachedPlan::compile(PlannedCall& call, Recording recording, int64_t op_count, const PlanOptions& options,
-                         std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget) {
+void CachedPlan::compile(PlannedCall& call, Recording recording, int64_t op_count, Planning planning) {
   op_count_ = op_count;
+  planning_ = std::move(planning);
+  if (planning_.in_background && has_room_in_background(recording.tape)) {
+    pending_ = make_program_in_background(std::move(recording), planning_.options);
+    return;
+  }
+  adopt(call, [&] {
+    DeviceBudget* budget = planning_.device_budget.get();
+    const bool has_room = !budget || budget->budget().make_room(trial_bytes(recording.tape), 0);
+    return Program(std::move(recording), planning_.options,
+                   has_room ? "" : "the budget has no room to check the fused kernels");
+  });
+}
+
+void CachedPlan::take_program(PlannedCall& call) {
+  if (pending_ && pending_->is_lost()) throw FallbackReason{"the process forked while it was being planned", "", {}};
+  if (!pending_ || !pending_->is_done()) return;
+  Pending<Program> done = *std::exchange(pending_, std::nullopt);
+  adopt(call, [&] {
+    Program program = done.take();
+    program.run_prologue();
+    return program;
+  });
+}
+
+void CachedPlan::adopt(PlannedCall& call, c10::function_ref<Program()> make_program) {
+  using enum Replayer::Pace;
+  const bool is_one_of_many = planning_.options.extents == Extents::Variable;
+  const Replayer::Pace pace = !planning_.in_background ? AtOnce : is_one_of_many ? Untimed : WhenRepaid;
+  std::unique_ptr<Replayer> made;
   try {
-    call.unlocked([&] {
-      replayer_ = std::make_unique<Replayer>(std::move(recording), call.inputs, options, std::move(pools),
-                                             std::move(device_budget));
-    });
+    call.unlocked(
+        [&] { made = std::make_unique<Replayer>(make_program(), call.inputs, planning_.pools, planning_.device_budget, pace); });
   } catch (const std::exception& error) {
     throw FallbackReason{"planning failed: " + summary_of(error), "", {}};
   }
+  replayer_ = std::move(made);
   if (program().has_hidden_aliases(call.inputs)) {
     throw FallbackReason{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
   }
 }
 
 bool CachedPlan::is_obsolete() const {
-  return std::ranges::any_of(program().sources(),
+  return is_compiled() && std::ranges::any_of(program().sources(),
                              [](const ExternalBuffer& s) { return s.address && s.state.expired(); });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/background.h"
 #include "engine/replay/planned_call.h"
 #include "engine/replay/replayer.h"
 #include "engine/replay/stats.h"
@@ -8,10 +9,23 @@
 
 namespace respool {
 
+// How a recording becomes a plan.
+struct Planning {
+  PlanOptions options;
+  std::shared_ptr<MemoryPools> pools;
+  std::shared_ptr<DeviceBudget> device_budget;  // may be null
+  bool in_background = false;                   // if its device has room for that
+};
+
 // A compiled recording in a PlanCache, with its verdict and its times. A front end's subclass adds the guards and
 // builds the result.
 class CachedPlan {
  public:
+  // Until then it has no program.
+  bool is_compiled() const { return replayer_ != nullptr; }
+  // Takes the program from the background thread, if that has finished it. Throws FallbackReason.
+  void take_program(PlannedCall& call);
+
   bool is_verified() const { return is_verified_; }
   // True once a weight that the plan reads has been freed.
   bool is_obsolete() const;
@@ -24,9 +38,9 @@ class CachedPlan {
   void time_eager(PlannedCall& call) { payoff_.ran_eager(run_timed(call)); }
 
  protected:
-  // Plans and compiles. `op_count` includes the view ops, which leave nothing on the tape. Throws FallbackReason.
-  void compile(PlannedCall& call, Recording recording, int64_t op_count, const PlanOptions& options,
-               std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget = nullptr);
+  // Plans and compiles, or starts to. `op_count` includes the view ops, which leave nothing on the tape. Throws
+  // FallbackReason.
+  void compile(PlannedCall& call, Recording recording, int64_t op_count, Planning planning);
 
   // `build_result` is called if the run is done.
   Outcome run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result);
@@ -41,7 +55,10 @@ class CachedPlan {
 
  private:
   double run_timed(PlannedCall& call) const;
+  void adopt(PlannedCall& call, c10::function_ref<Program()> make_program);
 
+  Planning planning_;
+  std::optional<Pending<Program>> pending_;
   std::unique_ptr<Replayer> replayer_;
   int64_t op_count_ = 0;
   bool is_verified_ = false;

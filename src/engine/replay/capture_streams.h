@@ -10,7 +10,6 @@
 #include "cuda/driver.h"
 #include "engine/replay/memory_pools.h"
 #include "plan/plan.h"
-#include "tuning/stream_choices.h"
 
 namespace respool {
 
@@ -22,7 +21,6 @@ class CaptureStreams {
 
   // Held while capturing, and while launching a graph and copying in and out of it. Never wait for it with the GIL.
   std::recursive_mutex mutex;
-  StreamChoices choices;  // guarded by `mutex`
 
   cuda::Stream native(int index) const { return streams_[index]; }
   c10::Stream stream(int index) const;

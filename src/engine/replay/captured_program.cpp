@@ -180,7 +180,7 @@ bool CapturedProgram::run_segments(Frame& frame, StateBackup& backup, Progress& 
   frame.place(addresses_);
   for (const Segment& segment : segments_) {
     progress.step = segment.step;
-    progress.poll_signals();
+    if (!progress.poll_signals()) return false;
     if (segment.graph) {
       const Profile::Mark mark(program_.plan(), segment.step, segment.slots);
       segment.graph->launch(stream);

@@ -69,6 +69,10 @@ class PlanCache {
     penalize(call, std::move(cause), Backoff::kMiss);
   }
 
+  void forget_first_recordings(const Key& key) {
+    std::erase_if(first_recordings_, [&](const FirstRecording& first) { return first.key == key; });
+  }
+
   // The plan takes the place of the first recording that it repeats.
   void add_plan(Call& call, std::shared_ptr<Guarded> plan, const FirstRecording& repeated, FallbackReason cause) {
     constexpr int64_t kReplaysThatRepay = 16;  // making a plan
@@ -92,6 +96,13 @@ class PlanCache {
     if (starts_cooldown || cost >= Backoff::kFallback) call.fall_back(std::move(cause), starts_cooldown);
   }
 
+  void count_replay(int64_t ops) {
+    ++stats.replayed_calls;
+    stats.last_replayed = true;
+    stats.ops = ops;
+    backoff().replayed();
+  }
+
   // Calls with grad and calls without it have separate cooldowns.
   Backoff& backoff() { return backoffs_[c10::GradMode::is_enabled()]; }
 
@@ -110,6 +121,7 @@ class PlanCache {
       if (plan->replay_speculatively(call)) return count_replay(plan);
     }
     if (!plan->accepts(call)) return false;
+    if (!plan->is_compiled() && !take_program(plan, call)) return false;
     if (!plan->is_verified()) return may_verify && !is_warming_up() && verify(plan, call);
     if (plan->payoff().wants_eager_time()) {
       plan->time_eager(call);
@@ -128,6 +140,17 @@ class PlanCache {
     return true;
   }
 
+  bool take_program(const std::shared_ptr<Guarded>& plan, Call& call) {
+    try {
+      plan->take_program(call);
+    } catch (FallbackReason& fallback_reason) {
+      drop(plan, call, std::move(fallback_reason), Backoff::kFallback);
+      return false;
+    }
+    call.awaits_plan |= !plan->is_compiled();
+    return plan->is_compiled() && plan->accepts(call);  // other threads have run meanwhile
+  }
+
   bool verify(const std::shared_ptr<Guarded>& plan, Call& call) {
     const auto warm_up = start_warm_up();
     Verdict verdict = plan->verify(call);
@@ -136,10 +159,7 @@ class PlanCache {
   }
 
   bool count_replay(const std::shared_ptr<Guarded>& plan) {
-    ++stats.replayed_calls;
-    stats.last_replayed = true;
-    stats.ops = plan->op_count();
-    backoff().replayed();
+    count_replay(plan->op_count());
     const auto place = std::ranges::find(plans_, plan);
     if (place != plans_.end()) std::rotate(plans_.begin(), place, place + 1);
     return true;

@@ -29,6 +29,7 @@ class PlannedCall {
 
   const std::span<const Input> inputs;
   const Stopwatch& clock;  // started with the call
+  bool awaits_plan = false;  // a plan that would take it is still being compiled
 };
 
 }  // namespace respool

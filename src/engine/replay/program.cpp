@@ -6,6 +6,7 @@
 #include <list>
 
 #include "base/add_once.h"
+#include "base/effort.h"
 #include "engine/aten/cached_casts.h"
 #include "engine/aten/op_text.h"
 #include "engine/aten/private_generators.h"
@@ -37,7 +38,7 @@ Program::Program(Recording recording, PlanOptions options, std::string not_to_fu
     options_.lower = nullptr;
     compile();
   }
-  run_prologue();
+  if (thread_effort() != Effort::Background) run_prologue();
   find_effects();
   find_paged_weights();
 }
@@ -55,10 +56,11 @@ void Program::compile() {
     kernel_of_.push_back(step.kernel ? static_cast<int>(kernels.size()) : -1);
     if (step.kernel) kernels.push_back(&*step.kernel);
   }
-  kernels_ = ReadyKernel::prepare(kernels, plan_.tape.buffers);
+  kernels_ = ReadyKernel::prepare(kernels, plan_.tape.buffers, plan_.extents);
 }
 
 void Program::run_prologue() {
+  const ReplayScope scope;
   const Tape& prologue = plan_.prologue;
   Frame frame(prologue, recording_.sources, {});
   frame.poison();
@@ -93,9 +95,7 @@ void Program::find_effects() {
     return step.kernel || (tape.ops[step.op].traits.pointwise && !tape.ops[step.op].traits.may_raise);
   };
   saving_steps_ = plan_.steps.size() - (!plan_.steps.empty() && is_atomic(plan_.steps.back()));
-  for (const Buffer& buffer : tape.buffers) {
-    if (!buffer.device.is_cpu()) add_once(accelerators_, buffer.device);
-  }
+  accelerators_ = accelerators_of(tape);
 }
 
 int64_t Program::backup_bytes() const {
@@ -103,6 +103,14 @@ int64_t Program::backup_bytes() const {
   for (const std::vector<WrittenPart>& parts : std::span(written_).first(saving_steps_)) {
     for (const WrittenPart& part : parts) bytes += part.bytes();
   }
+  return bytes;
+}
+
+int64_t Program::bytes_held() const {
+  constexpr int64_t kBytesPerOp = 2 << 10;
+  constexpr int64_t kBytesPerStep = 8 << 10;  // with its node in a graph
+  int64_t bytes = kBytesPerOp * std::ssize(recording_.tape.ops) + kBytesPerStep * std::ssize(plan_.steps);
+  for (const Buffer& buffer : plan_.tape.buffers) bytes += buffer.kind == Buffer::Kind::Constant ? buffer.bytes : 0;
   return bytes;
 }
 
@@ -183,7 +191,7 @@ Outcome Program::run(Frame& frame, StateBackup& backup) const {
   return run_with_rollback(frame, backup, [&](Progress& progress) {
     for (size_t& step = progress.step; step < plan_.steps.size(); ++step) {
       for (BufferId buffer : plan_.serial[step].releases) frame.release(buffer);
-      progress.poll_signals();
+      if (!progress.poll_signals()) return false;
       if (!run_step(step, frame, step < saving_steps_ || frame.is_private() ? &backup : nullptr)) return false;
     }
     return true;
@@ -193,7 +201,7 @@ Outcome Program::run(Frame& frame, StateBackup& backup) const {
 Outcome Program::run_with_rollback(Frame& frame, StateBackup& backup, c10::function_ref<bool(Progress&)> body) const {
   const ReplayScope scope;
   const Profile::Mark mark{Profile::Mark::Run()};
-  Progress progress;
+  Progress progress{{backup, &frame}};
   Outcome outcome{Outcome::Kind::Diverged, {}, ""};
   try {
     for (BufferId buffer : changed_) frame.prepare_write(buffer);
@@ -202,10 +210,10 @@ Outcome Program::run_with_rollback(Frame& frame, StateBackup& backup, c10::funct
     if (progress.is_final) throw;
     outcome = {Outcome::Kind::Failed, {}, summary_of(error)};
   } catch (const Interrupt&) {
-    backup.restore(frame);
+    backup.restore(&frame);
     throw;
   }
-  backup.restore(frame);
+  backup.restore(&frame);
   if (progress.step < plan_.steps.size()) outcome.site = plan_.tape.ops[plan_.steps[progress.step].op].site;
   return outcome;
 }

@@ -5,7 +5,7 @@
 #include "engine/aten/autocast.h"
 #include "engine/aten/errors.h"
 #include "engine/launch/launch.h"
-#include "engine/launch/state_backup.h"
+#include "engine/launch/signal_poll.h"
 #include "plan/listing.h"
 #include "plan/plan.h"
 
@@ -33,9 +33,9 @@ struct Outcome {
 
 // How far a run has come.
 struct Progress {
+  SignalPoll poll_signals;
   size_t step = 0;
   bool is_final = false;  // the run has written what it did not back up
-  SignalPoll poll_signals;
 };
 
 // A recording, planned and compiled. It does not change, so any number of threads may run it.
@@ -43,6 +43,9 @@ class Program {
  public:
   // With a reason `not_to_fuse`, it has only ATen's kernels.
   Program(Recording recording, PlanOptions options, std::string not_to_fuse = "");
+
+  // For a program that was made in the background: computes its constants, on the stream that will use them.
+  void run_prologue();
 
   Frame frame(std::span<const Input> inputs) const { return {plan_.tape, recording_.sources, inputs}; }
 
@@ -80,6 +83,9 @@ class Program {
   const std::vector<at::Generator>& generators() const { return recording_.generators; }
   // What a run by steps saves, so that it can be undone.
   int64_t backup_bytes() const;
+  // About what it holds on the host and on its devices.
+  int64_t bytes_held() const;
+  const std::vector<ReadyKernel>& kernels() const { return kernels_; }
   bool has_cached_casts() const { return !recording_.casts.empty(); }
   // The devices other than the CPU that the program uses.
   const std::vector<Device>& accelerators() const { return accelerators_; }
@@ -88,7 +94,6 @@ class Program {
 
  private:
   void compile();
-  void run_prologue();
   void find_effects();
   void find_paged_weights();
   bool launch_step(size_t step, Frame& frame, StateBackup* backup) const;

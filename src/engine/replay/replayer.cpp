@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "engine/aten/tensors.h"
-#include "engine/lower/exactness.h"
+#include "engine/lower/verdicts.h"
 #include "engine/replay/captured_program.h"
 #include "engine/replay/dry_run.h"
 #include "engine/weights/paged_storage.h"
@@ -20,18 +20,26 @@ constexpr int64_t kRunsThatRepayCapture = 32;
 // it is left out for the small plans of which a model can have hundreds.
 constexpr int64_t kLargeScratch = 1 << 20;
 
-Program make_program(Recording recording, const PlanOptions& options, DeviceBudget* device_budget) {
-  const bool has_room = !device_budget || device_budget->budget().make_room(trial_bytes(recording.tape), 0);
-  return {std::move(recording), options, has_room ? "" : "the budget has no room to check the fused kernels"};
+// The work of a plan, for remembering on how many streams its graph was fastest.
+std::string question_about_streams(const Plan& plan) {
+  std::string text;
+  for (const Step& step : plan.steps) {
+    const Op& op = plan.tape.ops[step.op];
+    text += op.name;
+    for (const View& view : op.args) text += c10::str(int{view.item_size}, c10::IntArrayRef(view.sizes));
+  }
+  return c10::str("streams ", plan.steps.size(), ' ', std::hash<std::string>()(text));
 }
 
 }  // namespace
 
-Replayer::Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
-                   std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget)
+Replayer::Replayer(Program program, std::span<const Input> inputs, std::shared_ptr<MemoryPools> pools,
+                   std::shared_ptr<DeviceBudget> device_budget, Pace pace)
     : device_budget_(std::move(device_budget)),
-      program_(make_program(std::move(recording), options, device_budget_.get())),
-      pools_(std::move(pools)) {
+      program_(std::move(program)),
+      pools_(std::move(pools)),
+      pace_(pace),
+      runs_before_tuning_(pace == Pace::AtOnce ? 0 : kRunsThatRepayCapture) {
   if (const int64_t backup = device_budget_ ? program_.backup_bytes() : 0)
     room_to_undo_ = peak_scratch(program_.plan()) + backup;
   note_addresses(inputs);
@@ -89,6 +97,7 @@ Outcome Replayer::run(Frame& frame) {
   if (room_to_undo_ > 0 && !uses_graph_) device_budget_->budget().expect(room_to_undo_);
   const std::vector<Device>& devices = program_.accelerators();
   if (devices.size() != 1 || !devices[0].is_cuda() || (device_time_ > 0 && !uses_graph_)) return program_.run(frame);
+  if (runs_before_tuning_ > 0) return run_untuned(frame);
 
   const c10::DeviceGuard guard(torch_device(devices[0]));
   cuda::use_device(devices[0].index);
@@ -119,9 +128,25 @@ bool Replayer::launch_whole(Frame& frame) {
   return graph_->run(frame).done();
 }
 
+// A graph saves little unless the device waits for the host, which the first run shows.
+Outcome Replayer::run_untuned(Frame& frame) {
+  constexpr double kHostShare = 0.75;
+  if (runs_before_tuning_-- < kRunsThatRepayCapture) return program_.run(frame);
+  program_.wait();
+  const Stopwatch watch;
+  Outcome outcome = program_.run(frame);
+  const double on_host = watch.microseconds();
+  program_.wait();
+  if (!outcome.done()) {
+    runs_before_tuning_ = kRunsThatRepayCapture;
+  } else if (on_host > kHostShare * watch.microseconds()) {
+    is_host_bound_ = true;
+    runs_before_tuning_ = 0;
+  }
+  return outcome;
+}
+
 Outcome Replayer::tune(const Frame& real) {
-  const auto by_steps = [&](Frame& frame) { return program_.run(frame); };
-  const Plan& plan = program_.plan();
   double best = 0;
   try {
     if (!make_room_for_dry_run()) {
@@ -131,27 +156,14 @@ Outcome Replayer::tune(const Frame& real) {
     DryRun reference(program_, real.inputs());
     if (!reference.outcome().done()) return reference.outcome();
     reference.move_results_to_host();
-    best = reference.time(by_steps);
-    StreamChoices& choices = CaptureStreams::of(program_.accelerators()[0]).choices;
-    const std::optional<bool> earlier = device_budget_ ? std::nullopt : choices.find(plan);
-    GraphChoice choice(best, {.steps = plan.steps.size(),
-                              .graph_is_sure = earlier.has_value() || is_launch_bound(plan),
-                              .has_budget = device_budget_ != nullptr});
-    if (choice.is_worth_capturing() && budget_allows_graph()) {
-      if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
-      const bool branches = streams_used(plan.parallel) > 1 && !device_budget_;  // each stream has a workspace
-      const std::optional<bool> known = branches ? earlier : false;
-      std::unique_ptr<CapturedProgram> fastest;
-      for (const bool parallel : {false, true}) {
-        if (known && parallel != *known) continue;
-        std::unique_ptr<CapturedProgram> graph = checked_graph(parallel, real, reference);
-        if (!choice.offer(reference.time([&](Frame& frame) { return graph->run(frame); }))) continue;
-        fastest = std::move(graph);
-        parallel_ = parallel;
+    if (pace_ == Pace::Untimed && is_host_bound_) {
+      best = 1;
+      if (GraphChoice(0, {.steps = program_.plan().steps.size(), .graph_is_sure = true}).is_worth_capturing()) {
+        keep(checked_graph(false, real, reference), real);
       }
-      if (fastest) keep(std::move(fastest), real);
-      best = choice.best_time();
-      if (graph_ && !device_budget_ && !earlier) choices.note(plan, parallel_);
+    } else {
+      best = reference.time([&](Frame& frame) { return program_.run(frame); });
+      best = choose_graph(real, reference, best);
     }
   } catch (const std::exception& error) {
     if (best == 0) return {Outcome::Kind::Failed, {}, summary_of(error)};
@@ -161,6 +173,32 @@ Outcome Replayer::tune(const Frame& real) {
   if (!graph_) claim_.reset();
   device_time_ = best;
   return {};
+}
+
+// Returns the time of the fastest way.
+double Replayer::choose_graph(const Frame& real, DryRun& reference, double time_of_steps) {
+  const Plan& plan = program_.plan();
+  const Device device = program_.accelerators()[0];
+  const std::string question = question_about_streams(plan);
+  const std::optional<int> earlier = device_budget_ ? std::nullopt : find_verdict(device, question);
+  GraphChoice choice(time_of_steps, {.steps = plan.steps.size(),
+                                     .graph_is_sure = earlier.has_value() || is_launch_bound(plan),
+                                     .has_budget = device_budget_ != nullptr});
+  if (!choice.is_worth_capturing() || !budget_allows_graph()) return time_of_steps;
+  if (peak_scratch(plan) > kLargeScratch) pools_->empty_cache();
+  const bool branches = streams_used(plan.parallel) > 1 && !device_budget_;  // each stream has a workspace
+  const std::optional<int> known = branches ? earlier : 0;
+  std::unique_ptr<CapturedProgram> fastest;
+  for (const bool parallel : {false, true}) {
+    if (known && parallel != (*known != 0)) continue;
+    std::unique_ptr<CapturedProgram> graph = checked_graph(parallel, real, reference);
+    if (!choice.offer(reference.time([&](Frame& frame) { return graph->run(frame); }))) continue;
+    fastest = std::move(graph);
+    parallel_ = parallel;
+  }
+  if (fastest) keep(std::move(fastest), real);
+  if (graph_ && !device_budget_ && !earlier) keep_verdict(device, question, parallel_);
+  return choice.best_time();
 }
 
 std::vector<bool> Replayer::inputs_to_read_in_place(std::span<const Input> inputs) const {

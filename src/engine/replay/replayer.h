@@ -16,11 +16,18 @@ class DeviceBudget;
 // or several. Call it without the GIL.
 class Replayer {
  public:
-  Replayer(Recording recording, std::span<const Input> inputs, const PlanOptions& options,
-           std::shared_ptr<MemoryPools> pools, std::shared_ptr<DeviceBudget> device_budget = nullptr);
+  // When a program on CUDA gets its graphs.
+  enum class Pace : uint8_t {
+    AtOnce,
+    WhenRepaid,  // soon if the device waits for the host, and otherwise after many runs
+    Untimed,     // likewise, for one of a model's many sizes: where the device waits, a graph is taken on trust
+  };
+
+  Replayer(Program program, std::span<const Input> inputs, std::shared_ptr<MemoryPools> pools,
+           std::shared_ptr<DeviceBudget> device_budget, Pace pace);
   ~Replayer();
 
-  // The first run on CUDA also captures, checks and times the graphs.
+  // One of the runs on CUDA also captures, checks and times the graphs.
   Outcome run(Frame& frame);
 
   // Runs the program if one graph that is already captured takes all of it. False if nothing came of that.
@@ -31,7 +38,7 @@ class Replayer {
 
   const Program& program() const { return program_; }
   bool uses_graph() const { return uses_graph_; }
-  // How long a run takes until the device is done, in microseconds. 0 on the CPU and before the first run.
+  // How long a run takes until the device is done, in microseconds. 0 on the CPU and before it is tuned.
   double device_time() const { return device_time_; }
   // Why a CUDA graph failed, or nothing. Valid once `device_time` is set.
   const std::string& graph_problem() const { return graph_problem_; }
@@ -40,7 +47,9 @@ class Replayer {
   static bool caller_is_capturing(Device device);
 
  private:
+  Outcome run_untuned(Frame& frame);
   Outcome tune(const Frame& real);
+  double choose_graph(const Frame& real, DryRun& reference, double time_of_steps);
   std::vector<bool> inputs_to_read_in_place(std::span<const Input> inputs) const;
   std::unique_ptr<CapturedProgram> capture(bool parallel, const Frame& memory, const std::vector<bool>& in_place);
   std::unique_ptr<CapturedProgram> checked_graph(bool parallel, const Frame& real, DryRun& reference);
@@ -53,6 +62,9 @@ class Replayer {
   std::shared_ptr<DeviceBudget> device_budget_;  // null without a budget
   Program program_;
   std::shared_ptr<MemoryPools> pools_;
+  Pace pace_;
+  std::atomic<int64_t> runs_before_tuning_;
+  std::atomic<bool> is_host_bound_ = false;
   int64_t room_to_undo_ = 0;  // under a budget: the bytes of a run that saves state, which eager calls did not show
   std::atomic<bool> uses_graph_ = false;
   std::atomic<double> device_time_ = 0;

@@ -23,16 +23,6 @@ struct Entry {
 
 Entry& entry_of(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
 
-template <typename Body>
-PyObject* from_python(Body&& body) noexcept {
-  try {
-    return body().release().ptr();
-  } catch (...) {
-    raise_in_python(std::current_exception());
-    return nullptr;
-  }
-}
-
 // Code that copies a module's `__dict__`, as DataParallel does, copies its entry. The copy must run its own forward.
 // The module that is being called is the `self` of nn.Module.__call__, which is the caller.
 py::object calling_module(PyObject* self) {
@@ -63,14 +53,14 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
     const Entry& entry = entry_of(self);
     const py::object target = entry.module ? calling_module(self) : borrowed(entry.inner);
     const ProfiledCall profiled(target.ptr());
-    const auto run_python = [&] {
+    const auto call_python = [&](PyObject* positional, PyObject* keywords) {
       const Profile::PythonPart python;
-      return entry.inner ? owned(PyObject_Call(entry.inner, args, kwargs)) : call_module(target.ptr(), args, kwargs);
+      return entry.inner ? owned(PyObject_Call(entry.inner, positional, keywords)) : call_module(target.ptr(), positional, keywords);
     };
-    if (entry.module && target.ptr() != referent_of(entry.module)) return run_python();
+    if (entry.module && target.ptr() != referent_of(entry.module)) return call_python(args, kwargs);
     const PrecisionScope precision(*entry.region->session());
     return call_with_device_rules(*entry.region->session(), entry.region->is_root(), [&] {
-      const Invocation invocation{target.ptr(), args, kwargs, std::ref(run_python)};
+      const Invocation invocation{target.ptr(), args, kwargs, std::ref(call_python)};
       return entry.budgeted ? entry.budgeted->call(*entry.region, invocation) : entry.region->call(invocation);
     });
   });

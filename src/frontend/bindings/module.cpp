@@ -1,5 +1,6 @@
 #include <pybind11/stl.h>
 
+#include "base/background.h"
 #include "cuda/driver.h"
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
@@ -62,6 +63,7 @@ PYBIND11_MODULE(_engine, module) {
       .def_readonly("calls", &Session::calls)
       .def_readonly("replayed_calls", &Session::replayed_calls)
       .def_readonly("last_share", &Session::last_share)
+      .def_readwrite("background", &Session::background)
       .def_readwrite("audit", &Session::audit)
       .def_readwrite("is_device_explicit", &Session::is_device_explicit)
       .def_readwrite("budget", &Session::budget);
@@ -69,6 +71,8 @@ PYBIND11_MODULE(_engine, module) {
   translate_op_error = translate_python_error;
   handle_signals = handle_python_signals;
   keep_synchronization_out_of_captures();
+  py::module_::import("atexit").attr("register")(
+      py::cpp_function(&stop_background_work, py::call_guard<py::gil_scoped_release>()));
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
   add_profiling(module.def_submodule("profiling"));

@@ -11,9 +11,16 @@ std::unordered_set<PyObject*>& trapped_callables() {
   return *callables;
 }
 
+// A tracked run replaces the slot, and calls a function's trap from there.
+const ternaryfunc call_c_function = PyCFunction_Type.tp_call;
+
+ternaryfunc tuple_call_of(PyObject* callable) {
+  return PyCFunction_CheckExact(callable) ? call_c_function : Py_TYPE(callable)->tp_call;
+}
+
 vectorcallfunc* vectorcall_slot(PyObject* callable) {
   const PyTypeObject* type = Py_TYPE(callable);
-  if (!(type->tp_flags & Py_TPFLAGS_HAVE_VECTORCALL)) {
+  if (type->tp_vectorcall_offset <= 0) {
     throw std::runtime_error("cannot intercept the calls of " + std::string(py::repr(callable)));
   }
   return reinterpret_cast<vectorcallfunc*>(reinterpret_cast<char*>(callable) + type->tp_vectorcall_offset);
@@ -61,7 +68,7 @@ PyObject* CallTrap::call(PyObject* const* arguments, size_t count_and_flag, PyOb
   const auto tuple = py::reinterpret_steal<py::object>(PyTuple_New(count));
   if (!tuple) return nullptr;
   for (Py_ssize_t i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, Py_NewRef(arguments[i]));
-  if (!keywords && !name) return Py_TYPE(callable_)->tp_call(callable_, tuple.ptr(), nullptr);
+  if (!keywords && !name) return tuple_call_of(callable_)(callable_, tuple.ptr(), nullptr);
 
   const auto dict = py::reinterpret_steal<py::object>(PyDict_New());
   if (!dict) return nullptr;
@@ -69,7 +76,7 @@ PyObject* CallTrap::call(PyObject* const* arguments, size_t count_and_flag, PyOb
     if (PyDict_SetItem(dict.ptr(), PyTuple_GET_ITEM(keywords, i), arguments[count + i]) != 0) return nullptr;
   }
   if (name && PyDict_SetItem(dict.ptr(), name, value) != 0) return nullptr;
-  return Py_TYPE(callable_)->tp_call(callable_, tuple.ptr(), dict.ptr());
+  return tuple_call_of(callable_)(callable_, tuple.ptr(), dict.ptr());
 }
 
 }  // namespace respool

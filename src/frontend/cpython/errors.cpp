@@ -18,6 +18,20 @@ struct PythonError : std::runtime_error {
   std::exception_ptr original;
 };
 
+// Making a string runs the handlers of pending signals, and pybind11's `what` drops whatever they raise.
+[[noreturn]] void throw_for_engine(const py::error_already_set& error) {
+  if (is_interrupt(error) || is_from_signal_handler(error)) throw Interrupt{std::make_exception_ptr(error)};
+  std::string message = Py_TYPE(error.value().ptr())->tp_name;
+  try {
+    message.append(": ").append(text_of(owned(PyObject_Str(error.value().ptr())).ptr()));
+  } catch (const py::error_already_set& other) {
+    if (is_interrupt(other)) throw Interrupt{std::current_exception()};
+  }
+  throw PythonError(message, error);
+}
+
+}  // namespace
+
 // A signal's handler is given the frame that it has interrupted, which stands before its own in the traceback.
 bool is_from_signal_handler(const py::error_already_set& error) {
   py::object caller = py::none();
@@ -32,20 +46,6 @@ bool is_from_signal_handler(const py::error_already_set& error) {
   }
   return false;
 }
-
-// Making a string runs the handlers of pending signals, and pybind11's `what` drops whatever they raise.
-[[noreturn]] void throw_for_engine(const py::error_already_set& error) {
-  if (is_interrupt(error) || is_from_signal_handler(error)) throw Interrupt{std::make_exception_ptr(error)};
-  std::string message = Py_TYPE(error.value().ptr())->tp_name;
-  try {
-    message.append(": ").append(text_of(owned(PyObject_Str(error.value().ptr())).ptr()));
-  } catch (const py::error_already_set& other) {
-    if (is_interrupt(other)) throw Interrupt{std::current_exception()};
-  }
-  throw PythonError(message, error);
-}
-
-}  // namespace
 
 void translate_python_error() {
   const py::gil_scoped_acquire gil;

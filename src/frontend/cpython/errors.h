@@ -2,6 +2,8 @@
 
 #include <exception>
 
+#include "frontend/cpython/python.h"
+
 // Python's errors on their way through the engine, and C++ errors on their way to Python.
 namespace respool {
 
@@ -15,5 +17,18 @@ void handle_python_signals();
 
 // Sets the Python error that torch would set for a C++ exception, or the one that was translated.
 void raise_in_python(const std::exception_ptr& error);
+
+bool is_from_signal_handler(const py::error_already_set& error);
+
+// For a function that Python calls: the body's object, or null with its error set.
+template <typename Body>
+PyObject* from_python(Body&& body) noexcept {
+  try {
+    return body().release().ptr();
+  } catch (...) {
+    raise_in_python(std::current_exception());
+    return nullptr;
+  }
+}
 
 }  // namespace respool

@@ -1,6 +1,7 @@
 #include "frontend/cpython/object_kind.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <map>
 #include <unordered_map>
@@ -156,6 +157,17 @@ bool is_value(PyObject* object) {
   return is_value_within(object, items_left);
 }
 
+bool is_number(PyObject* object) {
+  if (!PyLong_CheckExact(object)) return PyFloat_CheckExact(object);
+  int overflow = 0;
+  PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow == 0;
+}
+
+int64_t bits_of_number(PyObject* number) {
+  return PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number)) : PyLong_AsLongLong(number);
+}
+
 bool same_value(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (!a || !b || Py_TYPE(a) != Py_TYPE(b)) return false;
@@ -167,13 +179,31 @@ bool same_value(PyObject* a, PyObject* b) {
   if (PyTuple_CheckExact(a)) {
     PyObject** x = &PyTuple_GET_ITEM(a, 0);
     PyObject** y = &PyTuple_GET_ITEM(b, 0);
-    return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b), same_value);
+    return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b), [](PyObject* i, PyObject* j) { return same_value(i, j); });
   }
   if (PyRange_Check(a)) {  // `==` compares only their items
     const auto agree = [&](const char* bound) { return py::getattr(a, bound).equal(py::getattr(b, bound)); };
     return agree("start") && agree("stop") && agree("step");
   }
   return py::handle(a).equal(py::handle(b));
+}
+
+PyTypeObject* plain_type_of_sequence(PyObject* sequence) {
+  if (PyList_Check(sequence)) return &PyList_Type;
+  return Py_TYPE(sequence) == size_type() ? size_type() : &PyTuple_Type;
+}
+
+py::object make_sequence(PyTypeObject* type, std::span<py::object> items) {
+  const auto count = std::ssize(items);
+  py::object made = owned(type == &PyList_Type    ? PyList_New(count)
+                          : type == &PyTuple_Type ? PyTuple_New(count)
+                                                  : type->tp_alloc(type, count));
+  PyObject** slots = PySequence_Fast_ITEMS(made.ptr());
+  for (py::object& item : items) *slots++ = item.release().ptr();
+#if PY_VERSION_HEX >= 0x030e0000
+  if (PyTuple_Check(made.ptr())) reinterpret_cast<PyTupleObject*>(made.ptr())->ob_hash = -1;
+#endif
+  return made;
 }
 
 std::vector<PyObject*> held_by(PyObject* holder) {

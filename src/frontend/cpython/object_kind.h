@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "frontend/cpython/python.h"
@@ -50,6 +51,16 @@ PyObject* dict_of(PyObject* object);
 // For objects of kind Value, and tuples of them. Floats are compared by their bits.
 bool same_value(PyObject* a, PyObject* b);
 bool is_value(PyObject* object);
+
+// An exact float, or an exact int of at most 64 bits: what a script takes for a value that may vary.
+bool is_number(PyObject* object);
+int64_t bits_of_number(PyObject* number);
+
+// Of a list or a tuple of any class: list, tuple or torch.Size.
+PyTypeObject* plain_type_of_sequence(PyObject* sequence);
+
+// A list, a tuple or a torch.Size that takes over these items. No constructor looks at them.
+py::object make_sequence(PyTypeObject* type, std::span<py::object> items);
 
 // The objects that a Holder refers to.
 std::vector<PyObject*> held_by(PyObject* holder);

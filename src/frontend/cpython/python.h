@@ -49,8 +49,12 @@ class CollectorPause {
 inline PyObject* as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
 
 // The reference is kept for good.
+inline PyObject* object_named(const char* module, const char* name) {
+  return py::object(py::module_::import(module).attr(name)).release().ptr();
+}
+
 inline PyTypeObject* type_named(const char* module, const char* name) {
-  return reinterpret_cast<PyTypeObject*>(py::object(py::module_::import(module).attr(name)).release().ptr());
+  return reinterpret_cast<PyTypeObject*>(object_named(module, name));
 }
 
 // Empty unless the object is a string.

@@ -35,6 +35,17 @@ bool is_tensor_type(PyTypeObject* type) {
 
 bool is_exactly_tensor(PyObject* object) { return as_object(Py_TYPE(object)) == THPVariableClass; }
 
+bool has_plain_functions(PyObject* tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("__torch_function__");
+  static PyObject* const disabled = object_named("torch._C", "_disabled_torch_function_impl");
+  return is_exactly_tensor(tensor) || _PyType_Lookup(Py_TYPE(tensor), name) == disabled;
+}
+
+PyTypeObject* size_type() {
+  static PyTypeObject* const type = type_named("torch", "Size");
+  return type;
+}
+
 bool is_generator_type(PyTypeObject* type) {
   return PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(THPGeneratorClass));
 }

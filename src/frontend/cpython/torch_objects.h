@@ -19,6 +19,9 @@ namespace respool {
 
 bool is_tensor_type(PyTypeObject* type);
 bool is_exactly_tensor(PyObject* object);
+// A tensor whose class has no `__torch_function__` of its own, as a Parameter.
+bool has_plain_functions(PyObject* tensor);
+PyTypeObject* size_type();
 bool is_generator_type(PyTypeObject* type);
 bool is_module_type(PyTypeObject* type);
 

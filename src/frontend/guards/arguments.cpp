@@ -16,7 +16,11 @@ constexpr size_t kMaxObjects = 1 << 13;
 constexpr int kDeepest = 64;
 
 // What follows in a signature.
-enum Tag : int64_t { kAbsent = -100, kFloat, kValue, kRepeat, kIdentity, kObject };
+enum Tag : int64_t { kAbsent = -100, kFloat, kValue, kRepeat, kIdentity, kObject, kAnyInt, kAnyFloat };
+
+bool is_plain_sequence(PyObject* object) {
+  return PyTuple_CheckExact(object) || PyList_CheckExact(object) || Py_TYPE(object) == size_type();
+}
 
 }  // namespace
 
@@ -38,6 +42,69 @@ void FlatArguments::add_root(PyObject* object) {
   if (std::none_of(roots.begin(), roots.end(), is_it)) roots.push_back({object, "an argument"});
 }
 
+// False if the object's contents are not to be added.
+bool FlatArguments::add_identity(PyObject* object, int depth) {
+  const auto [entry, is_new] = index_.emplace(object, objects.size());
+  if (!is_new) {
+    word(kRepeat);
+    word(entry->second);
+    shares_numbers |= std::ranges::count(with_numbers_, entry->second) > 0;
+    return false;
+  }
+  objects.push_back(object);
+  if (objects.size() <= kMaxObjects && depth <= kDeepest) return true;
+  fallback_reason = {"its arguments hold too many objects to compare on every call", "", {}};
+  return false;
+}
+
+void FlatArguments::add_varying(PyObject* object, int depth) {
+  if (detail_ == Detail::Exact) return add(object, depth, false);
+  if (is_number(object)) {
+    word(PyLong_CheckExact(object) ? kAnyInt : kAnyFloat);
+    return numbers.push_back(object);
+  }
+  const bool is_dict = PyDict_CheckExact(object);
+  if (!is_dict && !is_plain_sequence(object)) return add(object, depth, false);
+  const int index = is_value(object) ? -1 : static_cast<int>(objects.size());
+  if (index >= 0 && !add_identity(object, depth)) return;
+  // While it is open, it may turn out to hold both numbers and itself.
+  const size_t place = with_numbers_.size();
+  if (index >= 0) with_numbers_.push_back(index);
+  const size_t before = numbers.size();
+  word(kObject);
+  word(reinterpret_cast<int64_t>(Py_TYPE(object)));
+  word(is_dict ? PyDict_GET_SIZE(object) : Py_SIZE(object));
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; is_dict && PyDict_Next(object, &position, &key, &value);) {
+    add(key, depth + 1, false);
+    add_varying(value, depth + 1);
+  }
+  for (Py_ssize_t i = 0; !is_dict && i < Py_SIZE(object); ++i) add_varying(PySequence_Fast_GET_ITEM(object, i), depth + 1);
+  if (index >= 0 && numbers.size() == before) with_numbers_.resize(place);
+}
+
+py::object FlatArguments::with_numbers(PyObject* object, c10::function_ref<py::object(PyObject*)> replace,
+                                       c10::function_ref<void(PyObject*, int)> on_copy) const {
+  if (is_number(object)) return replace(object);
+  const int index = index_of(object);
+  const bool has_any = index < 0 ? is_plain_sequence(object) : std::ranges::count(with_numbers_, index) > 0;
+  if (!has_any) return borrowed(object);
+  py::object copy;
+  if (PyDict_CheckExact(object)) {
+    copy = py::dict();
+    for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(object)) {
+      copy[key] = with_numbers(value.ptr(), replace, on_copy);
+    }
+  } else {
+    std::vector<py::object> items;
+    for (const py::handle item : py::handle(object)) items.push_back(with_numbers(item.ptr(), replace, on_copy));
+    copy = make_sequence(Py_TYPE(object), items);
+  }
+  if (index >= 0) on_copy(copy.ptr(), index);
+  return copy;
+}
+
 void FlatArguments::add(PyObject* object, int depth, bool in_object) {
   if (!object) return word(kAbsent);
   if (PyFloat_CheckExact(object)) {
@@ -48,16 +115,7 @@ void FlatArguments::add(PyObject* object, int depth, bool in_object) {
     word(kValue);
     return signature.values.push_back(borrowed(object));
   }
-  const auto [entry, is_new] = index_.emplace(object, objects.size());
-  if (!is_new) {
-    word(kRepeat);
-    return word(entry->second);
-  }
-  objects.push_back(object);
-  if (objects.size() > kMaxObjects || depth > kDeepest) {
-    fallback_reason = {"its arguments hold too many objects to compare on every call", "", {}};
-    return;
-  }
+  if (!add_identity(object, depth)) return;
 
   const ObjectKind kind = kind_of(object);
   PyTypeObject* type = Py_TYPE(object);
@@ -121,7 +179,10 @@ void FlatArguments::add_tensor(PyObject* object, bool in_object) {
     fallback_reason = {"an argument is a weight under a budget", "", {}};
     return;
   }
-  append_layout(object, signature.words);
+  const size_t first = layout_words().size();
+  append_layout(object, layout_words());
+  // The first two words have all but the sizes and the strides.
+  if (detail_ == Detail::Structure) signature.words.insert(signature.words.end(), {layouts[first], layouts[first + 1]});
   tensors.push_back(object);
   grouper_.add(tensor, in_object);
 }

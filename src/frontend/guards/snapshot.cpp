@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/add_once.h"
+#include "base/scoped.h"
 #include "frontend/guards/dict_watcher.h"
 #include "frontend/trace/builtin_rules.h"
 
@@ -29,15 +30,75 @@ bool Snapshot::matches(uint32_t index) {
                   words_.data() + node.words_end)) {
     return false;
   }
+  bool is_as_before = true;
   for (size_t i = 0, at = node.objects_begin; at < node.objects_end; ++i, ++at) {
     PyObject* now = reading_.objects[i];
     if (now == objects_[at]) continue;
-    if (!values_[at] || !same_value(objects_[at], now)) return false;
+    if (!values_[at]) return false;
+    if (!same_value(objects_[at], now) && !(varying_.contains(at) && is_number(now))) {
+      if (!on_other_number_ || !is_number_slot(node, at) || !on_other_number_(index, at, now)) return false;
+      is_as_before = false;
+      continue;
+    }
     // Probes go by address, so the equal value that is there now must be the one that is kept alive.
     values_[at] = borrowed(objects_[at] = now);
   }
-  if (version) node.version = *version;
+  if (version && is_as_before) node.version = *version;
   return true;
+}
+
+// A store to the dict of a class would have to tell the class.
+bool Snapshot::is_number_slot(const Node& node, size_t at) const {
+  return node.part == StatePart::Entries && (at - node.objects_begin) % 2 == 1 && values_[at] && values_[at - 1] &&
+         is_number(objects_[at]) && (node.holder < 0 || nodes_[node.holder].kind != ObjectKind::Class);
+}
+
+std::optional<std::vector<NumberSlot>> Snapshot::changed_numbers(bool (*counts)(PyObject*)) {
+  if (!std::ranges::all_of(answers_, &Answer::holds)) return std::nullopt;
+  for (PyObject* local : thread_locals_) dict_of_thread_local(local);
+  std::vector<std::pair<uint32_t, size_t>> places;
+  {
+    const CollectorPause pause;
+    const Scoped collect(on_other_number_, [&](uint32_t node, size_t at, PyObject* now) {
+      places.emplace_back(node, at);
+      return counts(now);
+    });
+    for (uint32_t i = 0; i < nodes_.size(); ++i) {
+      if (!matches(i)) return std::nullopt;
+    }
+  }
+  std::vector<NumberSlot> slots;
+  for (const auto& [node, at] : places) {
+    const py::object& key = values_[at - 1];
+    const bool is_attribute = !origins_[node].label && PyUnicode_CheckExact(key.ptr());
+    py::object name = is_attribute ? key : py::object();
+    std::string path = path_of(static_cast<int32_t>(node), &name);
+    if (is_attribute) path = (origins_[node].parent < 0 ? "" : path + ".") + std::string(text_of(key.ptr()));
+    slots.push_back({nodes_[node].object, key, values_[at], std::move(name), std::move(path)});
+  }
+  return slots;
+}
+
+// A dict can have several nodes, each with its own filter.
+std::vector<size_t> Snapshot::places_of(const NumberSlot& slot) const {
+  std::vector<size_t> places;
+  const auto look_in = [&](const Node& node) {
+    for (size_t at = node.objects_begin; node.object == slot.dict && at < node.objects_end; ++at) {
+      if (is_number_slot(node, at) && same_value(objects_[at - 1], slot.key.ptr())) places.push_back(at);
+    }
+  };
+  const auto [begin, end] = watched_.equal_range(slot.dict);
+  for (auto entry = begin; entry != end; ++entry) look_in(nodes_[entry->second]);
+  for (size_t i = 0; begin == end && i < unwatched_.size(); ++i) look_in(nodes_[unwatched_[i]]);
+  return places;
+}
+
+void Snapshot::let_vary(const NumberSlot& slot) {
+  for (const size_t at : places_of(slot)) varying_.insert(at);
+}
+
+void Snapshot::for_each_part(c10::function_ref<void(PyObject*, ObjectKind, StatePart, const NameFilter&)> visit) const {
+  for (const Node& node : nodes_) visit(node.object, node.kind, node.part, filters_[node.filter]);
 }
 
 void Snapshot::watch_dicts() {

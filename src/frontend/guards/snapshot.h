@@ -1,5 +1,8 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
 #include <optional>
 #include <unordered_map>
 #include <unordered_set>
@@ -10,6 +13,17 @@
 #include "frontend/trace/executed_code.h"
 
 namespace respool {
+
+// An entry of a dict that holds an int or a float, such as an attribute.
+struct NumberSlot {
+  PyObject* dict;  // borrowed; alive while a snapshot that has the slot holds
+  py::object key;
+  py::object value;  // the one that the snapshot had
+  py::object name;   // of the nearest attribute or variable; may be null
+  std::string path;
+
+  bool operator==(const NumberSlot& other) const { return dict == other.dict && same_value(key.ptr(), other.key.ptr()); }
+};
 
 // The Python state that some code can see from some objects, as it was at one moment.
 //
@@ -36,6 +50,16 @@ class Snapshot {
   Change change() const;
   // After `holds` has said no: the path to what changed, if it can be found again.
   std::optional<MutationCheck> mutation_check() const;
+
+  // If nothing but numbers in dicts differs from what it was: those. `counts` says what else counts as a number now.
+  std::optional<std::vector<NumberSlot>> changed_numbers(bool (*counts)(PyObject*) = is_number);
+  bool has_number(const NumberSlot& slot) const { return !places_of(slot).empty(); }
+  // From now on the slot may hold any number.
+  void let_vary(const NumberSlot& slot);
+  bool has_varying_numbers() const { return !varying_.empty(); }
+
+  // Visits each part that it compares. The snapshot must hold now.
+  void for_each_part(c10::function_ref<void(PyObject*, ObjectKind, StatePart, const NameFilter&)> visit) const;
 
   // Why the state cannot be guarded, or nothing.
   const std::optional<FallbackReason>& fallback_reason() const { return fallback_reason_; }
@@ -102,6 +126,8 @@ class Snapshot {
   };
 
   bool matches(uint32_t index);
+  std::vector<size_t> places_of(const NumberSlot& slot) const;
+  bool is_number_slot(const Node& node, size_t at) const;
   bool all_match(const std::vector<uint32_t>& nodes);
   bool check_all();
   bool check_unwatched();
@@ -115,6 +141,9 @@ class Snapshot {
   std::vector<Origin> origins_;
   std::vector<PyObject*> objects_;
   std::vector<py::object> values_;  // for each of `objects_`: the same, owned, if it is compared by value
+  std::unordered_set<size_t> varying_;  // among `objects_`
+  // While `changed_numbers` runs: takes a node and one of its objects that differs, and says whether to go on.
+  std::function<bool(uint32_t, size_t, PyObject*)> on_other_number_;
   std::vector<int64_t> words_;
   std::vector<NameFilter> filters_;
   std::vector<py::object> held_;

@@ -46,7 +46,7 @@ stream::CallSize size_of(const Invocation& call, c10::Device device) {
 }
 
 bool is_out_of_memory(const py::error_already_set& error) {
-  static const py::handle type = py::object(py::module_::import("torch").attr("OutOfMemoryError")).release();
+  static const py::handle type = object_named("torch", "OutOfMemoryError");
   return error.matches(type);
 }
 
@@ -93,11 +93,7 @@ py::object BudgetedModule::call_from_outside(Region& region, const Invocation& c
   try {
     const auto no_copies_of_weights = no_autocast_cache_without_grad();
     const RawAccessScope scope;
-    const auto run_python = [&] {
-      budget.before_python();
-      return call.run_python();
-    };
-    result = region.call({call.target, call.args, call.kwargs, std::ref(run_python)});
+    result = region.call({call.target, call.args, call.kwargs, call.call_python, [&] { budget.before_python(); }});
   } catch (const py::error_already_set& error) {
     if (is_out_of_memory(error)) budget.distrust();
     budget.end(false);

@@ -4,12 +4,15 @@
 
 #include "engine/replay/plan_cache.h"
 #include "engine/replay/speculative_launch.h"
-#include "frontend/region/output_template.h"
+#include "frontend/results/output_template.h"
 #include "frontend/region/python_call.h"
+#include "frontend/region/state_guards.h"
 #include "frontend/trace/tracer.h"
 #include "tuning/recent_times.h"
 
 namespace respool {
+
+Planning planning_for(const Session& session, const Tape& tape);
 
 // A plan for a region, with the guards under which it may stand in for the Python.
 class GuardedPlan final : public CachedPlan {
@@ -17,8 +20,9 @@ class GuardedPlan final : public CachedPlan {
   using Key = Signature;
   using Call = PythonCall;
 
-  // Plans and compiles what the tracer holds. `state` has held since before the recorded call. Throws FallbackReason.
-  GuardedPlan(PythonCall& call, Snapshot state, Tracer& tracer);
+  // Plans and compiles what the recorder holds. The guards' state has held since before the recorded call. Throws
+  // FallbackReason.
+  GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorder, Extents extents);
 
   // What PlanCache asks for.
   const Signature& key() const { return signature_; }
@@ -30,15 +34,19 @@ class GuardedPlan final : public CachedPlan {
   bool replay_speculatively(PythonCall& call);
 
   // For a call with the plan's signature: whether the other guards hold.
-  bool accepts(const CallKey& key);
+  bool accepts(const CallKey& key) { return guards_.state().holds() && accepts_arguments(key); }
+  // Likewise, once the state is known to hold.
+  bool accepts_arguments(const CallKey& key) const;
 
   // For a call with the plan's signature: the path of some state that has changed since it was recorded.
   std::optional<std::string> changed_state();
 
   // True if the code has taken the id() or the hash() of an argument, so that the plan serves only that object.
-  bool needs_same_arguments() const { return std::ranges::count(is_identified_, true) > 0; }
+  bool needs_same_arguments() const { return std::ranges::count(guards_.identified(), true) > 0; }
 
-  int traverse(visitproc visit, void* arg) const;
+  Snapshot& state() const { return guards_.state(); }
+  // For the garbage collector. It leaves out the state, which scripts and plans may share.
+  int traverse(visitproc visit, void* arg) const { return template_.traverse(visit, arg); }
 
   struct GuardStats {
     RecentTimes time;       // up to the start of a replay's first op
@@ -48,16 +56,16 @@ class GuardedPlan final : public CachedPlan {
   const GuardStats& guard_stats() const { return guard_stats_; }
 
  private:
-  std::vector<int64_t> relation_to_state(const CallKey& key) const;
-  void check_sources(const Recording& recording) const;
+  std::vector<int64_t> placement_of(const CallKey& key) const;
   void bump_versions(const CallKey& key) const;
   py::object build_result(const PythonCall& call, Frame& frame) const;
 
   Signature signature_;
-  Snapshot state_;
+  StateGuards guards_;
   OutputTemplate template_;
-  std::vector<bool> is_identified_;  // by object of the arguments
-  std::vector<int64_t> relation_;
+  std::vector<Device> devices_;
+  std::vector<int64_t> placement_;
+  bool may_speculate_ = false;
   std::vector<PyObject*> written_state_;                 // tensors
   std::optional<SpeculativeLaunch> speculative_launch_;  // until one is wasted
   GuardStats guard_stats_;

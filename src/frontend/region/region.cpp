@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "base/add_once.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/tensors.h"
+#include "engine/profile/profile.h"
 #include "frontend/cpython/dynamo.h"
 #include "frontend/device/device_audit.h"
 #include "frontend/guards/ambient_state.h"
+#include "frontend/region/call_count.h"
 
 namespace respool {
 namespace {
@@ -43,11 +46,38 @@ class Region::Call final : public PythonCall {
     if (starts_cooldown && is_module_type(Py_TYPE(invocation.target))) {
       session.install_entries(py::handle(invocation.target), region_.session_);
     }
+    if (starts_cooldown) region_.scripts_.forgive();
     region_.report(invocation, std::move(reason));
   }
 
+  std::vector<ScriptCache::Unchecked> unchecked_scripts;
+
  private:
   Region& region_;
+};
+
+// A call that has run under a tracer.
+struct Region::Recorded {
+  Tracer& tracer;
+  const ExecutedCode& expected;     // the code for which `state` was read before the call
+  std::shared_ptr<Snapshot> state;  // null if no such code was known
+  bool is_repeat;                   // a first recording has the call's key
+  bool was_alone = false;           // no other thread was in the call of a region meanwhile
+  std::optional<FallbackReason> effect;
+  std::optional<MutationCheck> mutation_check;
+  std::optional<std::vector<NumberSlot>> stored_numbers;  // if they are all of the effect
+
+  // Whether the state is known to be as it was, but for the effect.
+  bool is_covered() const { return state && expected.contains(tracer.code()); }
+
+  // The state can then be read again for only the code that ran this time.
+  void narrow_state(const CallKey& key) {
+    if (std::exchange(is_narrow_, true) || tracer.code().contains(expected)) return;
+    state = std::make_shared<Snapshot>(key.roots(), tracer.code());
+    state->take_unsafe_functions();
+  }
+
+  bool is_narrow_ = false;
 };
 
 py::object Region::call(const Invocation& call) {
@@ -57,6 +87,7 @@ py::object Region::call(const Invocation& call) {
   ++stats.calls;
   const int64_t replayed_before = context.replayed_ops;
   const Scoped depth(context.depth, context.depth + 1);
+  const CallCount::Entry counted(context.depth == 1);
   py::object result = dispatch(call);
   if (stats.last_replayed) context.replayed_ops += stats.ops;
   if (is_root_ || context.depth == 1) {
@@ -71,10 +102,11 @@ py::object Region::call(const Invocation& call) {
 
 py::object Region::dispatch(const Invocation& invocation) {
   plans_.stats.last_replayed = false;
+  scripts_.begin_call();
   last_audited_ = is_auditing();
   if (last_audited_) return invocation.run_python();  // which counts neither for nor against the region
   const bool in_cooldown = session_->phase == Session::Phase::Settled || plans_.backoff().tick();
-  if (in_cooldown && plans_.plans().empty()) {
+  if (in_cooldown && plans_.plans().empty() && scripts_.scripts().empty()) {
     if (plans_.backoff().in_long_cooldown() && session_->phase == Session::Phase::Usual) detach_from(invocation.target);
     return run_with_parts(invocation);
   }
@@ -90,8 +122,10 @@ py::object Region::dispatch(const Invocation& invocation) {
     if (!in_cooldown) plans_.penalize(call, *fallback_reason, Backoff::kLimit);
     return run_with_parts(invocation);
   }
-  const bool is_served =
-      plans_.serve(call, !in_cooldown) || (!in_cooldown && !plans_.backoff().in_cooldown() && warm_up(call));
+  const auto may_warm_up = [&] { return !in_cooldown && !plans_.backoff().in_cooldown(); };
+  const bool is_served = plans_.serve(call, !in_cooldown) ||
+                         scripts_.serve(call, plans_, may_warm_up() && !plans_.is_warming_up(), call.unchecked_scripts) ||
+                         (may_warm_up() && warm_up(call));
   return is_served ? std::move(call.result) : run_with_parts(invocation);
 }
 
@@ -101,9 +135,13 @@ bool Region::warm_up(Call& call) {
     report(call.invocation, {"the caller is capturing a CUDA graph", "", {}, true});
     return false;
   }
+  if (call.awaits_plan) {
+    call.run_eagerly();
+    return true;
+  }
   if (retries_.check_mutations(call, plans_)) return true;
   const auto give_up = [&] { plans_.penalize(call, cause_of_miss(call.key(), std::nullopt), Backoff::kLimit); };
-  if (retries_.is_first_of_its_kind(call.key(), plans_, give_up)) return false;
+  if (call.unchecked_scripts.empty() && retries_.is_first_of_its_kind(call.key(), plans_, give_up)) return false;
   plans_.is_warming_up() ? call.run_eagerly() : record(call);
   return true;
 }
@@ -143,17 +181,23 @@ void Region::record(Call& call) {
   for (const RegionPlans::FirstRecording& first : plans_.first_recordings()) {
     if (first.key == call.key()) expected.add(first.trace);
   }
-  std::optional<Snapshot> before;
-  if (!expected.members().empty()) before.emplace(call.call_key.roots(), expected);
+  const bool is_repeat = !expected.members().empty();
+  if (!is_repeat) expected = scripts_.expected_code(call);
+  call.call_key.structure();  // as it is before the call
+  scripts_.find_varying_numbers(call, plans_);
+  std::shared_ptr<Snapshot> before;
+  if (!expected.members().empty()) before = std::make_shared<Snapshot>(call.call_key.roots(), expected);
 
   Tracer tracer(call.inputs);
-  call.result =
-      tracer.run(call.invocation.run_python, before ? before->take_unsafe_functions() : std::vector<py::object>());
+  const CallCount others;
+  call.result = tracer.run([&] { return call.invocation.run_python(); },
+                           before ? before->take_unsafe_functions() : std::vector<py::object>());
   ++plans_.stats.recordings;
   plans_.stats.ops = tracer.recorder().op_count();
   first_line_ = tracer.code().entry();
   try {
-    add_recording(call, tracer, std::move(before), expected);
+    Recorded recorded{tracer, expected, std::move(before), is_repeat, others.is_still_alone()};
+    add_recording(call, recorded);
   } catch (FallbackReason& fallback_reason) {
     // A first call often imports, logs or builds something that later ones do not.
     const bool may_settle = plans_.stats.recordings == 1 && !fallback_reason.inherited;
@@ -163,36 +207,71 @@ void Region::record(Call& call) {
   }
 }
 
-// Makes a plan of a recording that repeats a first one, and keeps any other as a first one. Throws FallbackReason.
-void Region::add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> before, const ExecutedCode& expected) {
+void Region::look_for_effects(Recorded& recorded) {
+  Snapshot* state = recorded.state.get();
+  if (state && recorded.tracer.cache_miss()) recorded.effect = recorded.tracer.cache_miss();
+  if (!state || recorded.effect || state->holds()) return;
+  std::optional<MutationCheck> mutation_check = state->mutation_check();
+  recorded.effect = effect_of(state->change(), recorded.tracer.code());
+  if (mutation_check && recorded.is_repeat) recorded.mutation_check = std::move(mutation_check);
+  // A tracked run starts from the numbers as they were, which must take back nothing of another thread's.
+  const auto is_own = [&](const NumberSlot& slot) { return slot.name && recorded.tracer.code().may_assign(slot.name.ptr()); };
+  std::optional<std::vector<NumberSlot>> stored = recorded.was_alone ? state->changed_numbers() : std::nullopt;
+  if (stored && std::ranges::all_of(*stored, is_own)) recorded.stored_numbers = std::move(stored);
+}
+
+bool Region::add_script(Call& call, Recorded& recorded) {
+  const Profile* profile = Profile::current();
+  if (!recorded.is_covered() || !scripts_.is_worth_trying() || (recorded.effect && !recorded.stored_numbers) ||
+      (profile && profile->is_measuring())) {
+    return false;
+  }
+  recorded.narrow_state(call.call_key);
+  std::vector<NumberSlot> variables = recorded.stored_numbers.value_or(std::vector<NumberSlot>());
+  for (const NumberSlot& slot : scripts_.varying_numbers(*recorded.state)) add_once(variables, slot);
+  return scripts_.add(call, recorded.tracer, recorded.state, std::move(variables)) != nullptr;
+}
+
+// Makes a plan of a recording that repeats a first one, and a script of one that differs from those of its structure.
+// Keeps any other as a first one. Throws FallbackReason.
+void Region::add_recording(Call& call, Recorded& recorded) {
+  Tracer& tracer = recorded.tracer;
   Recorder& recorder = tracer.recorder();
   if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
   if (const auto change = call.call_key.change(*session_)) throw FallbackReason(*change);
-  // The first call of a kind may fill a cache. A replay would not.
-  if (before && tracer.cache_miss()) throw FallbackReason(*tracer.cache_miss());
-  if (before && !before->holds()) {
-    std::optional<MutationCheck> mutation_check = before->mutation_check();
-    const FallbackReason cause = effect_of(before->change(), tracer.code());
-    if (mutation_check) retries_.note_mutation(call.key(), std::move(*mutation_check), cause);
-    throw FallbackReason(cause);
-  }
+  scripts_.note_code(call, tracer.code());
+  if (scripts_.check(call, plans_, tracer, call.unchecked_scripts)) return;
+  look_for_effects(recorded);
 
   std::optional<Site> differs_at;
   const RegionPlans::FirstRecording* repeated = plans_.find_repeated(call.key(), recorder.recording(), differs_at);
-  if (before && repeated && expected.contains(tracer.code())) {
-    // The state is as it was, so it can be read again for only the code that ran this time.
-    if (!tracer.code().contains(expected)) before.emplace(call.call_key.roots(), tracer.code()).take_unsafe_functions();
-    auto plan = std::make_shared<GuardedPlan>(call, std::move(*before), tracer);
+  bool gets_plan = repeated && recorded.is_covered() && !recorded.effect;
+  // A script also takes the calls while a model's plan is made in the background.
+  const bool is_bridged = gets_plan && is_root_ && planning_for(*session_, recorder.recording().tape).in_background;
+  const bool has_script = (!gets_plan || is_bridged) && add_script(call, recorded);
+  gets_plan = gets_plan && !recorded.state->has_varying_numbers();
+  FallbackReason cause = cause_of_miss(call.key(), differs_at && !gets_plan ? differs_at : plans_.diverged_at());
+  if (gets_plan) {
+    recorded.narrow_state(call.call_key);
+    StateGuards guards(recorded.state, call.arguments(), [&](PyObject* object) { return tracer.has_identified(object); });
+    auto plan = std::make_shared<GuardedPlan>(call, std::move(guards), recorder, Extents::Fixed);
     retries_.note_plan();
-    return plans_.add_plan(call, std::move(plan), *repeated, cause_of_miss(call.key(), plans_.diverged_at()));
+    return plans_.add_plan(call, std::move(plan), *repeated, std::move(cause));
   }
-
-  // What cannot be guarded may be why the ops differ: TorchScript, for one, changes its ops as it warms up.
-  if (before && before->fallback_reason() && tracer.code().contains(expected))
-    throw FallbackReason(*before->fallback_reason());
-  FallbackReason cause = cause_of_miss(call.key(), differs_at ? differs_at : plans_.diverged_at());
-  plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()), std::move(cause));
-  if (plans_.backoff().in_cooldown() && !before) retries_.wait_for_a_repeat();
+  if (has_script) {
+    retries_.note_plan();
+    plans_.forget_first_recordings(call.key());
+    plans_.penalize(call, std::move(cause), Backoff::kMiss);
+  } else if (recorded.effect && recorded.is_repeat) {  // the first call of a kind may fill a cache
+    if (recorded.mutation_check) retries_.note_mutation(call.key(), std::move(*recorded.mutation_check), *recorded.effect);
+    throw FallbackReason(*recorded.effect);
+  } else {
+    // What cannot be guarded may be why the ops differ: TorchScript, for one, changes its ops as it warms up.
+    if (recorded.is_repeat && recorded.state->fallback_reason() && tracer.code().contains(recorded.expected))
+      throw FallbackReason(*recorded.state->fallback_reason());
+    plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()), recorded.effect.value_or(std::move(cause)));
+  }
+  if (plans_.backoff().in_cooldown() && !recorded.is_repeat && (scripts_.obstacle() || !has_script)) retries_.wait_for_a_repeat();
 }
 
 FallbackReason Region::cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const {
@@ -205,6 +284,7 @@ FallbackReason Region::cause_of_miss(const Signature& signature, std::optional<S
       return {"it takes the id() or the hash() of an argument, which is another object each time", "", {}};
     }
   }
+  if (scripts_.obstacle() && !value_read_at) return *scripts_.obstacle();
   if (value_read_at) {
     return {"its ops depend on a value that keeps changing", "Keep the value in a tensor, and choose with torch.where.",
             *value_read_at};
@@ -220,11 +300,35 @@ void Region::report(const Invocation& call, FallbackReason cause) {
   session_->on_fallback(py::handle(call.target), cause.reason, cause.advice, describe(cause.site));
 }
 
+std::vector<std::shared_ptr<GuardedPlan>> Region::compiled_plans() const {
+  std::vector<std::shared_ptr<GuardedPlan>> all = plans_.plans();
+  for (const std::shared_ptr<GuardedScript>& script : scripts_.scripts()) {
+    std::ranges::copy(script->size_plans().plans(), std::back_inserter(all));
+  }
+  std::erase_if(all, [](const auto& plan) { return !plan->is_compiled(); });
+  const auto last = std::ranges::find(all, scripts_.took_last_call() ? scripts_.last_plan() : nullptr);
+  if (last != all.end()) std::rotate(all.begin(), last, last + 1);
+  return all;
+}
+
+// A collection can start while a plan or a script is being erased, so any may be null.
 int Region::traverse(visitproc visit, void* arg) const {
   for (const py::object& entry : detached_.entries()) Py_VISIT(entry.ptr());
-  for (const std::shared_ptr<GuardedPlan>& plan : plans_.plans()) {
-    // A collection can start while one is being erased.
-    if (const int status = plan ? plan->traverse(visit, arg) : 0) return status;
+  std::vector<const Snapshot*> states;  // which plans and scripts share
+  std::vector<std::shared_ptr<GuardedPlan>> plans = plans_.plans();
+  for (const std::shared_ptr<GuardedScript>& script : scripts_.scripts()) {
+    if (!script) continue;
+    add_once(states, &script->guards().state());
+    std::ranges::copy(script->size_plans().plans(), std::back_inserter(plans));
+    if (const int status = script->script().result->traverse(visit, arg)) return status;
+  }
+  for (const std::shared_ptr<GuardedPlan>& plan : plans) {
+    if (!plan) continue;
+    add_once(states, &plan->state());
+    if (const int status = plan->traverse(visit, arg)) return status;
+  }
+  for (const Snapshot* state : states) {
+    for (const py::object& object : state->held()) Py_VISIT(object.ptr());
   }
   return 0;
 }

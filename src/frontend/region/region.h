@@ -4,10 +4,11 @@
 
 #include "frontend/region/detached_entries.h"
 #include "frontend/region/retry_filter.h"
+#include "frontend/region/script_cache.h"
 
 namespace respool {
 
-// A module or a function that can replay on its own. It decides what becomes of each call: a plan serves it, it is
+// A module or a function that can replay on its own. It decides what becomes of each call: a plan or a script serves it, it is
 // recorded, or it runs eager. While a region warms up, the regions inside it are bypassed. During its cooldown they
 // take over.
 class Region {
@@ -27,6 +28,9 @@ class Region {
 
   const std::shared_ptr<Session>& session() const { return session_; }
   const RegionPlans& plans() const { return plans_; }
+  const ScriptCache& scripts() const { return scripts_; }
+  // The plans that are compiled, those of the scripts too. The one that took the last call comes first.
+  std::vector<std::shared_ptr<GuardedPlan>> compiled_plans() const;
   const std::vector<py::object>& detached_entries() const { return detached_.entries(); }
   // Where the model's own code starts.
   Site first_line() const { return first_line_; }
@@ -40,7 +44,10 @@ class Region {
   py::object dispatch(const Invocation& invocation);
   bool warm_up(Call& call);
   void record(Call& call);
-  void add_recording(Call& call, Tracer& tracer, std::optional<Snapshot> before, const ExecutedCode& expected);
+  struct Recorded;
+  void add_recording(Call& call, Recorded& recorded);
+  static void look_for_effects(Recorded& recorded);
+  bool add_script(Call& call, Recorded& recorded);
   FallbackReason cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const;
   py::object run_with_parts(const Invocation& call);
   void detach_from(PyObject* module);
@@ -49,6 +56,7 @@ class Region {
   std::shared_ptr<Session> session_;
   bool is_root_;
   RegionPlans plans_;
+  ScriptCache scripts_;
   RetryFilter retries_;
   DetachedEntries detached_;  // of a root's submodules
   Site first_line_;

@@ -1,5 +1,7 @@
 #include "frontend/region/region_description.h"
 
+#include <pybind11/stl.h>
+
 namespace respool {
 namespace {
 
@@ -23,26 +25,39 @@ py::dict describe_plan(const GuardedPlan& plan) {
                   "state_bytes"_a = stats.state_bytes);
 }
 
+py::dict describe_script(const GuardedScript& script) {
+  return py::dict("runs"_a = script.runs(), "ops"_a = script.script().op_count, "fused_runs"_a = script.fused_runs(),
+                  "varies"_a = script.variation().names());
+}
+
 }  // namespace
 
 // These go through copies of the list of plans, since Python code can run meanwhile.
 
 py::dict describe_region(const Region& region) {
   py::list plans;
-  for (const auto& plan : std::vector(region.plans().plans())) plans.append(describe_plan(*plan));
+  for (const auto& plan : region.compiled_plans()) plans.append(describe_plan(*plan));
+  py::list scripts;
+  for (const auto& script : std::vector(region.scripts().scripts())) scripts.append(describe_script(*script));
+  const std::optional<FallbackReason> obstacle = region.scripts().obstacle();
+  const bool is_scripted = region.scripts().took_last_call() && !region.scripts().last_plan();
+  const auto is_coming = [](const auto& plan) { return !plan->is_compiled(); };
   const RegionStats stats = region.plans().stats;
   const FallbackReason reason = region.audited_last_call()
                                     ? FallbackReason{"the default device is being audited", "", {}}
                                     : stats.reason.value_or(FallbackReason{});
   return py::dict("calls"_a = stats.calls, "replayed_calls"_a = stats.replayed_calls, "recordings"_a = stats.recordings,
                   "last_replayed"_a = stats.last_replayed, "last_share"_a = region.session()->last_share,
-                  "plans"_a = plans, "reason"_a = reason.reason, "advice"_a = reason.advice,
+                  "plans"_a = plans, "scripts"_a = scripts, "last_scripted"_a = is_scripted,
+                  "is_compiling"_a = std::ranges::any_of(region.plans().plans(), is_coming),
+                  "script_obstacle"_a = obstacle ? obstacle->reason : "",
+                  "script_obstacle_where"_a = obstacle ? describe(obstacle->site) : "", "reason"_a = reason.reason, "advice"_a = reason.advice,
                   "where"_a = describe(stats.reason ? stats.reason->site : region.first_line()));
 }
 
 py::list list_plans_of(const Region& region) {
   py::list plans;
-  for (const auto& plan : std::vector(region.plans().plans())) {
+  for (const auto& plan : region.compiled_plans()) {
     py::list files;
     for (const ListedFile& file : plan->program().list([](Site site) { return describe(site); })) {
       files.append(

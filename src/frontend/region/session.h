@@ -27,6 +27,9 @@ struct Session {
   py::object on_fallback;      // (module or function, reason, advice, where), or None
   PlanOptions plan_options;
   std::optional<Precision> precision;  // for the named kernels, in place of the caller's
+  std::optional<bool> background;      // whether plans are made beside the calls; by default, those for CUDA
+  // What the plans that scripts have made hold, in all. A profile's sessions count along.
+  std::shared_ptr<int64_t> plan_bytes = std::make_shared<int64_t>();
   std::shared_ptr<MemoryPools> pools = make_cuda_pools();
   std::shared_ptr<ModelBudget> budget;  // may be null; a pipeline's models share it
   py::object audit;                     // (call): makes the call under an audit of the default device; may be null

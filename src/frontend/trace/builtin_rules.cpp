@@ -90,11 +90,7 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   return kind != ObjectKind::Opaque && kind != ObjectKind::Generator && kind != ObjectKind::Bytes;
 }
 
-struct Builtin {
-  std::string_view name;
-  std::string_view owner;  // the module, or the class of `self`
-  PyObject* self;          // null for a plain function
-};
+}  // namespace
 
 Builtin identify(PyObject* builtin) {
   const auto* function = reinterpret_cast<PyCFunctionObject*>(builtin);
@@ -108,8 +104,6 @@ Builtin identify(PyObject* builtin) {
   }
   return {name, (PyType_Check(self) ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name, self};
 }
-
-}  // namespace
 
 bool reads_dispatch_keys(PyObject* builtin) {
   return PyCFunction_Check(builtin) && std::string_view(reinterpret_cast<PyCFunctionObject*>(builtin)->m_ml->ml_name) ==

@@ -7,6 +7,15 @@
 
 namespace respool {
 
+struct Builtin {
+  std::string_view name;
+  std::string_view owner;  // the module, or the class of `self`
+  PyObject* self;          // null for a plain function
+};
+
+// For a PyCFunction.
+Builtin identify(PyObject* builtin);
+
 // Why a call of this C function cannot be skipped, or nothing if all that it reads and changes is guarded.
 // A function that is not known to be harmless is refused.
 std::optional<FallbackReason> fallback_for(PyObject* builtin);

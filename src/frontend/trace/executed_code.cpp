@@ -82,6 +82,13 @@ bool loads_constant(int opcode) {
   return opcode == LOAD_CONST;
 }
 
+bool loads_number(PyCodeObject* code, int opcode, int argument) {
+#ifdef LOAD_SMALL_INT
+  if (opcode == LOAD_SMALL_INT) return true;
+#endif
+  return opcode == LOAD_CONST && PyLong_CheckExact(PyTuple_GET_ITEM(code->co_consts, argument));
+}
+
 void add_identifiers(CodeInfo& info, PyObject* constant, int line) {
   const std::string_view text = PyUnicode_CheckExact(constant) ? text_of(constant) : "";
   if (!text.empty() && text.find(' ') == std::string_view::npos)
@@ -138,13 +145,20 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   if (const auto* found = known.infos.find(code)) return *found;
   auto info = std::make_shared<CodeInfo>();
   info->code = borrowed(reinterpret_cast<PyObject*>(code));
+  bool follows_number = false;
   for_each_instruction(code, [&](int opcode, int argument, int offset) {
+    const int line = PyCode_Addr2Line(code, offset);
+    info->lines.resize(offset / 2 + 1, line);
+    if (opcode == CACHE) return;
+    if (opcode == IS_OP && follows_number) info->number_identity_tests.insert(line);
+    if (opcode == STORE_SUBSCR) info->item_stores.insert(line);
+    follows_number = loads_number(code, opcode, argument);
     info->matches_collections |= opcode == MATCH_SEQUENCE || opcode == MATCH_MAPPING;
     if (PyObject* name = name_in(code, opcode, argument)) {
       const bool assigns = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
-      info->uses.push_back({borrowed(name), role_of(opcode), assigns, PyCode_Addr2Line(code, offset)});
+      info->uses.push_back({borrowed(name), role_of(opcode), assigns, line});
     } else if (loads_constant(opcode)) {
-      add_identifiers(*info, PyTuple_GET_ITEM(code->co_consts, argument), PyCode_Addr2Line(code, offset));
+      add_identifiers(*info, PyTuple_GET_ITEM(code->co_consts, argument), line);
     }
   });
 
@@ -183,10 +197,19 @@ void ExecutedCode::Member::collect(Role role, py::set& names) const {
 size_t ExecutedCode::add(PyFrameObject* frame) {
   const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
   py::object globals = owned(PyFrame_GetGlobals(frame));
-  const auto [entry, is_new] = index_.emplace(std::pair(code.ptr(), globals.ptr()), members_.size());
+  const auto [entry, is_new] = index_.try_emplace(std::pair(code.ptr(), globals.ptr()), members_.size());
   if (is_new) members_.push_back({CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr())), std::move(globals), {-1}});
-  add_line(entry->second, PyFrame_GetLineNumber(frame));
+  add_line(entry->second, frame);
   return entry->second;
+}
+
+void ExecutedCode::add_line(size_t member, PyFrameObject* frame) {
+  Member& ran = members_[member];
+  ran.seen.resize(ran.info->lines.size() + 1);
+  const int offset = PyFrame_GetLasti(frame);
+  auto is_seen = ran.seen[offset < 0 ? 0 : offset / 2 + 1];
+  if (!is_seen) ran.lines.insert(ran.info->line_at(frame));
+  is_seen = true;
 }
 
 void ExecutedCode::add_dict_read(PyObject* owner) {
@@ -264,6 +287,24 @@ Site ExecutedCode::entry() const {
     found = forward;
   }
   return found == members_.end() ? Site{} : Site{-1, found->info->file, code_of(*found->info)->co_firstlineno};
+}
+
+bool ExecutedCode::may_assign(PyObject* name) const {
+  return std::ranges::any_of(members_, [&](const Member& member) {
+    return std::ranges::any_of(member.info->uses, [&](const CodeInfo::Use& use) {
+      return (use.assigns || member.info->item_stores.contains(use.line)) && member.lines.contains(use.line) &&
+             text_of(use.name.ptr()) == text_of(name);
+    });
+  });
+}
+
+std::optional<Site> ExecutedCode::number_identity_test() const {
+  for (const Member& member : members_) {
+    for (const int line : member.info->number_identity_tests) {
+      if (member.lines.contains(line)) return Site{-1, member.info->file, line};
+    }
+  }
+  return std::nullopt;
 }
 
 Site ExecutedCode::find(PyObject* name) const {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -34,6 +35,14 @@ struct CodeInfo {
       keyed_dict_reads;  // the offsets at which it reads a `__dict__` only to look up a name that it spells out
   // Slicing a ModuleList runs Module.__init__. That only fills a new module, and names all of torch's bookkeeping.
   bool fills_module;
+  std::vector<int> lines;              // by instruction
+  std::set<int> number_identity_tests;  // the lines on which `is` has a literal number for an operand
+  std::set<int> item_stores;            // the lines that assign to an item
+
+  int line_at(PyFrameObject* frame) const {
+    const int offset = PyFrame_GetLasti(frame);
+    return offset < 0 ? PyFrame_GetLineNumber(frame) : lines[offset / 2];
+  }
 
   static std::shared_ptr<const CodeInfo> of(PyCodeObject* code);
 };
@@ -52,7 +61,8 @@ class ExecutedCode {
   struct Member {
     std::shared_ptr<const CodeInfo> info;
     py::object globals;
-    std::set<int> lines;  // that ran
+    std::set<int> lines;     // that ran
+    std::vector<bool> seen;  // the instructions whose lines are among those
 
     // The names that those lines use in one role.
     void collect(CodeInfo::Use::Role role, py::set& names) const;
@@ -60,7 +70,7 @@ class ExecutedCode {
 
   // Returns the index of the frame's member.
   size_t add(PyFrameObject* frame);
-  void add_line(size_t member, int line) { members_[member].lines.insert(line); }
+  void add_line(size_t member, PyFrameObject* frame);
   void add_computed_name(PyObject* name) { computed_names_.add(py::handle(name)); }
   void add_module(PyObject* name) { modules_.add(py::handle(name)); }
   void add_dict_read(PyObject* owner);
@@ -86,6 +96,10 @@ class ExecutedCode {
   Site entry() const;
   // The line that most likely changes the attribute or variable of this name: one that assigns it, or else names it.
   Site find(PyObject* name) const;
+  // True if a line that ran assigns to the name, or names it and assigns to an item.
+  bool may_assign(PyObject* name) const;
+  // A line that ran and asks whether something `is` a number.
+  std::optional<Site> number_identity_test() const;
 
  private:
   bool has_getter(PyObject* getter) const;

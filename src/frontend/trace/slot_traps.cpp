@@ -2,6 +2,7 @@
 #include "base/names.h"
 #include "frontend/cpython/attribute_paths.h"
 #include "frontend/cpython/object_kind.h"
+#include "frontend/cpython/torch_objects.h"
 #include "frontend/cpython/traps.h"
 #include "frontend/trace/builtin_rules.h"
 
@@ -45,6 +46,15 @@ PyObject* trapped_property(PyObject* descriptor, PyObject* owner, PyObject* type
   });
 }
 
+descrsetfunc original_setter = nullptr;
+
+int trapped_setter(PyObject* descriptor, PyObject* owner, PyObject* value) {
+  const auto report = [&](Traps::Listener& listener) {
+    if (is_tensor_type(Py_TYPE(owner))) listener.on_tensor_assignment();
+  };
+  return Traps::notify(report) ? original_setter(descriptor, owner, value) : -1;
+}
+
 PyObject* trapped_class(PyObject* type, PyObject* arguments, PyObject* keywords) {
   PyObject* made = class_trap.original(type, arguments, keywords);
   return notify_of_result(made, [&](Traps::Listener& listener) {
@@ -83,6 +93,8 @@ void set_slot_traps(bool are_set) {
   static PyTypeObject* const method_wrapper = type_named("types", "MethodWrapperType");
   static PyTypeObject* const cache = type_named("functools", "_lru_cache_wrapper");
   getset_trap.set(PyGetSetDescr_Type.tp_descr_get, trapped_property<getset_trap>, are_set);
+  if (!original_setter) original_setter = PyGetSetDescr_Type.tp_descr_set;
+  PyGetSetDescr_Type.tp_descr_set = are_set ? trapped_setter : original_setter;
   member_trap.set(PyMemberDescr_Type.tp_descr_get, trapped_property<member_trap>, are_set);
   class_trap.set(PyType_Type.tp_call, trapped_class, are_set);
   slot_wrapper_trap.set(PyWrapperDescr_Type.tp_call, trapped_wrapper<slot_wrapper_trap>, are_set);

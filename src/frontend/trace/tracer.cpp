@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "engine/aten/recording_pause.h"
 #include "engine/profile/profile.h"
 #include "frontend/cpython/dynamo.h"
@@ -23,7 +24,21 @@ struct Hooks {
   Hook debugger;
 };
 
+constexpr size_t kLongestWay = 1 << 24;
+constexpr const char* kOtherWay = "a second run of the same call takes another way through its Python";
+
 thread_local Tracer* tracing = nullptr;
+
+// A signal's handler is given the frame that it has interrupted.
+bool is_signal_handler(PyFrameObject* frame) {
+  const auto caller = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  const auto is_caller = [&](const py::handle& value) { return value.is(caller); };
+  for (const py::handle value : owned(PyFrame_GetLocals(frame)).attr("values")()) {
+    if (is_caller(value) || (PyTuple_CheckExact(value.ptr()) && std::any_of(value.begin(), value.end(), is_caller)))
+      return true;
+  }
+  return false;
+}
 
 // Audit hooks run before a hook is set, and can raise. PyEval_SetProfile and PyEval_SetTrace only print that error.
 bool try_to_set(const Hooks& hooks) {
@@ -70,6 +85,12 @@ Tracer::Tracer(std::span<const Input> inputs)
     : scope_depth_(Profile::current() ? Profile::current()->depth() : 0),
       recorder_(inputs, [this] { return locate(); }) {}
 
+Tracer::Tracer(std::span<const Input> inputs, Tracer& leader)
+    : scope_depth_(leader.scope_depth_),
+      leader_(&leader),
+      recorder_(
+          inputs, [this] { return locate(); }, &leader.recorder_.recording()) {}
+
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
   if (frames_.empty() || recorder_.fallback_reason())
@@ -79,7 +100,7 @@ Site Tracer::locate() const {
   const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;
   const Profile* profile = Profile::current();
   return {profile ? profile->path_below(scope_depth_) : -1, code_.members()[member].info->file,
-          PyFrame_GetLineNumber(frame)};
+          code_.members()[member].info->line_at(frame)};
 }
 
 bool Tracer::is_in_model(size_t frames_back) const {
@@ -107,6 +128,45 @@ void Tracer::watch_for_dispatchers(int event, PyObject* argument) {
 void Tracer::on_call(PyFrameObject* frame) {
   frames_.emplace_back(frame, code_.add(frame));
   if (code_.members()[frames_.back().second].info->matches_collections) code_.add_getter(abc_registry_getter());
+}
+
+uint32_t Tracer::waypoint(PyFrameObject* frame, int event) const {
+  size_t hash = 0;
+  if (event == PyTrace_CALL) mix(hash, owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))).ptr());
+  mix(hash, event, PyFrame_GetLasti(frame), 0);
+  return hash >> 32;
+}
+
+void Tracer::pass(PyFrameObject* frame, int event) {
+  if (!leader_) {
+    if (way_.size() < kLongestWay) return way_.push_back(waypoint(frame, event));
+    if (!script_obstacle_) script_obstacle_ = {"it runs too many lines of Python", "", {}};
+  } else if (passed_ < leader_->way_.size() && leader_->way_[passed_] == waypoint(frame, event)) {
+    ++passed_;
+  } else if (!recorder_.fallback_reason()) {
+    recorder_.refuse({kOtherWay, "", locate()});
+  }
+}
+
+// What a handler does is real, and no part of the call.
+bool Tracer::is_in_signal_handler(PyFrameObject* frame, int event) {
+  if (signal_handler_) {
+    if (event != PyTrace_RETURN || frame != signal_handler_) return true;
+    signal_handler_ = nullptr;
+    --RecordingPause::depth();
+    return true;
+  }
+  if (event != PyTrace_CALL || recorder_.inside_op()) return false;
+  const bool is_expected = passed_ < leader_->way_.size() && leader_->way_[passed_] == waypoint(frame, event);
+  if (is_expected || !is_signal_handler(frame)) return false;
+  signal_handler_ = frame;
+  has_run_signal_handler_ = true;
+  ++RecordingPause::depth();
+  return true;
+}
+
+void Tracer::on_tensor_assignment() {
+  if (!script_obstacle_) script_obstacle_ = {"it assigns to a property of a tensor, such as .data", "", locate()};
 }
 
 void Tracer::on_builtin(PyObject* builtin) {
@@ -174,8 +234,9 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
   Tracer* tracer = tracing;
   if (!tracer || tracer->recorder_.inside_op()) return 0;
   try {
-    tracer->watch_for_dispatchers(event, argument);
+    if (!tracer->leader_) tracer->watch_for_dispatchers(event, argument);
     if (tracer->recorder_.fallback_reason()) return 0;
+    if (event == PyTrace_CALL || event == PyTrace_RETURN || event == PyTrace_C_CALL) tracer->pass(frame, event);
     if (event == PyTrace_CALL) {
       tracer->on_call(frame);
     } else if (event == PyTrace_RETURN && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
@@ -194,11 +255,27 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
   return 0;
 }
 
+int Tracer::on_mocked_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument) {
+  Tracer* tracer = tracing;
+  try {
+    if (!tracer || tracer->is_in_signal_handler(frame, event) || tracer->recorder_.inside_op()) return 0;
+    // On the leader's way, the C functions are those that the leader has let pass.
+    event == PyTrace_C_CALL ? tracer->pass(frame, event) : void(on_event(self, frame, event, argument));
+    if (PyErr_Occurred()) return -1;
+    if (event != PyTrace_C_CALL || !tracer->recorder_.fallback_reason() || !fallback_for(argument)) return 0;
+    PyErr_SetString(PyExc_RuntimeError, "respool has given up this run");
+  } catch (py::error_already_set& error) {
+    error.restore();
+  }
+  return -1;
+}
+
 int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   Tracer* tracer = tracing;
   if (event == PyTrace_LINE && tracer && tracer->is_listening() && !tracer->frames_.empty() &&
       tracer->frames_.back().first == frame) {
-    tracer->code_.add_line(tracer->frames_.back().second, PyFrame_GetLineNumber(frame));
+    tracer->code_.add_line(tracer->frames_.back().second, frame);
+    tracer->pass(frame, event);
   }
   return 0;
 }
@@ -213,21 +290,24 @@ py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::
                {thread->c_tracefunc, borrowed(thread->c_traceobj)}};
   py::object result;
   std::exception_ptr raised;
-  if (!set_hooks({{on_event, {}}, {on_line, {}}}, raised)) {
+  const Py_tracefunc profiler = leader_ ? on_mocked_event : on_event;
+  if (!set_hooks({{profiler, {}}, {on_line, {}}}, raised)) {
     recorder_.refuse({"an audit hook forbids tracing it", "", {}, true});
   }
-  if (recorder_.fallback_reason()) Recorder::look_away(true);  // since nothing would tell it when to
+  if (recorder_.fallback_reason() && !leader_) Recorder::look_away(true);  // since nothing would tell it when to
   tracing = this;
   try {
-    if (!raised) result = call();
+    if (!raised && !(leader_ && recorder_.fallback_reason())) result = call();
   } catch (...) {
     raised = std::current_exception();
   }
   tracing = nullptr;
   frames_.clear();
+  if (std::exchange(signal_handler_, nullptr)) --RecordingPause::depth();
+  if (leader_ && passed_ < leader_->way_.size()) recorder_.refuse({kOtherWay, "", {}});
   recorder_.stop();
   // The call may have started a debugger or a profiler, as `breakpoint()` does.
-  if (thread->c_profilefunc != on_event) others.profiler = {thread->c_profilefunc, borrowed(thread->c_profileobj)};
+  if (thread->c_profilefunc != profiler) others.profiler = {thread->c_profilefunc, borrowed(thread->c_profileobj)};
   if (thread->c_tracefunc != on_line) others.debugger = {thread->c_tracefunc, borrowed(thread->c_traceobj)};
   set_hooks(others, raised);
   if (raised) std::rethrow_exception(raised);

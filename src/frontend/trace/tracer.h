@@ -13,6 +13,9 @@ namespace respool {
 class Tracer final : Traps::Listener {
  public:
   explicit Tracer(std::span<const Input> inputs);
+  // For a mock run of the call that `leader` has just watched. If it takes another way through the Python, that is the
+  // fallback reason, and from then on each op and each call of an unsafe C function raises.
+  Tracer(std::span<const Input> inputs, Tracer& leader);
 
   // `watched` are C functions whose calls count even if C code makes them.
   py::object run(const std::function<py::object()>& call, std::vector<py::object> watched);
@@ -25,13 +28,23 @@ class Tracer final : Traps::Listener {
   // True if the code may have made a number or a key from the address of an object that outlived the call.
   bool has_identified(PyObject* object) const { return identified_.contains(object); }
 
+  // Why the call cannot have a script, whatever a mock run would show.
+  const std::optional<FallbackReason>& script_obstacle() const { return script_obstacle_; }
+  bool has_run_signal_handler() const { return has_run_signal_handler_; }
+
+  bool is_listening() const override { return !recorder_.inside_op() && !recorder_.fallback_reason(); }
+  Site locate() const;
+
  private:
+  static int on_mocked_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   void watch_for_dispatchers(int event, PyObject* argument);
   void on_call(PyFrameObject* frame);
+  void pass(PyFrameObject* frame, int event);
+  uint32_t waypoint(PyFrameObject* frame, int event) const;
+  bool is_in_signal_handler(PyFrameObject* frame, int event);
 
-  bool is_listening() const override { return !recorder_.inside_op() && !recorder_.fallback_reason(); }
   void on_builtin(PyObject* builtin) override;
   void on_raw_access(std::string_view method, PyObject* tensor) override;
   void on_attribute(PyObject* name) override;
@@ -42,9 +55,9 @@ class Tracer final : Traps::Listener {
   void on_cache_miss(PyObject* cached_function) override;
   void on_unguardable(FallbackReason fallback_reason) override;
   void on_collection(bool starts) override;
+  void on_tensor_assignment() override;
 
   bool is_in_model(size_t frames_back) const;
-  Site locate() const;
 
   ExecutedCode code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
@@ -53,6 +66,13 @@ class Tracer final : Traps::Listener {
   bool is_collecting_ = false;
   std::optional<FallbackReason> cache_miss_;
   std::unordered_set<PyObject*> identified_;
+  // Where each function was entered and left, each line began and each C function was called, in order.
+  std::vector<uint32_t> way_;
+  const Tracer* leader_ = nullptr;
+  size_t passed_ = 0;  // of the leader's way
+  PyFrameObject* signal_handler_ = nullptr;
+  bool has_run_signal_handler_ = false;
+  std::optional<FallbackReason> script_obstacle_;
   Recorder recorder_;
 };
 

@@ -281,15 +281,16 @@ void CudaMemory::emit_stores(size_t stage, size_t w, const Elements& values) {
   }
 }
 
-std::string CudaMemory::pointer_set_up() const {
+std::string CudaMemory::pointer_set_up(const std::function<std::string(int64_t)>& spell_stride) const {
   std::string text;
   for (size_t w = 0; w < windows_.size(); ++w) {
+    if (!windows_[w].used) continue;
     std::vector<std::string> terms;
     for (size_t d = 0; d < layout_.rows.size(); ++d) {
       const int64_t stride = windows_[w].row_strides[d];
-      if (stride != 0 && layout_.rows[d] > 1) terms.push_back(fmt::format("i{} * {}u", d, stride));
+      if (stride != 0 && layout_.rows[d] > 1) terms.push_back(fmt::format("i{} * {}", d, spell_stride(stride)));
     }
-    if (windows_[w].used && !terms.empty()) text += fmt::format("  p{} += {};\n", w, fmt::join(terms, " + "));
+    if (!terms.empty()) text += fmt::format("  p{} += {};\n", w, fmt::join(terms, " + "));
   }
   return text;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -58,7 +59,7 @@ class CudaMemory {
 
   const char* index_type() const { return wide_ ? "unsigned long long" : "unsigned"; }
   // Moves each pointer to its row, whose indices are `i0`, `i1` and so on.
-  std::string pointer_set_up() const;
+  std::string pointer_set_up(const std::function<std::string(int64_t)>& spell_stride) const;
   void add_parameters(std::vector<std::string>& declarations, CudaKernel& kernel) const;
   // The elided buffers that a stage had to load all the same.
   const std::set<BufferId>& missed() const { return missed_; }

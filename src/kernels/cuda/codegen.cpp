@@ -16,8 +16,8 @@ namespace {
 
 class Generator {
  public:
-  Generator(const CudaLayout& layout, std::span<const Buffer> buffers, std::set<BufferId> elided)
-      : layout_(layout), memory_(layout, buffers, std::move(elided), body_) {}
+  Generator(const CudaLayout& layout, std::span<const Buffer> buffers, std::set<BufferId> elided, Extents extents)
+      : layout_(layout), extents_(extents), memory_(layout, buffers, std::move(elided), body_) {}
 
   CudaKernel generate() {
     if (layout_.prefetch && !in_cluster()) prefetches_ = block_prefetches(*layout_.prefetch);
@@ -30,6 +30,7 @@ class Generator {
         store_statistics(stage);
       }
     }
+    const std::string start = opening();
     std::vector<std::string> parameters;
     memory_.add_parameters(parameters, result_);
     parameters.insert(parameters.end(), constants_.begin(), constants_.end());
@@ -44,7 +45,7 @@ class Generator {
                                cluster_residents(layout_));
     }
     result_.source += fmt::format("extern \"C\" __global__ void {} {}({}) {{\n{}{}}}\n", attributes, cuda::kEntryPoint,
-                                  fmt::join(parameters, ", "), opening(), body_);
+                                  fmt::join(parameters, ", "), start, body_);
     return std::move(result_);
   }
 
@@ -58,8 +59,17 @@ class Generator {
 
   bool in_cluster() const { return layout_.blocks > 1; }
 
+  // A count of rows, or a stride between them.
+  std::string extent_of(int64_t value) {
+    if (extents_ == Extents::Fixed) return fmt::format("{}u", value);
+    std::string name = fmt::format("c{}", constants_.size());
+    constants_.push_back(fmt::format("{} {}", memory_.index_type(), name));
+    result_.constants.push_back(value);
+    return name;
+  }
+
   // Finds the thread's row and its place in it.
-  std::string opening() const {
+  std::string opening() {
     const char* index = memory_.index_type();
     const int64_t rows_per_block = layout_.rows_per_block();
     const std::string slot = rows_per_block == 1 ? "0" : fmt::format("threadIdx.x / {}u", layout_.team);
@@ -74,16 +84,16 @@ class Generator {
       text += fmt::format("  {0} rest = ({0})blockIdx.x * {1} + {2};\n", index, rows_per_block, slot);
     }
     text += prefetches_ + "  wait_for_earlier_kernels();\n";
-    if (rows_per_block > 1) text += fmt::format("  if (rest >= {}u) return;\n", product(layout_.rows));
+    if (rows_per_block > 1) text += fmt::format("  if (rest >= {}) return;\n", extent_of(product(layout_.rows)));
     for (size_t d = layout_.rows.size(); d-- > 1;) {
-      text += fmt::format("  const {0} i{1} = rest % {2}u; rest /= {2}u;\n", index, d, layout_.rows[d]);
+      text += fmt::format("  const {0} i{1} = rest % {2}; rest /= {2};\n", index, d, extent_of(layout_.rows[d]));
     }
     if (!layout_.rows.empty()) text += fmt::format("  const {} i0 = rest;\n", index);
     if (shared_floats_ > 0) {
       text += fmt::format("  __shared__ Pack<float, 8> rows[{}][{}];\n  float* const row = rows[{}][0].at;\n",
                           rows_per_block, (shared_floats_ + 7) / 8, slot);
     }
-    return text + memory_.pointer_set_up();
+    return text + memory_.pointer_set_up([&](int64_t stride) { return extent_of(stride); });
   }
 
   // The first blocks, for whose rows no other asks, ask for their own while the kernel before this one ends.
@@ -210,6 +220,7 @@ class Generator {
   }
 
   const CudaLayout& layout_;
+  Extents extents_;
   std::string prefetches_;
   std::string body_;
   CudaMemory memory_;
@@ -220,14 +231,15 @@ class Generator {
 
 }  // namespace
 
-CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers) {
+CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers, Extents extents) {
   std::set<BufferId> elided(kernel.locals.begin(), kernel.locals.end());
-  const CudaLayout layout = arrange_for_cuda(std::move(kernel), buffers);
-  Generator first(layout, buffers, elided);
+  CudaLayout layout = arrange_for_cuda(std::move(kernel), buffers);
+  if (extents == Extents::Variable) layout.prefetch.reset();  // its distance depends on the number of rows
+  Generator first(layout, buffers, elided, extents);
   CudaKernel result = first.generate();
   if (first.missed().empty()) return result;
   for (BufferId buffer : first.missed()) elided.erase(buffer);
-  return Generator(layout, buffers, elided).generate();
+  return Generator(layout, buffers, elided, extents).generate();
 }
 
 }  // namespace respool

@@ -8,8 +8,12 @@
 
 namespace respool {
 
-// A kernel as CUDA source, and how to launch it. Sizes and strides are compiled in. Addresses and constants are
-// parameters, so the layers of a model share one source.
+// Whether the number of a kernel's rows and their strides are compiled in. As parameters they cost a few instructions,
+// and one source serves many sizes. The layout within a row is always compiled in.
+enum class Extents : uint8_t { Fixed, Variable };
+
+// A kernel as CUDA source, and how to launch it. Addresses and constants are parameters, so the layers of a model
+// share one source.
 struct CudaKernel {
   struct Pointer {
     BufferId buffer;
@@ -23,6 +27,6 @@ struct CudaKernel {
   unsigned shared_bytes = 0;  // beyond what its source declares
 };
 
-CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers);
+CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers, Extents extents = Extents::Fixed);
 
 }  // namespace respool

@@ -6,7 +6,6 @@
 #include "tuning/backoff.h"
 #include "tuning/graph_choice.h"
 #include "tuning/payoff.h"
-#include "tuning/stream_choices.h"
 
 namespace respool::testing {
 namespace {
@@ -187,20 +186,6 @@ TEST(Plan, IsLaunchBoundOnlyIfItsStepsAreSmallAndOnTheDevice) {
   EXPECT_TRUE(is_launch_bound(chain(1 << 16, {})));
   EXPECT_FALSE(is_launch_bound(chain(1 << 22, {})));
   EXPECT_FALSE(is_launch_bound(chain(1 << 16, {.syncs = true})));
-}
-
-TEST(StreamChoices, HoldForPlansWithTheSameOpsAndShapes) {
-  const auto plan_of = [](int64_t elements, const std::string& name) {
-    TapeMaker maker(Device::Kind::Cuda);
-    maker.output(maker.opaque(maker.input({elements}), {}, name));
-    return make_plan(maker.tape, {});
-  };
-  StreamChoices choices;
-  choices.note(plan_of(8, "mm"), true);
-  choices.note(plan_of(9, "mm"), false);
-  EXPECT_EQ(choices.find(plan_of(8, "mm")), true);
-  EXPECT_EQ(choices.find(plan_of(9, "mm")), false);
-  EXPECT_EQ(choices.find(plan_of(8, "bmm")), std::nullopt);
 }
 
 TEST(GraphChoice, CapturesOnlySeveralStepsThatAreShortOrSureToGain) {

@@ -1,4 +1,4 @@
-#include "frontend/region/output_template.h"
+#include "frontend/results/output_template.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
@@ -23,8 +23,8 @@ int OutputTemplate::Part::traverse(visitproc visit, void* arg) const {
 
 class OutputTemplate::Reader {
  public:
-  Reader(const FlatArguments& arguments, const Snapshot& state, Recorder& recorder)
-      : arguments_(arguments), state_(state), recorder_(recorder) {
+  Reader(const FlatArguments& arguments, const Snapshot& state, Recorder* recorder, FindValue find_value)
+      : arguments_(arguments), state_(state), recorder_(recorder), find_value_(find_value) {
     for (PyObject* tensor : arguments.tensors) arguments_on_[storage_identity(tensor)].push_back(tensor);
   }
 
@@ -39,8 +39,10 @@ class OutputTemplate::Reader {
       part.source = Part::Source::State;
       part.state = object;
       state_objects.push_back(object);
-    } else if (const ObjectKind kind = kind_of(object);
-               is_value(object) || kind == ObjectKind::Token || kind == ObjectKind::Class) {
+    } else if (const int value = find_value_(object); value >= 0) {
+      read_value(object, value, part, depth + 1);
+    } else if (const ObjectKind kind = holds_values(object) ? ObjectKind::Tuple : kind_of(object);
+               (is_value(object) && !holds_values(object)) || kind == ObjectKind::Token || kind == ObjectKind::Class) {
       part.constant = borrowed(object);
     } else if (const auto [entry, is_new] = ids_.emplace(object, ids_.size()); !is_new) {
       part.source = Part::Source::Earlier;
@@ -64,18 +66,34 @@ class OutputTemplate::Reader {
 
   std::vector<PyObject*> state_objects;
   std::vector<Base> bases;
+  std::vector<int> values_used;
 
  private:
   void refuse(const std::string& what) {
-    recorder_.refuse(
-        {"it returns " + what + ", which respool cannot make again", "Return tensors in plain containers.", {}});
+    FallbackReason reason{"it returns " + what + ", which respool cannot make again", "Return tensors in plain containers.", {}};
+    if (!recorder_) throw FallbackReason(std::move(reason));
+    recorder_->refuse(std::move(reason));
+  }
+
+  // A torch.Size counts as a value whatever is in it.
+  bool holds_values(PyObject* object) const {
+    if (recorder_ || !PyTuple_Check(object) || !is_value(object)) return false;
+    const auto is_or_holds = [&](PyObject* item) { return find_value_(item) >= 0 || holds_values(item); };
+    return std::ranges::any_of(std::span(PySequence_Fast_ITEMS(object), Py_SIZE(object)), is_or_holds);
+  }
+
+  void read_value(PyObject* object, int value, Part& part, int depth) {
+    const auto [entry, is_new] = ids_.emplace(object, ids_.size());
+    part = {.source = Part::Source::Value, .index = static_cast<size_t>(value), .id = entry->second};
+    values_used.push_back(value);
+    if (is_new && is_tensor_type(Py_TYPE(object))) read_attributes(object, part, depth);
   }
 
   void read_tensor(PyObject* object, Part& part, int depth) {
     const at::Tensor& tensor = tensor_of(object);
-    if (!is_exactly_tensor(object)) return refuse(std::string("a new ") + Py_TYPE(object)->tp_name);
+    if (!is_exactly_tensor(object) || !recorder_) return refuse(std::string("a new ") + Py_TYPE(object)->tp_name);
     part.source = Part::Source::Output;
-    part.index = recorder_.add_output(tensor).value_or(0);
+    part.index = recorder_->add_output(tensor).value_or(0);
     part.inference = tensor.is_inference();
     const std::vector<PyObject*> older = older_tensors_on(storage_identity(object));
     if (!older.empty()) part.items = {read(older.back(), 0)};
@@ -160,7 +178,8 @@ class OutputTemplate::Reader {
 
   const FlatArguments& arguments_;
   const Snapshot& state_;
-  Recorder& recorder_;
+  Recorder* recorder_;  // null for a script
+  FindValue find_value_;
   std::unordered_map<PyObject*, size_t> ids_;
   std::unordered_map<const void*, std::vector<PyObject*>> arguments_on_;  // by storage
   std::unordered_map<const void*, PyObject*> first_on_storage_;
@@ -170,9 +189,9 @@ class OutputTemplate::Reader {
 
 class OutputTemplate::Builder {
  public:
-  Builder(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs,
-          const std::vector<Base>& bases, size_t count)
-      : arguments_(arguments), frame_(frame), outputs_(outputs), bases_(bases), made_(count) {}
+  Builder(const OutputTemplate& result, const FlatArguments& arguments, Frame* frame, std::span<const View> outputs,
+          std::span<const py::object> values)
+      : arguments_(arguments), frame_(frame), outputs_(outputs), values_(values), bases_(result.bases_), made_(result.made_) {}
 
   py::object build(const Part& part) {
     switch (part.source) {
@@ -185,7 +204,8 @@ class OutputTemplate::Builder {
       case Part::Source::Earlier:
         return made_[part.id];
       case Part::Source::Output:
-        made_[part.id] = build_tensor(part);
+      case Part::Source::Value:
+        made_[part.id] = part.source == Part::Source::Value ? values_[part.index] : build_tensor(part);
         fill_attributes(part);
         return made_[part.id];
       default:
@@ -211,12 +231,12 @@ class OutputTemplate::Builder {
       layout.buffer = view.buffer;
       base = tensor_beside(older, layout);
     }
-    return part.creation ? view_of(base, frame_.tensor(view), part) : wrap(base);
+    return part.creation ? view_of(base, frame_->tensor(view), part) : wrap(base);
   }
 
   // Autograd must learn of a write through an alias of a tensor that it has saved.
   at::Tensor tensor_beside(const at::Tensor& older, const View& view) {
-    at::Tensor tensor = frame_.tensor(view);
+    at::Tensor tensor = frame_->tensor(view);
     if (older.defined() && !older.is_inference() && !tensor.is_inference()) {
       tensor.unsafeGetTensorImpl()->set_version_counter(older.unsafeGetTensorImpl()->version_counter());
     }
@@ -270,8 +290,9 @@ class OutputTemplate::Builder {
   }
 
   const FlatArguments& arguments_;
-  Frame& frame_;
-  const std::vector<View>& outputs_;
+  Frame* frame_;
+  std::span<const View> outputs_;
+  std::span<const py::object> values_;
   const std::vector<Base>& bases_;
   std::vector<py::object> made_;
   std::unordered_map<int, at::Tensor> made_bases_;
@@ -279,8 +300,17 @@ class OutputTemplate::Builder {
 
 OutputTemplate::OutputTemplate(PyObject* result, const FlatArguments& arguments, const Snapshot& state,
                                Recorder& recorder) {
-  Reader reader(arguments, state, recorder);
+  read({arguments, state, &recorder, [](PyObject*) { return -1; }}, result);
+}
+
+OutputTemplate::OutputTemplate(PyObject* result, const FlatArguments& arguments, const Snapshot& state,
+                               FindValue find_value) {
+  read({arguments, state, nullptr, find_value}, result);
+}
+
+void OutputTemplate::read(Reader reader, PyObject* result) {
   root_ = reader.read(result, 0);
+  values_used_ = std::move(reader.values_used);
   bases_ = std::move(reader.bases);
   made_ = reader.made();
   state_ = std::move(reader.state_objects);
@@ -293,7 +323,11 @@ std::vector<py::object> OutputTemplate::hold_state() const {
 }
 
 py::object OutputTemplate::build(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs) const {
-  return Builder(arguments, frame, outputs, bases_, made_).build(root_);
+  return Builder(*this, arguments, &frame, outputs, {}).build(root_);
+}
+
+py::object OutputTemplate::build(const FlatArguments& arguments, std::span<const py::object> values) const {
+  return Builder(*this, arguments, nullptr, {}, values).build(root_);
 }
 
 }  // namespace respool

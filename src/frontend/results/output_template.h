@@ -13,6 +13,14 @@ class OutputTemplate {
   // Declares the new tensors to the recorder, and refuses there what it could not make again.
   OutputTemplate(PyObject* result, const FlatArguments& arguments, const Snapshot& state, Recorder& recorder);
 
+  // For a script. `find_value` gives the place among the script's values of a number or a tensor that the call has
+  // computed, or -1. Throws FallbackReason.
+  using FindValue = c10::function_ref<int(PyObject*)>;
+  OutputTemplate(PyObject* result, const FlatArguments& arguments, const Snapshot& state, FindValue find_value);
+
+  // The places of the script's values that it needs.
+  const std::vector<int>& values_used() const { return values_used_; }
+
   // Keeps alive the objects of the state that the result holds. The state must hold now.
   std::vector<py::object> hold_state() const;
 
@@ -21,14 +29,15 @@ class OutputTemplate {
 
   // What `hold_state` returned must still be there.
   py::object build(const FlatArguments& arguments, Frame& frame, const std::vector<View>& outputs) const;
+  py::object build(const FlatArguments& arguments, std::span<const py::object> values) const;
 
  private:
   struct Part {
-    enum class Source : uint8_t { Constant, State, Argument, Output, Earlier, New };
+    enum class Source : uint8_t { Constant, State, Argument, Output, Value, Earlier, New };
     Source source = Source::Constant;
     py::object constant;              // or the class of a new object
     PyObject* state = nullptr;        // borrowed
-    size_t index = 0;                 // of the argument or the output
+    size_t index = 0;                 // of the argument, the output or the value
     size_t id = 0;                    // among the objects that are made
     bool inference = false;           // of an output
     bool requires_grad = false;       // of an output: a view of a weight does, even without grad
@@ -50,7 +59,10 @@ class OutputTemplate {
   class Reader;
   class Builder;
 
+  void read(Reader reader, PyObject* result);
+
   Part root_;
+  std::vector<int> values_used_;
   std::vector<Base> bases_;
   size_t made_ = 0;
   std::vector<PyObject*> state_;

@@ -1,0 +1,78 @@
+#include "base/background.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <stdexcept>
+#include <thread>
+
+#include "base/effort.h"
+#include "base/forks.h"
+
+namespace respool {
+namespace {
+
+std::atomic<bool> is_stopping = false;
+
+// Its thread ends whenever it runs out of jobs, so an idle process has none.
+struct BackgroundQueue {
+  int64_t process = fork_count();
+  std::mutex mutex;
+  std::condition_variable has_ended;
+  std::deque<std::weak_ptr<std::function<void()>>> jobs;
+  bool has_thread = false;
+
+  void work() {
+    constexpr int kNiceness = 10;
+    setpriority(PRIO_PROCESS, gettid(), kNiceness);  // on Linux it is the thread's, and those that it starts inherit it
+    thread_effort() = Effort::Background;
+    std::unique_lock lock(mutex);
+    while (!jobs.empty() && !is_stopping) {
+      auto job = jobs.front().lock();
+      jobs.pop_front();
+      lock.unlock();
+      if (job) (*job)();
+      job.reset();
+      lock.lock();
+    }
+    has_thread = false;
+    has_ended.notify_all();
+  }
+};
+
+// A forked child leaves its parent's queue alone, since that may be locked for good.
+BackgroundQueue& background_queue() {
+  static ForkSafeMutex mutex;
+  static BackgroundQueue* queue = nullptr;
+  const std::lock_guard lock(mutex);
+  if (!queue || queue->process != fork_count()) queue = new BackgroundQueue;
+  return *queue;
+}
+
+}  // namespace
+
+void run_in_background(std::weak_ptr<std::function<void()>> job) {
+  BackgroundQueue& queue = background_queue();
+  const std::lock_guard lock(queue.mutex);
+  if (is_stopping) return;
+  queue.jobs.push_back(std::move(job));
+  if (queue.has_thread) return;
+  std::thread(&BackgroundQueue::work, &queue).detach();
+  queue.has_thread = true;
+}
+
+void stop_background_work() {
+  is_stopping = true;
+  BackgroundQueue& queue = background_queue();
+  std::unique_lock lock(queue.mutex);
+  queue.has_ended.wait(lock, [&] { return !queue.has_thread; });
+}
+
+void throw_if_stopping() {
+  if (is_stopping && thread_effort() == Effort::Background) throw std::runtime_error("the process is ending");
+}
+
+}  // namespace respool

@@ -1,0 +1,51 @@
+#include "engine/replay/background_program.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/StreamGuard.h>
+
+#include <algorithm>
+#include <map>
+
+#include "engine/aten/tensors.h"
+#include "engine/lower/exactness.h"
+
+namespace respool {
+namespace {
+
+std::optional<Device> gpu_of(const Tape& tape) {
+  const auto found = std::ranges::find_if(tape.buffers, [](const Buffer& buffer) { return buffer.device.is_cuda(); });
+  return found == tape.buffers.end() ? std::nullopt : std::optional(found->device);
+}
+
+// Torch's id for a stream that it did not make is the stream's address.
+c10::Stream background_stream(Device device) {
+  static auto* const streams = new std::map<int, cuda::Stream>;  // only the background thread comes here
+  cuda::use_device(device.index);
+  cuda::ignore_others_captures();
+  cuda::Stream& stream = (*streams)[device.index];
+  if (!stream) stream = cuda::create_stream();
+  return c10::Stream(c10::Stream::UNSAFE, torch_device(device), reinterpret_cast<c10::StreamId>(stream));
+}
+
+}  // namespace
+
+bool has_room_in_background(const Tape& tape) {
+  constexpr int64_t kMargin = 4;
+  constexpr int64_t kLargestBuffersAtOnce = 8;  // in the trial of a convolution
+  const std::optional<Device> gpu = gpu_of(tape);
+  if (!gpu) return true;
+  int64_t largest = 0;
+  for (const Buffer& buffer : tape.buffers) largest = std::max(largest, buffer.is_external() ? 0 : buffer.bytes);
+  return cuda::free_bytes(gpu->index) > kMargin * std::max(trial_bytes(tape), kLargestBuffersAtOnce * largest);
+}
+
+Pending<Program> make_program_in_background(Recording recording, PlanOptions options) {
+  return Pending<Program>([recording = std::move(recording), options = std::move(options)]() mutable {
+    const c10::NoGradGuard no_grad;
+    std::optional<c10::StreamGuard> own_stream;
+    if (const std::optional<Device> gpu = gpu_of(recording.tape)) own_stream.emplace(background_stream(*gpu));
+    return Program(std::move(recording), std::move(options));
+  });
+}
+
+}  // namespace respool

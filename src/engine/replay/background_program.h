@@ -1,0 +1,15 @@
+#pragma once
+
+#include "base/background.h"
+#include "engine/replay/program.h"
+
+namespace respool {
+
+// Whether a recording's device has so much memory free that trials beside the model cannot make either run out.
+bool has_room_in_background(const Tape& tape);
+
+// Plans and compiles on the background thread, whose trials run on a stream of their own. Whoever takes the program
+// runs its prologue.
+Pending<Program> make_program_in_background(Recording recording, PlanOptions options);
+
+}  // namespace respool

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "frontend/region/size_plans.h"
+#include "frontend/region/variation.h"
+#include "frontend/script/segment_programs.h"
+
+namespace respool {
+
+// A script for a region, with the guards under which it may stand in for the Python, and the plans of its sizes.
+//
+// It is compared with the Python at the recorded size, and again whenever a size or a number first has another value:
+// by the bits of the results where the script has no effects, and otherwise by a mock run against the Python's tape.
+class GuardedScript {
+ public:
+  // For the call that `tracer` has recorded. Throws FallbackReason.
+  GuardedScript(PythonCall& call, Script script, StateGuards guards, Tracer& tracer);
+
+  struct Turn {
+    enum class Kind : uint8_t {
+      Missed,        // nothing has happened
+      Wasted,        // likewise, but much of the script had run
+      NeedsTape,     // the Python has to be recorded, and `check` called with `run`
+      Replayed,
+      RanPython,     // to compare the script with it
+      Failed,        // likewise, and the script is to be dropped
+    };
+    Kind kind = Kind::Missed;
+    std::unique_ptr<ScriptRun> run;
+    const Instruction* failed_guard = nullptr;
+    std::shared_ptr<GuardedPlan> plan;  // that has replayed, if any
+    FallbackReason cause;               // of a failure
+    bool has_recorded = false;
+  };
+
+  const Signature& key() const { return key_; }
+  // For a call with the script's structure. `may_warm_up` allows it to record and verify plans.
+  Turn serve(PythonCall& call, bool may_warm_up);
+
+  // Whether a run whose head is done gives the call that `tracer` has since recorded. Nothing if a guard fails.
+  std::optional<bool> check(PythonCall& call, ScriptRun& run, Tracer& tracer);
+
+  const Script& script() const { return script_; }
+  const StateGuards& guards() const { return guards_; }
+  const Variation& variation() const { return *variation_; }
+  const SizePlans& size_plans() const { return size_plans_; }
+  SizePlans& size_plans() { return size_plans_; }
+  int64_t runs() const { return runs_; }
+  int64_t fused_runs() const { return segments_.fused_runs(); }
+
+ private:
+  void compare_with_python(PythonCall& call, ScriptRun& run, Turn& turn);
+  void miss(const ScriptRun& run, Turn& turn) const;
+  ScriptRun::Way way(const PythonCall& call);
+
+  Signature key_;
+  Script script_;
+  StateGuards guards_;
+  std::vector<Device> devices_;
+  std::optional<Variation> variation_;
+  SegmentPrograms segments_;
+  SizePlans size_plans_;
+  bool is_checked_by_tape_;
+  int64_t runs_ = 0;
+  int slower_comparisons_ = 0;  // in a row, in which it was no faster than the Python; -1 once it has been faster
+};
+
+}  // namespace respool

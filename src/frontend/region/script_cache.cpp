@@ -1,0 +1,143 @@
+#include "frontend/region/script_cache.h"
+
+#include <algorithm>
+
+#include "base/add_once.h"
+#include "frontend/script/interception.h"
+#include "frontend/script/tracked_run.h"
+
+namespace respool {
+namespace {
+
+constexpr size_t kMaxVarying = 1 << 14;
+// A run that fails late costs about as much as this many runs save.
+constexpr int64_t kRunsPerWasted = 4;
+constexpr int64_t kMaxWasted = 4 * kRunsPerWasted;
+
+}  // namespace
+
+void ScriptCache::drop(const std::shared_ptr<GuardedScript>& script, PythonCall& call, RegionPlans& plans,
+                       FallbackReason cause) {
+  std::erase(scripts_, script);
+  failures_ = kMaxFailures;
+  obstacle_ = cause;
+  plans.penalize(call, std::move(cause), Backoff::kLimit);
+}
+
+bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, std::vector<Unchecked>& unchecked) {
+  using enum GuardedScript::Turn::Kind;
+  // A copy, since other threads change the list whenever the GIL is released.
+  for (const std::shared_ptr<GuardedScript>& script : std::vector(scripts_)) {
+    if (script->key() != call.call_key.structure().signature || call.call_key.structure().shares_numbers) continue;
+    GuardedScript::Turn turn = script->serve(call, may_warm_up);
+    if (turn.failed_guard && turn.failed_guard->kind == Instruction::Kind::Pin) {
+      obstacle_ = {"a size or a number that keeps changing is used in a way that fixes it, as by range() or a dict",
+                   "Pad inputs to a few shapes, and pass changing numbers as tensors.", turn.failed_guard->site};
+    }
+    if (turn.kind == NeedsTape) unchecked.push_back({script, std::move(turn.run)});
+    if (turn.kind == Wasted && (wasted_runs_ += kRunsPerWasted) > kMaxWasted) {
+      wasted_runs_ = 0;
+      drop(script, call, plans,
+           {"its ops depend on a value that keeps changing", "Keep the value in a tensor, and choose with torch.where.",
+            turn.failed_guard ? turn.failed_guard->site : Site{}});
+    }
+    if (turn.kind < Replayed) continue;
+
+    const auto place = std::ranges::find(scripts_, script);
+    if (place != scripts_.end()) std::rotate(scripts_.begin(), place, place + 1);
+    if (turn.kind == Failed) drop(script, call, plans, std::move(turn.cause));
+    if (turn.kind != Replayed) return true;
+    plans.count_replay(script->script().op_count);
+    plans.stats.recordings += turn.has_recorded;
+    wasted_runs_ = std::max<int64_t>(wasted_runs_ - 1, 0);
+    took_last_call_ = true;
+    last_plan_ = turn.plan;
+    return true;
+  }
+  return false;
+}
+
+bool ScriptCache::check(PythonCall& call, RegionPlans& plans, Tracer& tracer, std::vector<Unchecked>& unchecked) {
+  for (const auto& [script, run] : unchecked) {
+    const std::optional<bool> is_same = script->check(call, *run, tracer);
+    if (is_same == false) drop(script, call, plans, {"its script does other things than its Python at some size", "", {}});
+    if (is_same) return true;
+  }
+  return false;
+}
+
+ExecutedCode ScriptCache::expected_code(const PythonCall& call) const {
+  ExecutedCode code;
+  const auto found = std::ranges::find(known_code_, call.call_key.structure().signature, &KnownCode::structure);
+  if (found != known_code_.end() && is_worth_trying()) code.add(found->code);
+  return code;
+}
+
+void ScriptCache::note_code(const PythonCall& call, const ExecutedCode& code) {
+  const Signature& structure = call.call_key.structure().signature;
+  auto found = std::ranges::find(known_code_, structure, &KnownCode::structure);
+  if (found == known_code_.end()) {
+    if (known_code_.size() == kMaxScripts) known_code_.erase(known_code_.begin());
+    found = known_code_.insert(known_code_.end(), {structure, {}});
+  }
+  found->code.add(code);
+}
+
+void ScriptCache::find_varying_numbers(const PythonCall& call, const RegionPlans& plans) {
+  const auto look_at = [&](Snapshot& state) {
+    if (state.holds() || varying_.size() > kMaxVarying) return;
+    for (NumberSlot& slot : state.changed_numbers().value_or(std::vector<NumberSlot>())) add_once(varying_, slot);
+  };
+  for (const std::shared_ptr<GuardedPlan>& plan : std::vector(plans.plans())) {
+    if (plan->key() == call.key()) look_at(plan->state());
+  }
+  for (const std::shared_ptr<GuardedScript>& script : std::vector(scripts_)) {
+    if (script->key() == call.call_key.structure().signature) look_at(script->guards().state());
+  }
+}
+
+std::vector<NumberSlot> ScriptCache::varying_numbers(Snapshot& state) const {
+  std::vector<NumberSlot> slots;
+  for (NumberSlot slot : varying_) {
+    // Only a dict that the snapshot has is known to be alive.
+    if (!state.has_number(slot)) continue;
+    slot.value = borrowed(PyDict_GetItem(slot.dict, slot.key.ptr()));
+    if (slot.value && is_number(slot.value.ptr())) slots.push_back(std::move(slot));
+  }
+  return slots;
+}
+
+const GuardedScript* ScriptCache::add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state,
+                                      std::vector<NumberSlot> variables) {
+  const FlatArguments& structure = call.call_key.structure();
+  if (Interception::is_taken()) return nullptr;
+  try {
+    StateGuards guards(state, structure, [&](PyObject* object) { return tracer.has_identified(object); });
+    guards.check_covers(tracer.recorder().recording(), call.session);
+    const Invocation& invocation = call.invocation;
+    const auto are_arguments_unchanged = [&] { return !call.call_key.change(call.session); };
+    Script script = write_script({invocation.args, invocation.kwargs, invocation.call_python, structure, tracer,
+                                  std::move(variables), are_arguments_unchanged},
+                                 *state);
+    for (const Variable& variable : script.variables) add_once(varying_, variable.slot);
+    auto made = std::make_shared<GuardedScript>(call, std::move(script), std::move(guards), tracer);
+    // One whose state has changed and that never ran has had its chance.
+    const auto is_stale = [&](const std::shared_ptr<GuardedScript>& other) {
+      return other->runs() == 0 && other->key() == made->key() && !other->guards().state().holds();
+    };
+    for (const std::shared_ptr<GuardedScript>& other : std::vector(scripts_)) {
+      if (is_stale(other)) std::erase(scripts_, other);
+    }
+    scripts_.insert(scripts_.begin(), made);
+    if (scripts_.size() > kMaxScripts) scripts_.pop_back();
+    if (std::exchange(failures_, 0) > 0) obstacle_.reset();
+    return made.get();
+  } catch (FallbackReason& fallback_reason) {
+    ++failures_;
+    obstacle_ = {"its sizes or numbers keep changing, and " + fallback_reason.reason,
+                 "Pad inputs to a few shapes, and pass changing numbers as tensors.", fallback_reason.site};
+    return nullptr;
+  }
+}
+
+}  // namespace respool

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "frontend/region/guarded_script.h"
+
+namespace respool {
+
+// A region's scripts, and what it has learnt towards the next: the code that each structure of call runs, and the
+// numbers of the state that vary.
+class ScriptCache {
+ public:
+  // A script that the call's recording is to be compared with.
+  struct Unchecked {
+    std::shared_ptr<GuardedScript> script;
+    std::unique_ptr<ScriptRun> run;
+  };
+
+  // Gives the call its result through a script. False if none takes it.
+  bool serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, std::vector<Unchecked>& unchecked);
+  // True if one of them gives the recorded call.
+  bool check(PythonCall& call, RegionPlans& plans, Tracer& tracer, std::vector<Unchecked>& unchecked);
+
+  // Before a recording: the code that calls of its structure have run, unless scripts keep failing.
+  ExecutedCode expected_code(const PythonCall& call) const;
+  void note_code(const PythonCall& call, const ExecutedCode& code);
+  // Before a recording: looks for numbers of the state by which a plan or a script has missed the call.
+  void find_varying_numbers(const PythonCall& call, const RegionPlans& plans);
+  // The slots that are known to vary and that the snapshot has, with their values now.
+  std::vector<NumberSlot> varying_numbers(Snapshot& state) const;
+
+  // Writes a script for the recorded call. Null if there is none to be had.
+  const GuardedScript* add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state,
+                           std::vector<NumberSlot> variables);
+  bool is_worth_trying() const { return failures_ < kMaxFailures; }
+  // After a cooldown there is one more try.
+  void forgive() { failures_ = std::min(failures_, kMaxFailures - 1); }
+
+  // Why calls with new sizes or numbers find no script, if that is known.
+  const std::optional<FallbackReason>& obstacle() const { return obstacle_; }
+  // The most recently used first.
+  const std::vector<std::shared_ptr<GuardedScript>>& scripts() const { return scripts_; }
+  // Whether a script took the last call that came here, and the plan that it did so with, if any.
+  bool took_last_call() const { return took_last_call_; }
+  std::shared_ptr<GuardedPlan> last_plan() const { return last_plan_.lock(); }
+  void begin_call() { took_last_call_ = false; }
+
+ private:
+  static constexpr size_t kMaxScripts = 16;
+  static constexpr int kMaxFailures = 3;
+
+  struct KnownCode {
+    Signature structure;
+    ExecutedCode code;
+  };
+
+  void drop(const std::shared_ptr<GuardedScript>& script, PythonCall& call, RegionPlans& plans, FallbackReason cause);
+
+  std::vector<std::shared_ptr<GuardedScript>> scripts_;
+  std::vector<KnownCode> known_code_;  // the oldest first
+  std::vector<NumberSlot> varying_;
+  int failures_ = 0;  // to write a script, in a row
+  int64_t wasted_runs_ = 0;
+  std::optional<FallbackReason> obstacle_;
+  bool took_last_call_ = false;
+  std::weak_ptr<GuardedPlan> last_plan_;
+};
+
+}  // namespace respool

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "base/hash.h"
+#include "base/lru_cache.h"
+#include "frontend/region/guarded_plan.h"
+#include "frontend/script/script_run.h"
+
+namespace respool {
+
+// Runs the body, gives the call its result and stores the variables. False if the body fails.
+bool run_script(PythonCall& call, ScriptRun& run, const ScriptRun::Way& way);
+
+// The body has failed, and cannot run again.
+struct ScriptFailed {};
+
+// The plans of one script, for the sizes that keep coming. Each is recorded from the script and verified against it,
+// with no Python.
+class SizePlans {
+ public:
+  // What the size plans of one model may hold, on the host and on its devices, apart from their shared scratch.
+  static constexpr int64_t kMaxBytes = 512 << 20;
+
+  explicit SizePlans(const Session& session) : bytes_of_model_(session.plan_bytes) {}
+  SizePlans(const SizePlans&) = delete;
+  SizePlans& operator=(const SizePlans&) = delete;
+  ~SizePlans();
+
+  using Key = std::vector<int64_t>;
+  // After the run's head: the layouts of the arguments, and the numbers that the body needs.
+  static Key key_of(const PythonCall& call, ScriptRun& run);
+
+  // Gives the call its result through the size's plan: by a replay, or by a run of the script that verifies or times
+  // it. Returns the plan if it has replayed, null if the script has run, and nothing if the call is not served.
+  // Throws ScriptFailed.
+  std::optional<std::shared_ptr<GuardedPlan>> serve(const Key& key, PythonCall& call, ScriptRun& run,
+                                                    const ScriptRun::Way& way, bool may_verify);
+
+  // Counts a call that no plan has taken. True if the size's calls so far would have repaid one.
+  bool is_due(const Key& key);
+  // Runs the body under a recorder, and makes a plan of that. False if the body fails.
+  bool record(const Key& key, PythonCall& call, ScriptRun& run, const StateGuards& guards);
+
+  std::vector<std::shared_ptr<GuardedPlan>> plans() const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<GuardedPlan> plan;
+    std::vector<py::object> stores;  // of the recorded run; those that the head works out are not used
+    int64_t bytes = 0;
+    int64_t last_call = 0;
+    int64_t divergences = 0;
+  };
+  struct Sightings {
+    int64_t count = 0;
+    int64_t last_call = 0;
+    int64_t gap = 0;  // calls of the script between the last two
+  };
+
+  void drop(const Key& key, const std::shared_ptr<GuardedPlan>& plan);
+  bool make_room(const Sightings& newcomer);
+  void note_bytes(Entry& entry, int64_t bytes);
+
+  static constexpr size_t kMaxSightings = 8192;
+
+  std::shared_ptr<int64_t> bytes_of_model_;
+  std::unordered_map<Key, Entry, WordsHash> entries_;
+  LruCache<size_t, Sightings> sightings_{kMaxSightings};  // by hash
+  int64_t calls_ = 0;
+  int64_t unrepaid_ = 0;  // plans that have not yet replayed often enough
+  int64_t usual_bytes_ = 0;
+};
+
+}  // namespace respool

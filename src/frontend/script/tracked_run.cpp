@@ -1,0 +1,168 @@
+#include "frontend/script/tracked_run.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+#include "base/add_once.h"
+#include "engine/profile/profile.h"
+#include "frontend/cpython/errors.h"
+#include "frontend/guards/object_backup.h"
+#include "frontend/script/interception.h"
+#include "frontend/script/script_writer.h"
+
+namespace respool {
+namespace {
+
+bool is_only_thread() {
+  PyThreadState* own = PyThreadState_Get();
+  return PyInterpreterState_ThreadHead(own->interp) == own && !PyThreadState_Next(own);
+}
+
+void check_can_be_tracked(const RecordedCall& call) {
+  static PyTypeObject* const default_device = type_named("torch.utils._device", "DeviceContext");
+  const std::vector<PyObject*> modes = function_modes();
+  const auto refuse = [](const char* reason, Site site = {}) { throw FallbackReason{reason, "", site}; };
+  if (const auto& obstacle = call.tracer.script_obstacle()) throw FallbackReason(*obstacle);
+  if (const auto site = call.tracer.code().number_identity_test()) refuse("it compares a number with `is`", *site);
+  if (call.tracer.recorder().has_reshaped_older()) refuse("it changes the layout of an argument or a weight in place");
+  if (call.structure.shares_numbers) refuse("its arguments hold one container of numbers twice");
+  if (modes.size() > 1 || (modes.size() == 1 && Py_TYPE(modes[0]) != default_device)) refuse("a TorchFunctionMode is active");
+}
+
+// One run. Until it is destroyed, the state holds tracked numbers.
+class TrackedRun {
+ public:
+  TrackedRun(const RecordedCall& call, Snapshot& state, const std::vector<NumberSlot>& variables)
+      : call_(call),
+        state_(state),
+        variables_(variables),
+        backup_(state, call.structure),
+        tracer_(call.structure.inputs, call.tracer),
+        writer_(tracer_, call.tracer.recorder().recording(), call.structure, state) {}
+  TrackedRun(const TrackedRun&) = delete;
+  TrackedRun& operator=(const TrackedRun&) = delete;
+
+  ~TrackedRun() {
+    const py::error_scope pending;
+    try {
+      put_back();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): only a lack of memory comes here
+    }
+  }
+
+  py::object run() {
+    std::vector<py::object> positional;
+    for (const py::handle argument : py::handle(call_.args)) positional.push_back(writer_.track_argument(argument.ptr()));
+    const py::object args = make_sequence(&PyTuple_Type, positional);
+    const py::dict kwargs;
+    if (call_.kwargs) {
+      for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(call_.kwargs)) kwargs[name] = writer_.track_argument(value.ptr());
+    }
+    const auto tracked_call = [&] {
+      if (Interception::is_taken()) throw FallbackReason{"another thread is writing a script", "", {}};
+      const Interception interception;
+      track_variables();
+      return call_.call_python(args.ptr(), call_.kwargs ? kwargs.ptr() : nullptr);
+    };
+    // A run that is cut short leaves no mode and no ContextVar set.
+    const py::object context = owned(PyContext_CopyCurrent());
+    if (PyContext_Enter(context.ptr()) != 0) throw py::error_already_set();
+    const auto leave = c10::make_scope_exit([&, mode = CallMode::current()] {
+      PyContext_Exit(context.ptr());
+      mode.enter(CallMode::current());
+    });
+    py::object result;
+    try {
+      const Profile::Mark unseen{Profile::Mark::Run()};
+      result = tracer_.run(tracked_call, {});
+    } catch (const py::error_already_set& error) {
+      if (is_interrupt(error) || is_from_signal_handler(error)) throw;
+      tracer_.recorder().refuse({std::string("with its sizes tracked it raises ") + Py_TYPE(error.value().ptr())->tp_name, "", {}});
+    }
+    if (const auto& fallback_reason = tracer_.recorder().fallback_reason()) throw FallbackReason(*fallback_reason);
+    has_ended_well_ = true;
+    if (const auto site = difference(call_.tracer.recorder().recording(), tracer_.recorder().recording())) {
+      throw FallbackReason{"a second run of the same call has other ops", "", *site};
+    }
+    return result;
+  }
+
+  // The slots in which the run has left tracked numbers. Comparing the rest of the state pins whatever else it holds.
+  std::vector<NumberSlot> stores() {
+    const auto counts = [](PyObject* object) { return is_tracked(object) || is_number(object); };
+    std::optional<std::vector<NumberSlot>> changed = state_.changed_numbers(counts);
+    if (!changed) throw FallbackReason{"it keeps a size or a number in " + state_.change().path, "", {}};
+    if (!writer_.are_copies_unchanged() || !call_.are_arguments_unchanged()) {
+      throw FallbackReason{"it keeps a size or a number in an argument", "", {}};
+    }
+    return std::move(*changed);
+  }
+
+  Script finish(PyObject* result) {
+    for (size_t i = 0; i < after_.size(); ++i) {
+      const py::object left = untracked(PyDict_GetItem(variables_[i].dict, variables_[i].key.ptr()), [](PyObject*) {});
+      if (!same_value(left.ptr(), after_[i].ptr())) throw FallbackReason{variables_[i].path + " changed during the call", "", {}};
+    }
+    return writer_.finish(result);
+  }
+
+ private:
+  void track_variables() {
+    for (const NumberSlot& slot : variables_) {
+      PyObject* now = PyDict_GetItem(slot.dict, slot.key.ptr());
+      if (!now || !is_number(now)) throw FallbackReason{slot.path + " changed during the call", "", {}};
+      after_.push_back(borrowed(now));
+      if (PyDict_SetItem(slot.dict, slot.key.ptr(), writer_.track_variable(slot).ptr()) != 0) throw py::error_already_set();
+    }
+  }
+
+  void put_back() {
+    const auto end = c10::make_scope_exit([&] { writer_.end_tracking(); });
+    for (size_t i = 0; i < after_.size(); ++i) {
+      PyObject* now = PyDict_GetItem(variables_[i].dict, variables_[i].key.ptr());
+      if (now && is_tracked(now)) PyDict_SetItem(variables_[i].dict, variables_[i].key.ptr(), after_[i].ptr());
+    }
+    if (has_ended_well_) return;
+    // A change by another thread or by a signal's handler may be why the run has strayed, and must stay.
+    const bool is_alone = is_only_thread() && !tracer_.has_run_signal_handler();
+    backup_.restore([&](PyObject* key, PyObject* now) {
+      return is_alone || (now && writer_.has_made(now)) || (key && tracer_.code().may_assign(key));
+    });
+  }
+
+  const RecordedCall& call_;
+  Snapshot& state_;
+  const std::vector<NumberSlot>& variables_;
+  std::vector<py::object> after_;  // what the recorded call left in those
+  ObjectBackup backup_;
+  Tracer tracer_;
+  ScriptWriter writer_;
+  bool has_ended_well_ = false;
+};
+
+}  // namespace
+
+// A store of a number that happens to be the same, as in `self.scale = self.scale * s / s`, shows only in a first run.
+Script write_script(const RecordedCall& call, Snapshot& state) {
+  check_can_be_tracked(call);
+  std::vector<NumberSlot> variables = call.variables;
+  for (int attempt = 0;; ++attempt) {
+    for (const NumberSlot& slot : variables) {
+      if (!state.has_number(slot)) throw FallbackReason{"it changes " + slot.path, "", {}};
+      state.let_vary(slot);
+    }
+    if (!state.holds()) throw FallbackReason{state.change().path + " changed during the call", "", {}};
+    std::vector<NumberSlot> more = variables;
+    {
+      TrackedRun run(call, state, variables);
+      const py::object result = run.run();
+      for (const NumberSlot& slot : run.stores()) add_once(more, slot);
+      if (more.size() == variables.size()) return run.finish(result.ptr());
+    }
+    if (attempt > 0) throw FallbackReason{"it changes " + more.back().path, "", {}};
+    variables = std::move(more);
+  }
+}
+
+}  // namespace respool
