@@ -100,7 +100,7 @@ def main() -> int:
     torch.manual_seed(0)
     with torch.inference_mode(False):
         plain = nn.Sequential(Block(), Block()).to(device).eval()
-        model = respool.accelerate(copy.deepcopy(plain))
+        model = respool.accelerate(copy.deepcopy(plain), background=False)
     columns = ["calls", "replayed", "seconds", *read_memory(device)]
     print(f"{device_name(device)}, torch {torch.__version__}\n\n|", " | ".join(columns), "|")
     print("|---" * len(columns) + "|")

@@ -53,7 +53,7 @@ class Runner:
 
         start = time.perf_counter()
         if name == "respool":
-            respool.accelerate(model)
+            respool.accelerate(model, background=False)
         self.set_up_seconds = time.perf_counter() - start
 
     def request(self, prompt: Inputs) -> None:

@@ -36,23 +36,10 @@ def bert(device: torch.device) -> zoo.Workload:
 
 
 def sdxl_with_lora(device: torch.device) -> zoo.Workload:
-    from diffusers import UNet2DConditionModel
     from peft import LoraConfig
 
     torch.manual_seed(0)
-    unet = UNet2DConditionModel(
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        block_out_channels=(16, 32, 64),
-        transformer_layers_per_block=(1, 2, 10),
-        attention_head_dim=(1, 2, 4),
-        norm_num_groups=8,
-        cross_attention_dim=32,
-        use_linear_projection=True,
-        addition_embed_type="text_time",
-        addition_time_embed_dim=8,
-        projection_class_embeddings_input_dim=6 * 8 + 32,
-    )
+    unet = zoo.sdxl_unet(small=True)
     unet.add_adapter(LoraConfig(r=8, target_modules=["to_q", "to_k", "to_v", "to_out.0"], init_lora_weights=False))
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
 
@@ -77,7 +64,7 @@ def measure_guards(build: Callable[[torch.device], zoo.Workload], device: torch.
     model, make_inputs = build(device)
     *rotating, unseen = (make_inputs(seed) for seed in range(ROTATING_INPUTS + 1))
     expected = snapshot(model(**unseen))
-    respool.accelerate(model)
+    respool.accelerate(model, background=False)
     for index in range(WARM_UP_CALLS + calls):
         timed_call(model, rotating[index % ROTATING_INPUTS], device)
     same_bits = snapshot(model(**unseen)) == expected
@@ -109,7 +96,7 @@ def measure_fallback(device: torch.device, calls: int) -> bool:
         module.calls = 0
         module.register_forward_pre_hook(count_call)
     eager, fast = copy.deepcopy(eager), copy.deepcopy(eager)  # two copies lie alike in memory
-    respool.accelerate(fast)
+    respool.accelerate(fast, background=False)
 
     inputs = {"input": torch.randn(1, 32, device=device)}
     times: dict[nn.Module, list[float]] = {eager: [], fast: []}

@@ -46,7 +46,7 @@ def main() -> int:
     cpu = torch.device("cpu")
     torch.manual_seed(0)
     eager = nn.Sequential(*(Block(args.width) for _ in range(args.depth))).eval()
-    fast = respool.accelerate(copy.deepcopy(eager))
+    fast = respool.accelerate(copy.deepcopy(eager), background=False)
     for _ in range(WARM_UP_CALLS):
         fast(input=torch.randn(args.batch, args.width))
     warm = respool.explain(fast).to_dict()

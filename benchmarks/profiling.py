@@ -87,7 +87,7 @@ def replay_in_turns(
     model: nn.Module, inputs: Inputs, call: Callable[[], float], device: torch.device, rest: float
 ) -> tuple[dict[str, Any], Reference]:
     """The median section and reference of a few turns each. A busy GPU warms up, and its clock then falls."""
-    respool.accelerate(model)
+    respool.accelerate(model, background=False)
     sections, references = [], []
     for _ in range(TURNS):
         for _ in range(WARM_UP_CALLS + 1):

@@ -169,7 +169,7 @@ def measure(model: nn.Module, make_inputs: Callable[[int], dict[str, Any]], orde
             result["eager_digest"] = digest(model.to(gpu))
         run = PEERS[runner](model, int(order["share"] * weight_bytes)) if runner in PEERS else model
         if runner not in PEERS:
-            respool.accelerate(model, budget=order.get("budget"), device=order.get("budget") and gpu)
+            respool.accelerate(model, budget=order.get("budget"), device=order.get("budget") and gpu, background=False)
         result["set_up_s"] = time.perf_counter() - start
         calls = 3 if runner in ("accelerate", "group offload", "mmgp") else WARM_UP_CALLS  # they learn nothing more
         result["first_calls_s"] = [timed_call(run, inputs[call % 3], gpu) for call in range(calls)]

@@ -100,7 +100,7 @@ def first_calls(workload: Workload, accelerated: bool) -> tuple[float, float]:
     model, arguments = workload
     start, before = time.process_time(), peak_megabytes()
     if accelerated:
-        model = respool.accelerate(model)
+        model = respool.accelerate(model, background=False)
     for _ in range(WARM_UP_CALLS):
         model(*arguments)
     cost = time.process_time() - start, peak_megabytes() - before

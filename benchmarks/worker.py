@@ -101,7 +101,7 @@ class Workload:
     def _measure_respool(self, result: Result, precision: Precision) -> None:
         build_if_missing()  # a part of installing; loading the engine is a part of warm-up
         try:
-            self._measure(result, lambda: respool.accelerate(self.model, precision))
+            self._measure(result, lambda: respool.accelerate(self.model, precision, background=False))
             explanation = respool.explain(self.model)
             result.explain, result.explain_text = explanation.to_dict(), str(explanation)
             result.warm_calls_replayed = result.explain["replayed_calls"] >= result.timed_calls + COMPARED_INPUTS
@@ -119,7 +119,7 @@ class Workload:
             with kernels.policy(precision=precision):
                 return timed_call(self.model, inputs, self.device)
 
-        respool.accelerate(self.model)
+        respool.accelerate(self.model, background=False)
         try:
             for precision, inputs in itertools.product(times, self.warm_up):
                 call(precision, inputs)

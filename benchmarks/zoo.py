@@ -88,6 +88,26 @@ def flux(device: str, dtype: torch.dtype, small: bool) -> Workload:
     )
 
 
+def sdxl_unet(small: bool) -> torch.nn.Module:
+    """With `small` it has all of SDXL's modules, and is narrow."""
+    from diffusers import UNet2DConditionModel
+
+    time_width, pooled = (8, 32) if small else (256, 1280)
+    return UNet2DConditionModel(
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        block_out_channels=(16, 32, 64) if small else (320, 640, 1280),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(1, 2, 4) if small else (5, 10, 20),
+        norm_num_groups=8 if small else 32,
+        cross_attention_dim=32 if small else 2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=time_width,
+        projection_class_embeddings_input_dim=6 * time_width + pooled,
+    )
+
+
 MODELS = {f.__name__: f for f in (bert, llama, vit, resnet, wan, flux)}
 
 

@@ -7,7 +7,6 @@ import torch
 from respool._accelerate import budget
 from respool._accelerate.api import _keys
 
-
 # A call then waits for its plan, so tests can count calls. Those of the background thread ask for it.
 os.environ.setdefault("RESPOOL_BACKGROUND", "0")
 

@@ -176,12 +176,16 @@ def bart() -> Built:
 @_entry("transformers", "speech encoder-decoder")
 def whisper() -> Built:
     model = _transformers("WhisperModel", encoder_layers=2, decoder_layers=2, max_source_positions=250)
-    return model, lambda draw: dict(input_features=draw.noise(1, 80, 500), decoder_input_ids=draw.ids(1, 16 + draw.growth))
+    return model, lambda draw: dict(
+        input_features=draw.noise(1, 80, 500), decoder_input_ids=draw.ids(1, 16 + draw.growth)
+    )
 
 
 @_entry("transformers", "speech encoder")
 def wav2vec2() -> Built:
-    return _transformers("Wav2Vec2ForCTC", num_hidden_layers=2), lambda draw: dict(input_values=draw.noise(1, 8000 + 333 * draw.growth))
+    return _transformers("Wav2Vec2ForCTC", num_hidden_layers=2), lambda draw: dict(
+        input_values=draw.noise(1, 8000 + 333 * draw.growth)
+    )
 
 
 @_entry("transformers", "image and text")
@@ -222,7 +226,9 @@ def sd_unet() -> Built:
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
     )  # fmt: skip
     return model, lambda draw: dict(
-        sample=draw.noise(1, 4, 16, 16 + 2 * draw.growth), timestep=draw.ids(), encoder_hidden_states=draw.noise(1, 77, 768)
+        sample=draw.noise(1, 4, 16, 16 + 2 * draw.growth),
+        timestep=draw.ids(),
+        encoder_hidden_states=draw.noise(1, 77, 768),
     )
 
 
@@ -230,7 +236,9 @@ def sd_unet() -> Built:
 def dit() -> Built:
     model = _diffusers("DiTTransformer2DModel", num_layers=2, sample_size=16)
     return model, lambda draw: dict(
-        hidden_states=draw.noise(1 + draw.growth, 4, 16, 16), timestep=draw.ids(1 + draw.growth), class_labels=draw.ids(1 + draw.growth)
+        hidden_states=draw.noise(1 + draw.growth, 4, 16, 16),
+        timestep=draw.ids(1 + draw.growth),
+        class_labels=draw.ids(1 + draw.growth),
     )
 
 
@@ -268,7 +276,9 @@ def sd_vae() -> Built:
 
 @_entry("diffusers", "video VAE", method="decode")
 def wan_vae() -> Built:
-    return _diffusers("AutoencoderKLWan", num_res_blocks=1), lambda draw: dict(z=draw.noise(1, 16, 2, 2, 2 + draw.growth))
+    return _diffusers("AutoencoderKLWan", num_res_blocks=1), lambda draw: dict(
+        z=draw.noise(1, 16, 2, 2, 2 + draw.growth)
+    )
 
 
 @_entry("timm", "classifier")

@@ -32,7 +32,9 @@ struct Modules {
 // disk cache.
 void unload_idle(Modules& loaded, int device) {
   if (!std::exchange(loaded.has_grown, false)) return;
-  const auto is_idle = [](const auto& entry) { return entry.second.use_count() == 1 && !entry.second->in_foreign_graph; };
+  const auto is_idle = [](const auto& entry) {
+    return entry.second.use_count() == 1 && !entry.second->in_foreign_graph;
+  };
   if (std::cmp_less_equal(std::ranges::count_if(loaded.by_source, is_idle), kMaxIdle)) return;
   use_device(device);
   if (!try_to_drain()) return;

@@ -189,7 +189,8 @@ class Lister {
       return;
     }
     const bool on_gpu = tape.buffers[step.kernel->writes()[0]].device.is_cuda();
-    const std::string source = on_gpu ? generate_cuda(*step.kernel, tape.buffers, extents).source : list_kernel(*step.kernel);
+    const std::string source =
+        on_gpu ? generate_cuda(*step.kernel, tape.buffers, extents).source : list_kernel(*step.kernel);
     const auto [place, is_new] =
         names_.try_emplace(source, fmt::format("kernels/{}.{}", names_.size(), on_gpu ? "cu" : "txt"));
     if (is_new) kernels_.push_back({place->second, source});

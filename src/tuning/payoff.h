@@ -11,7 +11,7 @@ namespace respool {
 // but not condemn it: a plan that it leaves in doubt is compared with a few more eager calls.
 class Payoff {
  public:
-  void verified(double eager_time) { eager_ = eager_time; }
+  void verified(double eager_time) { eager_ = eager_ > 0 ? std::min(eager_, eager_time) : eager_time; }
 
   void replayed(double time) {
     replay_ = std::min(replay_, time);

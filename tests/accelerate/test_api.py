@@ -28,10 +28,10 @@ class Net(nn.Module):
 
 
 class Counting(Net):
-    calls = 0
+    calls = ""
 
     def forward(self, x):
-        self.calls += 1
+        self.calls += "I"
         return self.body(x)
 
 

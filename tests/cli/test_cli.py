@@ -76,9 +76,9 @@ def test_demo_fails_when_nothing_replays(demo, monkeypatch, capsys):
 def test_demo_fails_when_the_bits_differ(demo, monkeypatch, capsys):
     accelerate = respool.accelerate
 
-    def accelerate_wrongly(model):
+    def accelerate_wrongly(model, **options):
         model.head.bias.add_(1e-3)
-        return accelerate(model)
+        return accelerate(model, **options)
 
     monkeypatch.setattr(respool, "accelerate", accelerate_wrongly)
     assert demo() == 1

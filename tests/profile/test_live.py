@@ -225,10 +225,10 @@ def test_a_table_that_is_built_lazily_does_not_stop_the_replay():
 
 def test_a_fallback_is_named_with_its_cost(device):
     class Counting(Block):
-        calls = 0
+        calls = ""
 
         def forward(self, x):
-            self.calls += 1
+            self.calls += "I"
             return super().forward(x)
 
     model, x = small(device)

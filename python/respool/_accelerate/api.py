@@ -111,7 +111,9 @@ def _accelerate_within(
     return target
 
 
-def install(model: nn.Module, name: str, fallback: str, budget: Any, precision: str = "exact", background: bool | None = None) -> None:
+def install(
+    model: nn.Module, name: str, fallback: str, budget: Any, precision: str = "exact", background: bool | None = None
+) -> None:
     session = new_session(model, name, fallback, precision, background)
     if budget is not None:
         if model not in budget.front.homes:
@@ -185,7 +187,9 @@ def _engine_problem(fallback: str) -> str | None:
     return None
 
 
-def new_session(model: nn.Module | None, name: str, fallback: str, precision: str, background: bool | None = None) -> Any:
+def new_session(
+    model: nn.Module | None, name: str, fallback: str, precision: str, background: bool | None = None
+) -> Any:
     root = weakref.ref(model) if model is not None else lambda: None  # the model owns its session
 
     def raise_error(part: object, reason: str, advice: str, where: str) -> None:

@@ -66,8 +66,10 @@ class Explanation:
         self._regions = {path: region for path, _, region in regions if region["calls"]}
         self._all_plans = [plan for region in self._regions.values() for plan in region["plans"]]
         self._plans = [plan for plan in self._all_plans if plan["trusted"]]
-        # A submodule that took over for a while is of no interest once a module around it replays.
-        replaying = {path for path, region in self._regions.items() if region["last_replayed"]}
+        # A submodule that took over for a while is of no interest once a module around it replays, or has stopped it.
+        replaying = {
+            path for path, region in self._regions.items() if region["last_replayed"] or region["parts_are_slower"]
+        }
         for path in list(self._regions):
             names = path.split(".") if path else []
             if any(".".join(names[:length]) in replaying for length in range(len(names))):
@@ -141,6 +143,11 @@ class Explanation:
         summary = self.to_dict()
         lines = [headline(self._title, summary["replayed_calls"], summary["calls"], summary["replayed_op_share"])]
         lines += self._gain_lines() + self._script_lines() + self._budget_lines() + self._fallback_lines()
+        lines += [
+            f"The submodules of {path or self._title} run eager too: it was slower with their replays."
+            for path, region in self._regions.items()
+            if region["parts_are_slower"] and not region["last_replayed"]
+        ]
         if warming := [path for path, region in self._regions.items() if _mode(region) == "warming"]:
             subject = f"{warming[0] or self._title} is" if len(warming) == 1 else f"{len(warming)} modules are"
             lines.append(f"{subject} warming up: replay starts with the fourth call of a kind.")
@@ -151,7 +158,9 @@ class Explanation:
     __repr__ = __str__
 
     def _gain_lines(self) -> list[str]:
-        replaying = {p: r for p, r in self._regions.items() if _mode(r) in ("graph", "steps") and not r["last_scripted"]}
+        replaying = {
+            p: r for p, r in self._regions.items() if _mode(r) in ("graph", "steps") and not r["last_scripted"]
+        }
         roots = {path: r for path, r in replaying.items() if any(r is root for root in self._roots)}
         lines = [
             f"{path or self._title} replays {'as a CUDA graph' if _mode(region) == 'graph' else 'step by step'}: "
@@ -167,7 +176,11 @@ class Explanation:
     def _script_lines(self) -> list[str]:
         lines = []
         if scripted := {path: region for path, region in self._regions.items() if region["last_scripted"]}:
-            subject = f"{next(iter(scripted)) or self._title} replays" if len(scripted) == 1 else f"{len(scripted)} submodules replay"
+            subject = (
+                f"{next(iter(scripted)) or self._title} replays"
+                if len(scripted) == 1
+                else f"{len(scripted)} submodules replay"
+            )
             is_compiling = any(region["is_compiling"] for region in scripted.values())
             until = "its plan is compiled" if is_compiling else "a size has come often enough for a plan"
             lines.append(f"{subject} from a script, until {until}.")
@@ -180,7 +193,9 @@ class Explanation:
             if region["script_obstacle"] and not region["is_compiling"] and _mode(region) != "eager"
         }
         for (obstacle, where), path in list(obstacles.items())[:_MAX_FALLBACK_LINES]:
-            lines.append(f"{path or self._title} warms up anew for each size: {obstacle}{f' ({where})' if where else ''}.")
+            lines.append(
+                f"{path or self._title} warms up anew for each size: {obstacle}{f' ({where})' if where else ''}."
+            )
         return lines
 
     @staticmethod
@@ -189,7 +204,7 @@ class Explanation:
         kernels = sum(count for plan in plans for *_, count in plan["kernels"])
         return (
             f"{_count(ops, 'op')} in {_count(steps, 'step')}, {kernels} of them fused kernels; "
-            f"{_time(replay)} where eager took {_time(eager)}."
+            f"{_time(replay)} where {'its script' if plans[0]['of_script'] else 'eager'} took {_time(eager)}."
         )
 
     def _budget_lines(self) -> list[str]:

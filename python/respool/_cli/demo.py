@@ -73,7 +73,7 @@ def run_demo(device: torch.device) -> DemoResult:
     eager_times = timed_calls(model, fresh, device, _TIMING_SECONDS)
 
     start = time.perf_counter()
-    respool.accelerate(model)
+    respool.accelerate(model, background=False)
     try:
         for inputs in warm_up:
             timed_call(model, inputs, device)

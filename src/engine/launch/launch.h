@@ -14,7 +14,8 @@ bool run_op(const Op& op, Frame& frame);
 class ReadyKernel {
  public:
   // Compiles, in parallel, the kernels that need compiling. Throws cuda::Error or NotReady.
-  static std::vector<ReadyKernel> prepare(const std::vector<const Kernel*>& kernels, std::span<const Buffer> buffers, Extents extents);
+  static std::vector<ReadyKernel> prepare(const std::vector<const Kernel*>& kernels, std::span<const Buffer> buffers,
+                                          Extents extents);
 
   void run(Frame& frame) const;
 

@@ -86,8 +86,7 @@ std::vector<std::vector<WrittenPart>> find_written_parts(const Plan& plan) {
       for (int arg : op.written) {
         const View& view = op.args[arg];
         const Buffer& buffer = tape.buffers[view.buffer];
-        if (buffer.is_external() && view.numel() > 0)
-          covered[view.buffer].add(part_of(op, view), buffer, parts[i]);
+        if (buffer.is_external() && view.numel() > 0) covered[view.buffer].add(part_of(op, view), buffer, parts[i]);
       }
     }
   }
@@ -113,7 +112,8 @@ void StateBackup::save(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IVa
                        const at::Tensor& written) {
   if (written.numel() == 0) return;
   const View view = as_integers(without_repeats(layout_of(written)));
-  const Indexing indexing = written.sizes().equals(view.sizes) ? Indexing::of(handle, arguments, written.dim()) : Indexing();
+  const Indexing indexing =
+      written.sizes().equals(view.sizes) ? Indexing::of(handle, arguments, written.dim()) : Indexing();
   Saved saved{nullptr, make_tensor(written.storage(), 0, view), Selection(indexing)};
   if (indexing.position >= 0) {
     const c10::IValue& indices = arguments[indexing.position];
@@ -168,11 +168,12 @@ void StateBackup::restore(Frame* frame) {
   std::for_each(all.rbegin(), all.rend(), [&](const Saved& saved) {
     const WrittenPart* part = saved.part;
     // An inference tensor may be written only in that mode.
-    if (!part) return saved.selection.write(make_tensor(saved.target.storage(), 0, layout_of(saved.target)), saved.values);
+    if (!part)
+      return saved.selection.write(make_tensor(saved.target.storage(), 0, layout_of(saved.target)), saved.values);
     const bool is_in_copy = part->source != WrittenPart::Source::Own;
-    saved.selection.write(frame->tensor(part->view),
-                          is_in_copy ? saved.selection.read(make_tensor(copies.at(part->view.buffer), 0, part->view))
-                                     : saved.values);
+    saved.selection.write(
+        frame->tensor(part->view),
+        is_in_copy ? saved.selection.read(make_tensor(copies.at(part->view.buffer), 0, part->view)) : saved.values);
   });
   std::for_each(draws.rbegin(), draws.rend(), [](Draw draw) {
     const std::lock_guard lock(draw.generator.mutex());

@@ -22,8 +22,8 @@ namespace {
 // A trial's every run takes time for all of its tests. This many still keep the compiler's threads busy.
 constexpr size_t kMaxTriedTogether = 128;
 
-// A reduction is tried once for each of ATen's orders, and each power of two of rows. The CPU spreads few rows over its
-// threads in another way.
+// A reduction is tried once for each of ATen's orders, and each power of four of rows. The CPU spreads few rows over
+// its threads in another way.
 std::string question_of(const Candidate& candidate) {
   constexpr int64_t kFewRows = 16;
   if (!candidate.formula->whole) return question_about(element_form(candidate, false));
@@ -32,7 +32,7 @@ std::string question_of(const Candidate& candidate) {
   const int64_t rows = candidate.op->args[0].numel() / order.length;
   const bool is_cpu = candidate.device.is_cpu();
   return c10::str(question_about(*candidate.op, order.length), " rows ",
-                  is_cpu && rows <= kFewRows ? rows : static_cast<int64_t>(std::bit_ceil<uint64_t>(rows)), " by ",
+                  is_cpu && rows <= kFewRows ? -rows : static_cast<int64_t>(std::bit_width<uint64_t>(rows) / 2), " by ",
                   is_cpu ? at::get_num_threads() : 0, ' ', order.width, ' ', order.height, ' ', order.vector);
 }
 

@@ -42,8 +42,8 @@ std::string build_of(const void* function) {
 }
 
 std::string key_on_disk(Device device, const std::string& question) {
-  const std::string builds =
-      build_of(reinterpret_cast<const void*>(&find_verdict)) + build_of(reinterpret_cast<const void*>(&at::show_config));
+  const std::string builds = build_of(reinterpret_cast<const void*>(&find_verdict)) +
+                             build_of(reinterpret_cast<const void*>(&at::show_config));
   if (!device.is_cuda()) return c10::str(builds, at::get_cpu_capability(), '\n', question);
   return c10::str(builds, cuda::device_name(device.index), ' ', at::Context::versionCuDNN(), '\n', question);
 }

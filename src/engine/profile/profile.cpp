@@ -140,8 +140,10 @@ std::unique_ptr<at::ObserverContext> Profile::on_op(const at::RecordFunction& fu
     return op;  // the ops inside it count too: a tensor subclass or an extension writes through those
   }
   if (!op->kind->is_idle) {
-    Note note{Note::Kind::Op, function.name(),
-              profile->scripted_site_ ? *profile->scripted_site_ : profile->locate_(), {profile->open_.back().path}};
+    Note note{Note::Kind::Op,
+              function.name(),
+              profile->scripted_site_ ? *profile->scripted_site_ : profile->locate_(),
+              {profile->open_.back().path}};
     note.inputs.reserve(op->storages.size());
     for_each_tensor(arguments, [&](const at::Tensor& tensor) { note.inputs.push_back(operand_of(tensor)); });
     op->span = profile->open_span(std::move(note));

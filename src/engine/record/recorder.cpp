@@ -51,6 +51,7 @@ class Recorder::Impl {
 
   void intercept(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
     const auto run = [&] { handle.redispatchBoxed(keys & kBelowRecorder, &stack); };
+    if (is_plain_view(handle, stack)) return run_view(handle, stack, run);
     if (reads_values_unseen(handle)) {
       attempt([&] {
         throw FallbackReason{std::string(base_name(handle)) + " reads a tensor's values on the host", ""};
@@ -77,14 +78,43 @@ class Recorder::Impl {
     if (on_results) attempt([&] { on_results(results); });
   }
 
+  // Most ops are these. They leave nothing on the tape, and their results are looked at where they are used.
+  static bool is_plain_view(const c10::OperatorHandle& handle, const torch::jit::Stack& stack) {
+    if (!is_one_of(handle.operator_name().name,
+                   {"aten::view", "aten::t", "aten::transpose", "aten::_unsafe_view", "aten::permute",
+                    "aten::unsqueeze", "aten::expand", "aten::slice", "aten::select"})) {
+      return false;
+    }
+    const c10::IValue& self = stack[stack.size() - handle.schema().arguments().size()];
+    return self.isTensor() && !unsupported_kind(self.toTensor()) &&
+           !(self.toTensor().requires_grad() && c10::GradMode::is_enabled());
+  }
+
+  void run_view(const c10::OperatorHandle& handle, torch::jit::Stack& stack, c10::function_ref<void()> run) {
+    ++op_count;
+    try {
+      const RecordingPause pause;
+      run();
+    } catch (...) {
+      note_error_from(handle);
+      throw;
+    }
+    if (on_results) attempt([&] { on_results(torch::jit::last(stack, 1)); });
+  }
+
+  void note_error_from(const c10::OperatorHandle& handle) {
+    attempt([&] { throw FallbackReason{"it catches an error from " + std::string(base_name(handle)), ""}; });
+  }
+
   void record(const c10::OperatorHandle& handle, torch::jit::Stack& stack, c10::function_ref<void()> run) {
     const auto as_in_a_replay = no_autocast_cache_without_grad();
     ++op_count;
     const auto arguments = torch::jit::last(stack, handle.schema().arguments().size());
     std::optional<TapeWriter::Pending> pending;
+    const bool is_literal = base_name(handle) == "lift_fresh";
     attempt([&] {
       check_settings();
-      if (base_name(handle) == "lift_fresh") return writer.add_literal(arguments[0].toTensor(), locate());
+      if (is_literal) return writer.add_literal(arguments[0].toTensor(), locate());
       pending = writer.begin(handle, arguments, locate());
     });
     const size_t place = writer.size();
@@ -92,10 +122,11 @@ class Recorder::Impl {
     try {
       const RecordingPause pause;
       is_mocked = leader && pending && next_of_leader() && mock_op(*next_of_leader(), leader->tape, *pending, stack);
-      TORCH_CHECK(!leader || is_mocked || (pending && is_safe_to_run_in_mock(*pending)), kHasStrayed);
+      const bool is_safe = pending ? leader && !is_mocked && is_safe_to_run_in_mock(*pending) : is_literal;
+      TORCH_CHECK(!leader || is_mocked || is_safe, kHasStrayed);
       if (!is_mocked) run();
     } catch (...) {
-      attempt([&] { throw FallbackReason{"it catches an error from " + std::string(base_name(handle)), ""}; });
+      note_error_from(handle);
       throw;
     }
     const auto results = torch::jit::last(stack, handle.schema().returns().size());
@@ -195,11 +226,14 @@ bool claim_key() {
 
 }  // namespace
 
-Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate, const Recording* leader)
+Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate, const Recording* leader, Source source)
     : impl_(std::make_unique<Impl>(inputs, std::move(locate), leader)) {
   TORCH_CHECK(claim_key(), "another library has taken the dispatch key ", compat::kRecorderKey);
-  impl_->callback =
-      at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
+  // It slows every op down, and a script's calls have all been through it.
+  if (source == Source::Model && !leader) {
+    impl_->callback =
+        at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
+  }
   impl_->included.emplace(compat::kRecorderKey);
   active = impl_.get();
 }
@@ -210,7 +244,7 @@ void Recorder::stop() {
   if (!impl_->included) return;
   active = nullptr;
   impl_->included.reset();
-  at::removeCallback(impl_->callback);
+  if (impl_->callback != 0) at::removeCallback(impl_->callback);
 }
 
 void Recorder::look_away(bool is_away) { c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, !is_away); }

@@ -15,10 +15,13 @@ namespace respool {
 // nothing that cannot be recorded raises: it becomes the fallback reason.
 class Recorder {
  public:
+  enum class Source : uint8_t { Model, Script };
+
   // `locate` says where the model is. It is called without the GIL.
   // With a `leader`, which must outlive it, it makes a mock run of that recording (mock_kernels.h). Once that has a
   // fallback reason, each op raises.
-  Recorder(std::span<const Input> inputs, std::function<Site()> locate, const Recording* leader = nullptr);
+  Recorder(std::span<const Input> inputs, std::function<Site()> locate, const Recording* leader = nullptr,
+           Source source = Source::Model);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder();

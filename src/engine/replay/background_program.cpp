@@ -27,6 +27,13 @@ c10::Stream background_stream(Device device) {
   return c10::Stream(c10::Stream::UNSAFE, torch_device(device), reinterpret_cast<c10::StreamId>(stream));
 }
 
+Program make_on_own_stream(Recording recording, PlanOptions options) {
+  const c10::NoGradGuard no_grad;
+  std::optional<c10::StreamGuard> own_stream;
+  if (const std::optional<Device> gpu = gpu_of(recording.tape)) own_stream.emplace(background_stream(*gpu));
+  return {std::move(recording), std::move(options)};
+}
+
 }  // namespace
 
 bool has_room_in_background(const Tape& tape) {
@@ -41,10 +48,13 @@ bool has_room_in_background(const Tape& tape) {
 
 Pending<Program> make_program_in_background(Recording recording, PlanOptions options) {
   return Pending<Program>([recording = std::move(recording), options = std::move(options)]() mutable {
-    const c10::NoGradGuard no_grad;
-    std::optional<c10::StreamGuard> own_stream;
-    if (const std::optional<Device> gpu = gpu_of(recording.tape)) own_stream.emplace(background_stream(*gpu));
-    return Program(std::move(recording), std::move(options));
+    return make_on_own_stream(std::move(recording), std::move(options));
+  });
+}
+
+Pending<void> prepare_kernels_in_background(Recording recording, PlanOptions options) {
+  return Pending<void>([recording = std::move(recording), options = std::move(options)]() mutable {
+    if (has_room_in_background(recording.tape)) make_on_own_stream(std::move(recording), std::move(options));
   });
 }
 

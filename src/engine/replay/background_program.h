@@ -12,4 +12,7 @@ bool has_room_in_background(const Tape& tape);
 // runs its prologue.
 Pending<Program> make_program_in_background(Recording recording, PlanOptions options);
 
+// Likewise, but only so that the trials' verdicts and the kernels are at hand. It does nothing without room.
+Pending<void> prepare_kernels_in_background(Recording recording, PlanOptions options);
+
 }  // namespace respool

@@ -59,8 +59,9 @@ void CachedPlan::adopt(PlannedCall& call, c10::function_ref<Program()> make_prog
   const Replayer::Pace pace = !planning_.in_background ? AtOnce : is_one_of_many ? Untimed : WhenRepaid;
   std::unique_ptr<Replayer> made;
   try {
-    call.unlocked(
-        [&] { made = std::make_unique<Replayer>(make_program(), call.inputs, planning_.pools, planning_.device_budget, pace); });
+    call.unlocked([&] {
+      made = std::make_unique<Replayer>(make_program(), call.inputs, planning_.pools, planning_.device_budget, pace);
+    });
   } catch (const std::exception& error) {
     throw FallbackReason{"planning failed: " + summary_of(error), "", {}};
   }
@@ -72,7 +73,7 @@ void CachedPlan::adopt(PlannedCall& call, c10::function_ref<Program()> make_prog
 
 bool CachedPlan::is_obsolete() const {
   return is_compiled() && std::ranges::any_of(program().sources(),
-                             [](const ExternalBuffer& s) { return s.address && s.state.expired(); });
+                                              [](const ExternalBuffer& s) { return s.address && s.state.expired(); });
 }
 
 Outcome CachedPlan::run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result) {
@@ -119,7 +120,7 @@ PlanStats CachedPlan::stats() const {
   const Plan& plan = program().plan();
   return {.is_verified = is_verified_,
           .uses_graph = replayer_->uses_graph(),
-          .graph_problem = replayer_->device_time() > 0 ? replayer_->graph_problem() : "",
+          .graph_problem = replayer_->graph_problem(),
           .fusion_problem = program().fusion_problem(),
           .ops = op_count_,
           .steps = std::ssize(plan.steps),

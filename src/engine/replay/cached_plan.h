@@ -48,6 +48,10 @@ class CachedPlan {
   // See respool::verify.
   Verdict verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare);
 
+  // Runs a call that has just been verified once more. The first eager run after a recording is a third slower than
+  // later ones, since Python has to specialise its code again.
+  void time_again(PlannedCall& call) { payoff_.verified(run_timed(call)); }
+
   // For a replay that did not go through `run`.
   void count_replay(const PlannedCall& call, bool has_waited);
 

@@ -28,7 +28,7 @@ class PlannedCall {
   virtual void fall_back(FallbackReason reason, bool starts_cooldown) = 0;
 
   const std::span<const Input> inputs;
-  const Stopwatch& clock;  // started with the call
+  const Stopwatch& clock;    // started with the call
   bool awaits_plan = false;  // a plan that would take it is still being compiled
 };
 

@@ -96,13 +96,13 @@ Outcome Replayer::run(Frame& frame) {
   if (Outcome outcome = program_.add_cached_casts(frame); !outcome.done()) return outcome;
   if (room_to_undo_ > 0 && !uses_graph_) device_budget_->budget().expect(room_to_undo_);
   const std::vector<Device>& devices = program_.accelerators();
-  if (devices.size() != 1 || !devices[0].is_cuda() || (device_time_ > 0 && !uses_graph_)) return program_.run(frame);
+  if (devices.size() != 1 || !devices[0].is_cuda() || (is_tuned_ && !uses_graph_)) return program_.run(frame);
   if (runs_before_tuning_ > 0) return run_untuned(frame);
 
   const c10::DeviceGuard guard(torch_device(devices[0]));
   cuda::use_device(devices[0].index);
   std::unique_lock lock(CaptureStreams::of(devices[0]).mutex);
-  if (device_time_ == 0) {
+  if (!is_tuned_) {
     if (Outcome outcome = tune(frame); !outcome.done()) return outcome;
   }
   if (graph_ && !graph_->accepts(frame.inputs()) && ++misses_ >= patience_) recapture(frame);
@@ -137,12 +137,14 @@ Outcome Replayer::run_untuned(Frame& frame) {
   Outcome outcome = program_.run(frame);
   const double on_host = watch.microseconds();
   program_.wait();
+  const double total = watch.microseconds();
   if (!outcome.done()) {
     runs_before_tuning_ = kRunsThatRepayCapture;
-  } else if (on_host > kHostShare * watch.microseconds()) {
-    is_host_bound_ = true;
-    runs_before_tuning_ = 0;
+    return outcome;
   }
+  device_time_ = total;
+  is_host_bound_ = on_host > kHostShare * total;
+  if (is_host_bound_) runs_before_tuning_ = 0;
   return outcome;
 }
 
@@ -150,14 +152,14 @@ Outcome Replayer::tune(const Frame& real) {
   double best = 0;
   try {
     if (!make_room_for_dry_run()) {
-      device_time_ = 1;  // unknown, and not to be tuned again
+      is_tuned_ = true;
       return {};
     }
     DryRun reference(program_, real.inputs());
     if (!reference.outcome().done()) return reference.outcome();
     reference.move_results_to_host();
     if (pace_ == Pace::Untimed && is_host_bound_) {
-      best = 1;
+      best = 1;  // unknown, so the host's time stands for it
       if (GraphChoice(0, {.steps = program_.plan().steps.size(), .graph_is_sure = true}).is_worth_capturing()) {
         keep(checked_graph(false, real, reference), real);
       }
@@ -172,6 +174,7 @@ Outcome Replayer::tune(const Frame& real) {
   uses_graph_ = graph_ != nullptr;
   if (!graph_) claim_.reset();
   device_time_ = best;
+  is_tuned_ = true;
   return {};
 }
 

@@ -38,10 +38,10 @@ class Replayer {
 
   const Program& program() const { return program_; }
   bool uses_graph() const { return uses_graph_; }
-  // How long a run takes until the device is done, in microseconds. 0 on the CPU and before it is tuned.
+  // How long a run takes until the device is done, in microseconds. 0 on the CPU and before the first run.
   double device_time() const { return device_time_; }
-  // Why a CUDA graph failed, or nothing. Valid once `device_time` is set.
-  const std::string& graph_problem() const { return graph_problem_; }
+  // Why a CUDA graph failed, or nothing.
+  std::string graph_problem() const { return is_tuned_ ? graph_problem_ : ""; }
 
   // True if the caller is itself capturing a graph, which a replay must stay out of.
   static bool caller_is_capturing(Device device);
@@ -66,6 +66,7 @@ class Replayer {
   std::atomic<int64_t> runs_before_tuning_;
   std::atomic<bool> is_host_bound_ = false;
   int64_t room_to_undo_ = 0;  // under a budget: the bytes of a run that saves state, which eager calls did not show
+  std::atomic<bool> is_tuned_ = false;
   std::atomic<bool> uses_graph_ = false;
   std::atomic<double> device_time_ = 0;
   std::string graph_problem_;

@@ -24,11 +24,15 @@ Verdict verify(const Program& program, std::span<const Input> inputs, c10::funct
   } catch (const c10::Error& error) {
     return {.failure = FallbackReason{"checking its plan failed: " + summary_of(error), "", {}}};
   }
-  return {.failure =
-              FallbackReason{"a replay gave other bits than eager: an op is not deterministic, reads memory that no op "
-                             "wrote, or gave another NaN",
-                             "Try torch.use_deterministic_algorithms(True).",
-                             {}}};
+  return {.failure = other_bits()};
+}
+
+FallbackReason other_bits() {
+  return {
+      "a replay gave other bits than eager: an op is not deterministic, reads memory that no op wrote, or gave another "
+      "NaN",
+      "Try torch.use_deterministic_algorithms(True).",
+      {}};
 }
 
 }  // namespace respool

@@ -21,4 +21,7 @@ using Unlocked = c10::function_ref<void(c10::function_ref<void()>)>;
 Verdict verify(const Program& program, std::span<const Input> inputs, c10::function_ref<void()> run_reference,
                c10::function_ref<bool(Frame&)> compare, Unlocked unlocked);
 
+// Why a replay whose results differ is not used.
+FallbackReason other_bits();
+
 }  // namespace respool

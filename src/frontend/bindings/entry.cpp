@@ -55,7 +55,8 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
     const ProfiledCall profiled(target.ptr());
     const auto call_python = [&](PyObject* positional, PyObject* keywords) {
       const Profile::PythonPart python;
-      return entry.inner ? owned(PyObject_Call(entry.inner, positional, keywords)) : call_module(target.ptr(), positional, keywords);
+      return entry.inner ? owned(PyObject_Call(entry.inner, positional, keywords))
+                         : call_module(target.ptr(), positional, keywords);
     };
     if (entry.module && target.ptr() != referent_of(entry.module)) return call_python(args, kwargs);
     const PrecisionScope precision(*entry.region->session());

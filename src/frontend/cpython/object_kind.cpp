@@ -179,7 +179,8 @@ bool same_value(PyObject* a, PyObject* b) {
   if (PyTuple_CheckExact(a)) {
     PyObject** x = &PyTuple_GET_ITEM(a, 0);
     PyObject** y = &PyTuple_GET_ITEM(b, 0);
-    return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b), [](PyObject* i, PyObject* j) { return same_value(i, j); });
+    return std::equal(x, x + PyTuple_GET_SIZE(a), y, y + PyTuple_GET_SIZE(b),
+                      [](PyObject* i, PyObject* j) { return same_value(i, j); });
   }
   if (PyRange_Check(a)) {  // `==` compares only their items
     const auto agree = [&](const char* bound) { return py::getattr(a, bound).equal(py::getattr(b, bound)); };

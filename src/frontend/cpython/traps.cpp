@@ -25,7 +25,7 @@ PyObject* trapped_method(PyObject* self, Arguments... arguments) {
 
 template <size_t... kIndices>
 void install_all(std::index_sequence<kIndices...>) {
-  static const py::handle tensor_class = py::object(py::module_::import("torch._C").attr("TensorBase")).release();
+  static const py::handle tensor_class = object_named("torch._C", "TensorBase");
   (method_traps[kIndices].install(tensor_class, kTrapped[kIndices], trapped_method<kIndices, PyObject*>,
                                   trapped_method<kIndices, PyObject*, PyObject*>),
    ...);
@@ -46,7 +46,7 @@ void set_collection_traps(bool are_set) {
   };
   static const py::handle first = callback_for("start");
   static const py::handle last = callback_for("stop");
-  static PyObject* const callbacks = py::object(py::module_::import("gc").attr("callbacks")).release().ptr();
+  static PyObject* const callbacks = object_named("gc", "callbacks");
   if (are_set) {
     if (PyList_Insert(callbacks, 0, first.ptr()) != 0 || PyList_Append(callbacks, last.ptr()) != 0) clear_error();
     return;

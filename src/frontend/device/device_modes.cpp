@@ -23,8 +23,7 @@ bool is_device_mode(PyObject* mode) { return PyObject_TypeCheck(mode, torch_defa
 
 void find_device_modes() {
   torch_default = {py::module_::import("torch.utils._device").release(),
-                   type_named("torch.utils._device", "DeviceContext"),
-                   py::object(py::module_::import("torch").attr("_GLOBAL_DEVICE_CONTEXT")).release(),
+                   type_named("torch.utils._device", "DeviceContext"), object_named("torch", "_GLOBAL_DEVICE_CONTEXT"),
                    PyUnicode_InternFromString("device_context")};
 }
 

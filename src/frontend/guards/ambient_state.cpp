@@ -11,11 +11,6 @@
 namespace respool {
 namespace {
 
-// The reference is kept for good.
-PyObject* attribute_of(const char* module, const char* name) {
-  return py::object(py::module_::import(module).attr(name)).release().ptr();
-}
-
 // A filter is (action, message, category, module, line), and the first that matches decides. So those up to the last
 // "error" count. Equal filters share their patterns and their category.
 size_t hash_of_error_filters(PyObject* filters) {
@@ -41,7 +36,7 @@ size_t hash_of_error_filters(PyObject* filters) {
 
 // Filters are immutable, so the hash stands while the list holds the same ones. That spares a cache miss for each.
 size_t hash_of_warning_filters() {
-  static PyObject* const globals = attribute_of("warnings", "__dict__");
+  static PyObject* const globals = object_named("warnings", "__dict__");
   static PyObject* const name = PyUnicode_InternFromString("filters");
   static PyObject* hashed = PyTuple_New(0);
   static size_t hash = 0;
@@ -56,7 +51,7 @@ size_t hash_of_warning_filters() {
 
 // torch.library lists what it has registered, as "aten/add.Tensor/CPU".
 size_t hash_of_replaced_kernels() {
-  static auto* const registered = reinterpret_cast<PySetObject*>(attribute_of("torch.library", "_impls"));
+  static auto* const registered = reinterpret_cast<PySetObject*>(object_named("torch.library", "_impls"));
   static std::pair<Py_ssize_t, Py_ssize_t> hashed_at;
   static size_t hash = 0;
   if (const std::pair now(registered->fill, registered->used); std::exchange(hashed_at, now) == now) return hash;
@@ -82,7 +77,7 @@ void append_ambient_state(std::vector<int64_t>& key) {
 bool is_debugged() {
   if (PyThreadState_Get()->c_tracefunc) return true;
 #if PY_VERSION_HEX >= 0x030c0000
-  static PyObject* const monitoring = attribute_of("sys", "monitoring");
+  static PyObject* const monitoring = object_named("sys", "monitoring");
   static PyObject* const get_tool = PyObject_GetAttrString(monitoring, "get_tool");
   static PyObject* const tools[] = {PyObject_GetAttrString(monitoring, "DEBUGGER_ID"),
                                     PyObject_GetAttrString(monitoring, "COVERAGE_ID")};

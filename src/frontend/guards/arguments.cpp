@@ -16,7 +16,7 @@ constexpr size_t kMaxObjects = 1 << 13;
 constexpr int kDeepest = 64;
 
 // What follows in a signature.
-enum Tag : int64_t { kAbsent = -100, kFloat, kValue, kRepeat, kIdentity, kObject, kAnyInt, kAnyFloat };
+enum Tag : int64_t { kAbsent = -100, kFloat, kValue, kRepeat, kIdentity, kObject, kAnyInt, kAnyFloat, kUnread };
 
 bool is_plain_sequence(PyObject* object) {
   return PyTuple_CheckExact(object) || PyList_CheckExact(object) || Py_TYPE(object) == size_type();
@@ -80,7 +80,8 @@ void FlatArguments::add_varying(PyObject* object, int depth) {
     add(key, depth + 1, false);
     add_varying(value, depth + 1);
   }
-  for (Py_ssize_t i = 0; !is_dict && i < Py_SIZE(object); ++i) add_varying(PySequence_Fast_GET_ITEM(object, i), depth + 1);
+  for (Py_ssize_t i = 0; !is_dict && i < Py_SIZE(object); ++i)
+    add_varying(PySequence_Fast_GET_ITEM(object, i), depth + 1);
   if (index >= 0 && numbers.size() == before) with_numbers_.resize(place);
 }
 
@@ -132,9 +133,25 @@ void FlatArguments::add(PyObject* object, int depth, bool in_object) {
   if (!(type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE)) add_root(as_object(type));
   add_contents(object, kind, depth + 1, in_object);
   if (!has_attributes(object, kind)) return;
-  PyObject* dict = dict_of(object);
-  dict ? add_entries(dict, depth + 1, true) : word(0);
+  add_attributes(object, depth + 1);
   for_each_slot(object, [&](const char*, PyObject* value) { add(value, depth + 1, true); });
+}
+
+void FlatArguments::add_attributes(PyObject* object, int depth) {
+  PyObject* dict = dict_of(object);
+  word(dict ? PyDict_GET_SIZE(dict) : 0);
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; dict && PyDict_Next(dict, &position, &name, &value);) {
+    add(name, depth, true);
+    PyObject* first = is_plain_sequence(value) && Py_SIZE(value) > 0 ? PySequence_Fast_GET_ITEM(value, 0) : value;
+    if (kind_of(first) != ObjectKind::Opaque) {
+      add(value, depth, true);
+      continue;
+    }
+    word(kUnread);
+    unread.push_back({object, borrowed(name), Py_TYPE(first)->tp_name});
+  }
 }
 
 void FlatArguments::add_entries(PyObject* dict, int depth, bool in_object) {

@@ -49,6 +49,15 @@ class FlatArguments {
   std::vector<Input> inputs;
   std::optional<FallbackReason> fallback_reason;
 
+  // The attributes that the signature leaves out, since they hold what cannot be read, as a tokenizer's output does.
+  // The code must not reach them.
+  struct Unread {
+    PyObject* owner;
+    py::object name;
+    std::string type;
+  };
+  std::vector<Unread> unread;
+
   // Of a structure.
   std::vector<int64_t> layouts;
   std::vector<PyObject*> numbers;
@@ -62,6 +71,7 @@ class FlatArguments {
   void add_varying(PyObject* object, int depth);
   bool add_identity(PyObject* object, int depth);
   void add_contents(PyObject* object, ObjectKind kind, int depth, bool in_object);
+  void add_attributes(PyObject* object, int depth);
   void add_entries(PyObject* dict, int depth, bool in_object);
   void add_tensor(PyObject* object, bool in_object);
   void add_root(PyObject* object);

@@ -77,7 +77,8 @@ void ObjectBackup::add(PyObject* object, ObjectKind kind, StatePart part, const 
                           (part == StatePart::Attributes && has_slots(object));
   if (!can_change) return;
   read_part(object, kind, part, filter, {}, reading_);
-  saved_.push_back({borrowed(object), kind, part, filter, contents_.size(), contents_.size() + reading_.objects.size()});
+  saved_.push_back(
+      {borrowed(object), kind, part, filter, contents_.size(), contents_.size() + reading_.objects.size()});
   for (PyObject* item : reading_.objects) contents_.push_back(borrowed(item));
 }
 

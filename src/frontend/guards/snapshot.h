@@ -22,7 +22,9 @@ struct NumberSlot {
   py::object name;   // of the nearest attribute or variable; may be null
   std::string path;
 
-  bool operator==(const NumberSlot& other) const { return dict == other.dict && same_value(key.ptr(), other.key.ptr()); }
+  bool operator==(const NumberSlot& other) const {
+    return dict == other.dict && same_value(key.ptr(), other.key.ptr());
+  }
 };
 
 // The Python state that some code can see from some objects, as it was at one moment.
@@ -140,7 +142,7 @@ class Snapshot {
   std::vector<Node> nodes_;
   std::vector<Origin> origins_;
   std::vector<PyObject*> objects_;
-  std::vector<py::object> values_;  // for each of `objects_`: the same, owned, if it is compared by value
+  std::vector<py::object> values_;      // for each of `objects_`: the same, owned, if it is compared by value
   std::unordered_set<size_t> varying_;  // among `objects_`
   // While `changed_numbers` runs: takes a node and one of its objects that differs, and says whether to go on.
   std::function<bool(uint32_t, size_t, PyObject*)> on_other_number_;

@@ -45,7 +45,8 @@ GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorde
       written_state_.push_back(tensor);
     }
   }
-  may_speculate_ = extents == Extents::Fixed && !call.session.budget && state.unwatched_count() >= kObjectsWorthSpeculation;
+  is_of_script_ = extents == Extents::Variable;
+  may_speculate_ = !is_of_script_ && !call.session.budget && state.unwatched_count() >= kObjectsWorthSpeculation;
   Planning planning = planning_for(call.session, recording.tape);
   planning.options.extents = extents;
   compile(call, recorder.take(), recorder.op_count(), std::move(planning));
@@ -125,11 +126,20 @@ bool GuardedPlan::replay_speculatively(PythonCall& call) {
 Verdict GuardedPlan::verify(PythonCall& call) {
   const std::vector<py::object> returned = template_.hold_state();
   if (may_speculate_) speculative_launch_ = SpeculativeLaunch::of(program());
-  return CachedPlan::verify(call, [&](Frame& frame) {
+  Verdict verdict = CachedPlan::verify(call, [&](Frame& frame) {
     if (const auto change = call.call_key.change(call.session)) throw FallbackReason(*change);
     if (const auto path = changed_state()) throw FallbackReason{"it changes " + *path, "", {}};
     return same_result(build_result(call, frame).ptr(), call.result.ptr());
   });
+  // Nothing but time can tell that it ran twice. For a long call the difference is small, and the cost is not.
+  constexpr double kShortCall = 20e3;  // microseconds
+  if (verdict.has_passed() && !is_of_script_ && program().changed_buffers().empty() && program().generators().empty() &&
+      payoff().eager_time() < kShortCall && !call.session.budget && !Profile::current()) {
+    const py::object result = call.result;
+    time_again(call);
+    call.result = result;
+  }
+  return verdict;
 }
 
 }  // namespace respool

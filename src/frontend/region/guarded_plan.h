@@ -4,9 +4,9 @@
 
 #include "engine/replay/plan_cache.h"
 #include "engine/replay/speculative_launch.h"
-#include "frontend/results/output_template.h"
 #include "frontend/region/python_call.h"
 #include "frontend/region/state_guards.h"
+#include "frontend/results/output_template.h"
 #include "frontend/trace/tracer.h"
 #include "tuning/recent_times.h"
 
@@ -44,6 +44,9 @@ class GuardedPlan final : public CachedPlan {
   // True if the code has taken the id() or the hash() of an argument, so that the plan serves only that object.
   bool needs_same_arguments() const { return std::ranges::count(guards_.identified(), true) > 0; }
 
+  // Then the time that it has to beat is the script's.
+  bool is_of_script() const { return is_of_script_; }
+
   Snapshot& state() const { return guards_.state(); }
   // For the garbage collector. It leaves out the state, which scripts and plans may share.
   int traverse(visitproc visit, void* arg) const { return template_.traverse(visit, arg); }
@@ -65,6 +68,7 @@ class GuardedPlan final : public CachedPlan {
   OutputTemplate template_;
   std::vector<Device> devices_;
   std::vector<int64_t> placement_;
+  bool is_of_script_ = false;
   bool may_speculate_ = false;
   std::vector<PyObject*> written_state_;                 // tensors
   std::optional<SpeculativeLaunch> speculative_launch_;  // until one is wasted

@@ -5,7 +5,9 @@
 #include "base/stopwatch.h"
 #include "engine/aten/tensors.h"
 #include "engine/profile/profile.h"
+#include "frontend/region/call_count.h"
 #include "frontend/results/same_result.h"
+#include "frontend/script/exclusive_numbers.h"
 
 namespace respool {
 namespace {
@@ -34,11 +36,12 @@ GuardedScript::GuardedScript(PythonCall& call, Script script, StateGuards guards
       size_plans_(call.session),
       is_checked_by_tape_(script_.has_effects || call.session.budget) {  // a budget has no room for two results
   ScriptRun run(script_, call.call_key.structure(), true);
-  if (!run.run_head() || check(call, run, tracer) != true) {
+  if (!run.run_head() || (is_checked_by_tape_ && check(call, run, tracer) != true)) {
     throw FallbackReason{"its script does not repeat the recorded call", "", {}};
   }
   variation_.emplace(call.call_key, run);
-  size_plans_.is_due(SizePlans::key_of(call, run));
+  is_verified_ = is_checked_by_tape_;
+  size_plans_.count(SizePlans::key_of(call, run));
 }
 
 std::optional<bool> GuardedScript::check(PythonCall& call, ScriptRun& run, Tracer& tracer) {
@@ -51,12 +54,14 @@ std::optional<bool> GuardedScript::check(PythonCall& call, ScriptRun& run, Trace
   }();
   mock.stop();
   if (!is_done) return std::nullopt;
+  if (!guards_.state().holds()) return std::nullopt;
   if (mock.fallback_reason() || difference(python.recording(), mock.recording()) || !same_stores(run)) return false;
   const auto same_place = [&](const at::Tensor& ours, const at::Tensor& theirs) {
     return mock.find(ours) == python.find(theirs);
   };
   if (!same_result(run.result().ptr(), call.result.ptr(), same_place)) return false;
   if (variation_) variation_->add(call.call_key.structure(), run);
+  is_verified_ = true;
   return true;
 }
 
@@ -79,15 +84,26 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
       std::ranges::any_of(devices_, Replayer::caller_is_capturing)) {
     return turn;
   }
+  // Python's `self.count += 1` takes no time, and a script's takes the whole call.
+  std::optional<ExclusiveNumbers> exclusive;
+  if (std::ranges::any_of(script_.variables, [](const Variable& variable) { return variable.stored.has_value(); })) {
+    if (is_contended_ || !CallCount().is_still_alone() || ExclusiveNumbers::is_others()) {
+      turn.kind = Turn::Kind::Contended;
+      return turn;
+    }
+    exclusive.emplace();
+  }
   turn.run = std::make_unique<ScriptRun>(script_, structure);
   ScriptRun& run = *turn.run;
   if (!run.run_head()) {
     miss(run, turn);
     return turn;
   }
-  const bool is_in_doubt = slower_comparisons_ >= 0 && runs_ >= kRunsBeforeRetiming && !is_checked_by_tape_ && may_warm_up;
-  if (is_in_doubt || variation_->is_new(structure, run)) {
+  const bool is_in_doubt =
+      slower_comparisons_ >= 0 && runs_ >= kRunsBeforeRetiming && !is_checked_by_tape_ && may_warm_up;
+  if (!is_verified_ || is_in_doubt || variation_->is_new(structure, run)) {
     if (call.session.phase == Session::Phase::Settled) return {};
+    exclusive.reset();
     is_checked_by_tape_ ? void(turn.kind = Turn::Kind::NeedsTape) : compare_with_python(call, run, turn);
     return turn;
   }
@@ -107,6 +123,7 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
   } catch (const ScriptFailed&) {
     miss(run, turn);
   }
+  is_contended_ = exclusive && exclusive->was_contended();
   return turn;
 }
 
@@ -114,6 +131,7 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
 void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& turn) {
   constexpr double kTolerance = 1.03;
   constexpr double kSlack = 5;  // microseconds
+  const SizePlans::Key key = SizePlans::key_of(call, run);
   if (!run.run_body({})) return miss(run, turn);
   const double own_time = call.clock.microseconds();
   const py::object ours = run.result();
@@ -128,9 +146,18 @@ void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& 
   call.run_eagerly();
   const double python_time = watch.microseconds();
   turn.kind = Turn::Kind::RanPython;
-  // An op that is not deterministic gives other bits too, and another thread may count along.
-  is_checked_by_tape_ = !same_result(ours.ptr(), call.result.ptr()) || !same_stores(run);
-  if (is_checked_by_tape_) return;
+  // Another thread may have changed the state in between.
+  if (!same_stores(run) || !guards_.state().holds()) {
+    is_checked_by_tape_ = true;
+    return;
+  }
+  if (!same_result(ours.ptr(), call.result.ptr())) {
+    turn.kind = Turn::Kind::Failed;
+    turn.cause = other_bits();
+    return;
+  }
+  is_verified_ = true;
+  size_plans_.count(key);
   variation_->add(call.call_key.structure(), run);
 
   // The first run at a size also warms up the libraries, so these times count only once the script is in use.
@@ -138,8 +165,8 @@ void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& 
   if (slower_comparisons_ < 0 || runs_ < kRunsBeforeRetiming) return;
   const Stopwatch second;
   std::optional<ScriptRun> again;
-  const bool is_done = guards_.state().holds() && again.emplace(script_, call.call_key.structure()).run_head() &&
-                       again->run_body({});
+  const bool is_done =
+      guards_.state().holds() && again.emplace(script_, call.call_key.structure()).run_head() && again->run_body({});
   if (is_done) again->undo();
   if (!is_done || second.microseconds() <= python_time * kTolerance + kSlack) {
     slower_comparisons_ = -1;

@@ -8,7 +8,7 @@ namespace respool {
 
 // A script for a region, with the guards under which it may stand in for the Python, and the plans of its sizes.
 //
-// It is compared with the Python at the recorded size, and again whenever a size or a number first has another value:
+// It is compared with the Python before its first use, and again whenever a size or a number first has another value:
 // by the bits of the results where the script has no effects, and otherwise by a mock run against the Python's tape.
 class GuardedScript {
  public:
@@ -17,12 +17,13 @@ class GuardedScript {
 
   struct Turn {
     enum class Kind : uint8_t {
-      Missed,        // nothing has happened
-      Wasted,        // likewise, but much of the script had run
-      NeedsTape,     // the Python has to be recorded, and `check` called with `run`
+      Missed,     // nothing has happened
+      Wasted,     // likewise, but much of the script had run
+      Contended,  // it stores numbers, and threads call at once
+      NeedsTape,  // the Python has to be recorded, and `check` called with `run`
       Replayed,
-      RanPython,     // to compare the script with it
-      Failed,        // likewise, and the script is to be dropped
+      RanPython,  // to compare the script with it
+      Failed,     // likewise, and the script is to be dropped
     };
     Kind kind = Kind::Missed;
     std::unique_ptr<ScriptRun> run;
@@ -60,6 +61,8 @@ class GuardedScript {
   SegmentPrograms segments_;
   SizePlans size_plans_;
   bool is_checked_by_tape_;
+  bool is_verified_ = false;
+  bool is_contended_ = false;
   int64_t runs_ = 0;
   int slower_comparisons_ = 0;  // in a row, in which it was no faster than the Python; -1 once it has been faster
 };

@@ -16,6 +16,7 @@ CallKey::CallKey(const Invocation& call, const Session& session) : call_(call) {
   append_modes(arguments_.signature.words);
   append_ambient_state(arguments_.signature.words);
   arguments_.signature.words.push_back(reinterpret_cast<int64_t>(default_device()));
+  arguments_.signature.words.push_back(call.defers_stores);
   mode_words_ = std::ssize(arguments_.signature.words);
 
   add_call(arguments_, [](PyObject*, size_t) {});

@@ -17,6 +17,7 @@ struct Invocation {
   std::function<py::object(PyObject* args, PyObject* kwargs)> call_python;
   std::function<void()> before_eager_ops;  // may be empty; for a run that takes memory as the Python does
   Stopwatch clock;
+  bool defers_stores = false;  // see deferred_stores.h
 
   py::object run_python() const {
     if (before_eager_ops) before_eager_ops();
@@ -47,10 +48,10 @@ class CallKey {
 
   const Invocation& call_;
   FlatArguments arguments_;
-  std::ptrdiff_t mode_words_ = 0;  // the signature starts with this many words of modes
-  size_t own_objects_ = 0;         // those before the values of the keys, which are new each time
-  mutable std::vector<py::object> kept_;   // the call may drop what its arguments hold
-  size_t key_count_ = 0;           // the first of those are the values of the keys
+  std::ptrdiff_t mode_words_ = 0;         // the signature starts with this many words of modes
+  size_t own_objects_ = 0;                // those before the values of the keys, which are new each time
+  mutable std::vector<py::object> kept_;  // the call may drop what its arguments hold
+  size_t key_count_ = 0;                  // the first of those are the values of the keys
   mutable std::optional<FlatArguments> structure_;
 };
 

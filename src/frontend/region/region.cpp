@@ -10,6 +10,8 @@
 #include "frontend/device/device_audit.h"
 #include "frontend/guards/ambient_state.h"
 #include "frontend/region/call_count.h"
+#include "frontend/region/deferred_stores.h"
+#include "frontend/script/exclusive_numbers.h"
 
 namespace respool {
 namespace {
@@ -33,6 +35,18 @@ FallbackReason effect_of(const Snapshot::Change& change, const ExecutedCode& cod
   return {"it changes " + what + change.path,
           "Do that outside the forward, or keep the state in a tensor and update it in place.",
           change.name ? code.find(change.name.ptr()) : Site{}};
+}
+
+void check_unread_attributes(const FlatArguments& arguments, const ExecutedCode& code) {
+  if (arguments.unread.empty()) return;
+  const py::set names = code.attribute_names();
+  const bool copies = names.contains("__reduce_ex__") || names.contains("__getstate__");
+  for (const FlatArguments::Unread& each : arguments.unread) {
+    if (!copies && !names.contains(each.name) && !code.has_read_dict_of(each.owner)) continue;
+    throw FallbackReason{"it uses an argument's " + std::string(text_of(each.name.ptr())) + ", a " + each.type +
+                             " whose state respool cannot read",
+                         "Pass what the forward needs from it as an argument.", code.find(each.name.ptr())};
+  }
 }
 
 }  // namespace
@@ -87,6 +101,7 @@ py::object Region::call(const Invocation& call) {
   ++stats.calls;
   const int64_t replayed_before = context.replayed_ops;
   const Scoped depth(context.depth, context.depth + 1);
+  if (context.depth == 1) ExclusiveNumbers::wait();
   const CallCount::Entry counted(context.depth == 1);
   py::object result = dispatch(call);
   if (stats.last_replayed) context.replayed_ops += stats.ops;
@@ -116,17 +131,29 @@ py::object Region::dispatch(const Invocation& invocation) {
     return run_with_parts(invocation);
   }
 
+  if (!defers_stores_) {
+    std::optional<py::object> result = serve(invocation, in_cooldown);
+    return result ? std::move(*result) : run_with_parts(invocation);
+  }
+  const std::vector<py::dict> dicts = dict_arguments(invocation);
+  const std::optional<py::object> returned = serve(with_deferred_stores(invocation), in_cooldown);
+  return returned ? make_deferred_stores(dicts, *returned) : run_with_parts(invocation);
+}
+
+// Nothing if the call is to run as Python, with its submodules.
+std::optional<py::object> Region::serve(const Invocation& invocation, bool in_cooldown) {
   const CallKey key(invocation, *session_);
   Call call(*this, invocation, key);
   if (const auto& fallback_reason = key.arguments().fallback_reason) {
     if (!in_cooldown) plans_.penalize(call, *fallback_reason, Backoff::kLimit);
-    return run_with_parts(invocation);
+    return std::nullopt;
   }
   const auto may_warm_up = [&] { return !in_cooldown && !plans_.backoff().in_cooldown(); };
-  const bool is_served = plans_.serve(call, !in_cooldown) ||
-                         scripts_.serve(call, plans_, may_warm_up() && !plans_.is_warming_up(), call.unchecked_scripts) ||
-                         (may_warm_up() && warm_up(call));
-  return is_served ? std::move(call.result) : run_with_parts(invocation);
+  const bool is_served =
+      plans_.serve(call, !in_cooldown) ||
+      scripts_.serve(call, plans_, may_warm_up() && !plans_.is_warming_up(), call.unchecked_scripts) ||
+      (may_warm_up() && warm_up(call));
+  return is_served ? std::optional(std::move(call.result)) : std::nullopt;
 }
 
 // Takes a step towards a plan for the call. False if there is none to take, and nothing has run.
@@ -160,10 +187,15 @@ py::object Region::run_with_parts(const Invocation& call) {
   const std::optional<FallbackReason>& reason = plans_.stats.reason;
   if (reason && !session_->on_fallback.is_none()) report(call, *reason);
   CallContext& context = CallContext::current();
-  const Scoped bypass(context.bypasses_regions, reason && reason->inherited);
+  const bool is_inherited = reason && reason->inherited;
+  const bool is_on_trial = is_root_ && !is_inherited && session_->phase == Session::Phase::Usual && !Profile::current();
+  const PartsTrial::Turn turn = is_on_trial ? parts_trial_.next() : PartsTrial::Turn{!is_inherited, false};
+  const Scoped bypass(context.bypasses_regions, !turn.with_parts);
   const Scoped root(context.root_in_cooldown,
                     is_root_ && plans_.backoff().in_cooldown() ? this : context.root_in_cooldown);
-  return call.run_python();
+  py::object result = call.run_python();
+  if (turn.is_timed) parts_trial_.add(turn, call.clock.microseconds());
+  return result;
 }
 
 void Region::detach_from(PyObject* module) {
@@ -215,7 +247,9 @@ void Region::look_for_effects(Recorded& recorded) {
   recorded.effect = effect_of(state->change(), recorded.tracer.code());
   if (mutation_check && recorded.is_repeat) recorded.mutation_check = std::move(mutation_check);
   // A tracked run starts from the numbers as they were, which must take back nothing of another thread's.
-  const auto is_own = [&](const NumberSlot& slot) { return slot.name && recorded.tracer.code().may_assign(slot.name.ptr()); };
+  const auto is_own = [&](const NumberSlot& slot) {
+    return slot.name && recorded.tracer.code().may_assign(slot.name.ptr());
+  };
   std::optional<std::vector<NumberSlot>> stored = recorded.was_alone ? state->changed_numbers() : std::nullopt;
   if (stored && std::ranges::all_of(*stored, is_own)) recorded.stored_numbers = std::move(stored);
 }
@@ -238,7 +272,12 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   Tracer& tracer = recorded.tracer;
   Recorder& recorder = tracer.recorder();
   if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
-  if (const auto change = call.call_key.change(*session_)) throw FallbackReason(*change);
+  if (const auto change = call.call_key.change(*session_)) {
+    if (defers_stores_ || dict_arguments(call.invocation).empty()) throw FallbackReason(*change);
+    defers_stores_ = true;
+    return;
+  }
+  check_unread_attributes(call.arguments(), tracer.code());
   scripts_.note_code(call, tracer.code());
   if (scripts_.check(call, plans_, tracer, call.unchecked_scripts)) return;
   look_for_effects(recorded);
@@ -253,7 +292,8 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   FallbackReason cause = cause_of_miss(call.key(), differs_at && !gets_plan ? differs_at : plans_.diverged_at());
   if (gets_plan) {
     recorded.narrow_state(call.call_key);
-    StateGuards guards(recorded.state, call.arguments(), [&](PyObject* object) { return tracer.has_identified(object); });
+    StateGuards guards(recorded.state, call.arguments(),
+                       [&](PyObject* object) { return tracer.has_identified(object); });
     auto plan = std::make_shared<GuardedPlan>(call, std::move(guards), recorder, Extents::Fixed);
     retries_.note_plan();
     return plans_.add_plan(call, std::move(plan), *repeated, std::move(cause));
@@ -263,15 +303,18 @@ void Region::add_recording(Call& call, Recorded& recorded) {
     plans_.forget_first_recordings(call.key());
     plans_.penalize(call, std::move(cause), Backoff::kMiss);
   } else if (recorded.effect && recorded.is_repeat) {  // the first call of a kind may fill a cache
-    if (recorded.mutation_check) retries_.note_mutation(call.key(), std::move(*recorded.mutation_check), *recorded.effect);
+    if (recorded.mutation_check)
+      retries_.note_mutation(call.key(), std::move(*recorded.mutation_check), *recorded.effect);
     throw FallbackReason(*recorded.effect);
   } else {
     // What cannot be guarded may be why the ops differ: TorchScript, for one, changes its ops as it warms up.
     if (recorded.is_repeat && recorded.state->fallback_reason() && tracer.code().contains(recorded.expected))
       throw FallbackReason(*recorded.state->fallback_reason());
-    plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()), recorded.effect.value_or(std::move(cause)));
+    plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()),
+                               recorded.effect.value_or(std::move(cause)));
   }
-  if (plans_.backoff().in_cooldown() && !recorded.is_repeat && (scripts_.obstacle() || !has_script)) retries_.wait_for_a_repeat();
+  if (plans_.backoff().in_cooldown() && !recorded.is_repeat && (scripts_.obstacle() || !has_script))
+    retries_.wait_for_a_repeat();
 }
 
 FallbackReason Region::cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const {

@@ -5,12 +5,13 @@
 #include "frontend/region/detached_entries.h"
 #include "frontend/region/retry_filter.h"
 #include "frontend/region/script_cache.h"
+#include "tuning/parts_trial.h"
 
 namespace respool {
 
-// A module or a function that can replay on its own. It decides what becomes of each call: a plan or a script serves it, it is
-// recorded, or it runs eager. While a region warms up, the regions inside it are bypassed. During its cooldown they
-// take over.
+// A module or a function that can replay on its own. It decides what becomes of each call: a plan or a script serves
+// it, it is recorded, or it runs eager. While a region warms up, the regions inside it are bypassed. During its
+// cooldown they take over.
 class Region {
  public:
   Region(std::shared_ptr<Session> session, bool is_root) : session_(std::move(session)), is_root_(is_root) {}
@@ -36,12 +37,15 @@ class Region {
   Site first_line() const { return first_line_; }
   bool replayed_last_call() const { return plans_.stats.last_replayed; }
   bool audited_last_call() const { return last_audited_; }
+  // True if the submodules run plain, since the model was slower with their replays.
+  bool are_parts_slower() const { return parts_trial_.are_slower(); }
   bool is_root() const { return is_root_; }
 
  private:
   class Call;
 
   py::object dispatch(const Invocation& invocation);
+  std::optional<py::object> serve(const Invocation& invocation, bool in_cooldown);
   bool warm_up(Call& call);
   void record(Call& call);
   struct Recorded;
@@ -58,8 +62,10 @@ class Region {
   RegionPlans plans_;
   ScriptCache scripts_;
   RetryFilter retries_;
+  PartsTrial parts_trial_;    // of a root
   DetachedEntries detached_;  // of a root's submodules
   Site first_line_;
+  bool defers_stores_ = false;  // since a call has changed an argument
   bool last_audited_ = false;
 };
 

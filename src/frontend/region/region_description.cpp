@@ -21,8 +21,8 @@ py::dict describe_plan(const GuardedPlan& plan) {
                   "graph"_a = stats.uses_graph, "graph_problem"_a = stats.graph_problem,
                   "fusion_problem"_a = stats.fusion_problem, "ops"_a = stats.ops, "steps"_a = stats.steps,
                   "kernels"_a = kernels, "replays"_a = stats.replays, "eager_us"_a = stats.eager_us,
-                  "replay_us"_a = stats.replay_us, "scratch_bytes"_a = stats.scratch_bytes,
-                  "state_bytes"_a = stats.state_bytes);
+                  "of_script"_a = plan.is_of_script(), "replay_us"_a = stats.replay_us,
+                  "scratch_bytes"_a = stats.scratch_bytes, "state_bytes"_a = stats.state_bytes);
 }
 
 py::dict describe_script(const GuardedScript& script) {
@@ -46,13 +46,14 @@ py::dict describe_region(const Region& region) {
   const FallbackReason reason = region.audited_last_call()
                                     ? FallbackReason{"the default device is being audited", "", {}}
                                     : stats.reason.value_or(FallbackReason{});
-  return py::dict("calls"_a = stats.calls, "replayed_calls"_a = stats.replayed_calls, "recordings"_a = stats.recordings,
-                  "last_replayed"_a = stats.last_replayed, "last_share"_a = region.session()->last_share,
-                  "plans"_a = plans, "scripts"_a = scripts, "last_scripted"_a = is_scripted,
-                  "is_compiling"_a = std::ranges::any_of(region.plans().plans(), is_coming),
-                  "script_obstacle"_a = obstacle ? obstacle->reason : "",
-                  "script_obstacle_where"_a = obstacle ? describe(obstacle->site) : "", "reason"_a = reason.reason, "advice"_a = reason.advice,
-                  "where"_a = describe(stats.reason ? stats.reason->site : region.first_line()));
+  return py::dict(
+      "calls"_a = stats.calls, "replayed_calls"_a = stats.replayed_calls, "recordings"_a = stats.recordings,
+      "last_replayed"_a = stats.last_replayed, "last_share"_a = region.session()->last_share, "plans"_a = plans,
+      "scripts"_a = scripts, "last_scripted"_a = is_scripted, "parts_are_slower"_a = region.are_parts_slower(),
+      "is_compiling"_a = std::ranges::any_of(region.plans().plans(), is_coming),
+      "script_obstacle"_a = obstacle ? obstacle->reason : "",
+      "script_obstacle_where"_a = obstacle ? describe(obstacle->site) : "", "reason"_a = reason.reason,
+      "advice"_a = reason.advice, "where"_a = describe(stats.reason ? stats.reason->site : region.first_line()));
 }
 
 py::list list_plans_of(const Region& region) {

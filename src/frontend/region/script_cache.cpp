@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/add_once.h"
+#include "frontend/budget/model_budget.h"
 #include "frontend/script/interception.h"
 #include "frontend/script/tracked_run.h"
 
@@ -13,6 +14,41 @@ constexpr size_t kMaxVarying = 1 << 14;
 // A run that fails late costs about as much as this many runs save.
 constexpr int64_t kRunsPerWasted = 4;
 constexpr int64_t kMaxWasted = 4 * kRunsPerWasted;
+
+// What the call does to a tensor through such an array is on no tape.
+void check_no_shared_arrays(const Snapshot& state, const Recording& recording, std::span<const Input> inputs) {
+  if (!state.has_buffers()) return;
+  std::vector<std::span<const char>> tensors;
+  for (size_t b = 0; b < recording.tape.buffers.size(); ++b) {
+    const Buffer& buffer = recording.tape.buffers[b];
+    if (buffer.is_external() && buffer.device.is_cpu())
+      tensors.emplace_back(b < inputs.size() ? inputs[b].address() : recording.sources[b].address, buffer.bytes);
+  }
+  state.for_each_part([&](PyObject* object, ObjectKind kind, StatePart part, const NameFilter&) {
+    Py_buffer view;
+    if (kind != ObjectKind::Bytes || part != StatePart::Contents) return;
+    if (PyObject_GetBuffer(object, &view, PyBUF_STRIDED) != 0) return clear_error();  // it is read-only
+    const auto* first = static_cast<const char*>(view.buf);
+    const auto overlaps = [&](std::span<const char> bytes) {
+      return first + view.len > bytes.data() && first < bytes.data() + bytes.size();
+    };
+    const bool is_shared = std::ranges::any_of(tensors, overlaps);
+    PyBuffer_Release(&view);
+    if (is_shared) throw FallbackReason{"it can write to a tensor's memory through a NumPy array", "", {}};
+  });
+}
+
+// The call's result stays while it runs again.
+bool has_room_for_mock_run(const PythonCall& call) {
+  if (!call.session.budget) return true;
+  FlatArguments result;
+  result.add(call.result.ptr());
+  result.finish();
+  int64_t bytes = 0;
+  for (const Input& input : result.inputs) bytes += static_cast<int64_t>(input.storage.nbytes());
+  const py::gil_scoped_release unlocked;
+  return call.session.budget->device_budget()->budget().make_room(0, bytes + bytes / 8);
+}
 
 }  // namespace
 
@@ -35,6 +71,12 @@ bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, 
                    "Pad inputs to a few shapes, and pass changing numbers as tensors.", turn.failed_guard->site};
     }
     if (turn.kind == NeedsTape) unchecked.push_back({script, std::move(turn.run)});
+    if (turn.kind == Contended) {
+      drop(script, call, plans,
+           {"it changes " + script->script().variables[0].slot.path + ", and threads call it at once",
+            "Do that outside the forward.",
+            {}});
+    }
     if (turn.kind == Wasted && (wasted_runs_ += kRunsPerWasted) > kMaxWasted) {
       wasted_runs_ = 0;
       drop(script, call, plans,
@@ -58,9 +100,11 @@ bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, 
 }
 
 bool ScriptCache::check(PythonCall& call, RegionPlans& plans, Tracer& tracer, std::vector<Unchecked>& unchecked) {
+  if (!unchecked.empty() && !has_room_for_mock_run(call)) return false;
   for (const auto& [script, run] : unchecked) {
     const std::optional<bool> is_same = script->check(call, *run, tracer);
-    if (is_same == false) drop(script, call, plans, {"its script does other things than its Python at some size", "", {}});
+    if (is_same == false)
+      drop(script, call, plans, {"its script does other things than its Python at some size", "", {}});
     if (is_same) return true;
   }
   return false;
@@ -114,6 +158,8 @@ const GuardedScript* ScriptCache::add(PythonCall& call, Tracer& tracer, const st
   try {
     StateGuards guards(state, structure, [&](PyObject* object) { return tracer.has_identified(object); });
     guards.check_covers(tracer.recorder().recording(), call.session);
+    check_no_shared_arrays(*state, tracer.recorder().recording(), call.inputs);
+    if (!has_room_for_mock_run(call)) throw FallbackReason{"the budget has no room to write its script", "", {}};
     const Invocation& invocation = call.invocation;
     const auto are_arguments_unchanged = [&] { return !call.call_key.change(call.session); };
     Script script = write_script({invocation.args, invocation.kwargs, invocation.call_python, structure, tracer,

@@ -116,14 +116,20 @@ std::optional<std::shared_ptr<GuardedPlan>> SizePlans::serve(const Key& key, Pyt
   return std::nullopt;
 }
 
-// The more plans have yet to repay their making, the more often a size must come.
-bool SizePlans::is_due(const Key& key) {
-  if (entries_.contains(key)) return false;
+const SizePlans::Sightings& SizePlans::note_sighting(const Key& key) {
   const size_t hash = WordsHash()(key);
   Sightings* known = sightings_.find(hash);
   Sightings& seen = known ? *known : sightings_.put(hash, {});
   seen.gap = calls_ - std::exchange(seen.last_call, calls_);
-  return ++seen.count >= 2 + unrepaid_ / kUnrepaidPerSighting && make_room(seen);
+  ++seen.count;
+  return seen;
+}
+
+// The more plans have yet to repay their making, the more often a size must come.
+bool SizePlans::is_due(const Key& key) {
+  if (entries_.contains(key)) return false;
+  const Sightings seen = note_sighting(key);
+  return seen.count >= 2 + unrepaid_ / kUnrepaidPerSighting && make_room(seen);
 }
 
 // A plan makes way only for a size that comes much more often than its own has of late.
@@ -131,7 +137,8 @@ bool SizePlans::make_room(const Sightings& newcomer) {
   constexpr int64_t kMargin = 8;
   const int64_t gap = std::max<int64_t>(newcomer.gap, std::ssize(entries_) / 4);
   while (*bytes_of_model_ + usual_bytes_ > kMaxBytes) {
-    const auto oldest = std::ranges::min_element(entries_, {}, [](const auto& entry) { return entry.second.last_call; });
+    const auto oldest =
+        std::ranges::min_element(entries_, {}, [](const auto& entry) { return entry.second.last_call; });
     if (oldest == entries_.end() || calls_ - oldest->second.last_call < kMargin * gap) return false;
     note_bytes(oldest->second, 0);
     sightings_.put(WordsHash()(oldest->first), {});
@@ -143,7 +150,9 @@ bool SizePlans::make_room(const Sightings& newcomer) {
 bool SizePlans::record(const Key& key, PythonCall& call, ScriptRun& run, const StateGuards& guards) {
   const Script& script = run.script();
   const FlatArguments& structure = call.call_key.structure();
-  Recorder recorder(call.inputs, [&] { return script.instructions[std::min(run.stopped_at(), script.instructions.size() - 1)].site; });
+  Recorder recorder(
+      call.inputs, [&] { return script.instructions[std::min(run.stopped_at(), script.instructions.size() - 1)].site; },
+      nullptr, Recorder::Source::Script);
   if (call.invocation.before_eager_ops) call.invocation.before_eager_ops();
   if (!run.run_body({.recorder = &recorder})) return false;
   recorder.stop();

@@ -37,7 +37,9 @@ class SizePlans {
   std::optional<std::shared_ptr<GuardedPlan>> serve(const Key& key, PythonCall& call, ScriptRun& run,
                                                     const ScriptRun::Way& way, bool may_verify);
 
-  // Counts a call that no plan has taken. True if the size's calls so far would have repaid one.
+  // Counts a call that no plan has taken.
+  void count(const Key& key) { note_sighting(key); }
+  // Likewise. True if the size's calls so far would have repaid a plan.
   bool is_due(const Key& key);
   // Runs the body under a recorder, and makes a plan of that. False if the body fails.
   bool record(const Key& key, PythonCall& call, ScriptRun& run, const StateGuards& guards);
@@ -59,6 +61,7 @@ class SizePlans {
   };
 
   void drop(const Key& key, const std::shared_ptr<GuardedPlan>& plan);
+  const Sightings& note_sighting(const Key& key);
   bool make_room(const Sightings& newcomer);
   void note_bytes(Entry& entry, int64_t bytes);
 

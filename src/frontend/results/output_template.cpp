@@ -70,7 +70,8 @@ class OutputTemplate::Reader {
 
  private:
   void refuse(const std::string& what) {
-    FallbackReason reason{"it returns " + what + ", which respool cannot make again", "Return tensors in plain containers.", {}};
+    FallbackReason reason{
+        "it returns " + what + ", which respool cannot make again", "Return tensors in plain containers.", {}};
     if (!recorder_) throw FallbackReason(std::move(reason));
     recorder_->refuse(std::move(reason));
   }
@@ -191,7 +192,12 @@ class OutputTemplate::Builder {
  public:
   Builder(const OutputTemplate& result, const FlatArguments& arguments, Frame* frame, std::span<const View> outputs,
           std::span<const py::object> values)
-      : arguments_(arguments), frame_(frame), outputs_(outputs), values_(values), bases_(result.bases_), made_(result.made_) {}
+      : arguments_(arguments),
+        frame_(frame),
+        outputs_(outputs),
+        values_(values),
+        bases_(result.bases_),
+        made_(result.made_) {}
 
   py::object build(const Part& part) {
     switch (part.source) {

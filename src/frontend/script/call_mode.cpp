@@ -11,8 +11,8 @@ CallMode CallMode::current() {
   CallMode mode{OpMode::current(),
                 at::autocast::is_autocast_cache_enabled(),
                 at::impl::PythonTorchFunctionTLS::get_disabled_state(),
-                {{c.userEnabledFlashSDP(), c.userEnabledFA3SDP(), c.userEnabledMemEfficientSDP(), c.userEnabledMathSDP(),
-                  c.userEnabledCuDNNSDP(), c.userEnabledOverrideableSDP()},
+                {{c.userEnabledFlashSDP(), c.userEnabledFA3SDP(), c.userEnabledMemEfficientSDP(),
+                  c.userEnabledMathSDP(), c.userEnabledCuDNNSDP(), c.userEnabledOverrideableSDP()},
                  c.sDPPriorityOrder()}};
   mode.op.included = mode.op.included.remove(compat::kRecorderKey);
   return mode;

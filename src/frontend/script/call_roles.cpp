@@ -23,7 +23,6 @@ CallRole role_of_function(std::string_view module, std::string_view name) {
   }
   if (module == "math") return is_one_of(name, {"sumprod", "dist", "hypot"}) ? Foreign : Pure;
   if (module == "_abc") return TypeTest;
-  if (module == "_warnings" && name.starts_with("warn")) return Warn;
   if (is_one_of(module, {"_operator", "itertools", "_functools", "_collections", "_bisect", "_heapq", "_weakref", "sys",
                          "_typing", "_contextvars"})) {
     return Generic;
@@ -39,8 +38,8 @@ CallRole role_of_method(PyTypeObject* type, std::string_view name) {
   const std::string_view owner = native_base(type)->tp_name;
   if (owner == "torch._C._VariableFunctionsClass") return Torch;
   if (owner == "torch.Size") return name == "numel" ? Pure : Generic;
-  // An autograd.Function hands its arguments to Python.
-  if (owner == "torch._C._FunctionBase") return Generic;
+  // An autograd.Function hands its arguments to Python, and a tracked number sees to itself.
+  if (owner == "torch._C._FunctionBase" || owner.starts_with("respool.Tracked")) return Generic;
   if (owner != "torch._C.TensorBase") return is_of_pythons_own(owner) ? Generic : Foreign;
   if (name == "tolist") return ToList;
   return is_one_of(name, {"size", "stride", "dim", "ndimension", "numel", "nelement", "is_contiguous", "element_size",
@@ -78,6 +77,7 @@ Callee callee_of(PyObject* callable) {
   }
   const auto [name, owner, self] = identify(callable);
   if (!self) return {role_of_function(owner, name), name};
+  if (PyType_Check(self) && name.starts_with("__")) return {CallRole::Generic, name};  // one of `type`'s
   Callee callee{role_of_method(PyType_Check(self) ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self), name), name};
   if (is_tensor_type(Py_TYPE(self)) || Py_TYPE(self) == size_type()) {
     callee.method = descriptor_behind(self, reinterpret_cast<PyCFunctionObject*>(callable)->m_ml);

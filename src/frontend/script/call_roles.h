@@ -13,7 +13,6 @@ enum class CallRole : uint8_t {
   Length,    // `len`, which for a tensor is a size
   TypeTest,  // it looks only at the types of its arguments
   Size,      // torch.Size
-  Warn,      // the plain run has given the warning
   Device,    // it may change the current device
   Layout,    // a tensor's method that tells of its layout
   ToList,

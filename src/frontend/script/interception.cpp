@@ -6,6 +6,7 @@
 #include "base/scoped.h"
 #include "frontend/cpython/errors.h"
 #include "frontend/script/call_roles.h"
+#include "frontend/script/exclusive_numbers.h"
 #include "frontend/script/script_writer.h"
 
 namespace respool {
@@ -44,26 +45,30 @@ bool has_tracked(PyObject* object) {
 bool has_only_numbers(PyObject* sequence, int depth = 0) {
   PyObject** items = PySequence_Fast_ITEMS(sequence);
   return std::all_of(items, items + Py_SIZE(sequence), [&](PyObject* item) {
-    const bool is_sequence = (PyTuple_Check(item) || PyList_Check(item)) && Py_TYPE(item) == plain_type_of_sequence(item);
+    const bool is_sequence =
+        (PyTuple_Check(item) || PyList_Check(item)) && Py_TYPE(item) == plain_type_of_sequence(item);
     return is_tracked(item) || is_number(item) || (depth == 0 && is_sequence && has_only_numbers(item, 1));
   });
 }
 
 py::object call_for_numbers(const Callee& callee, PyObject* callable, PyObject* arguments, PyObject* keywords) {
-  if (!keywords && has_only_numbers(arguments) && has_tracked(arguments)) return ScriptWriter::compute(callable, arguments);
+  if (!keywords && has_only_numbers(arguments) && has_tracked(arguments))
+    return ScriptWriter::compute(callable, arguments);
   ScriptWriter* writer = ScriptWriter::current();
   if (!writer || callee.role != CallRole::Sum) return owned(call_directly(callable, arguments, keywords));
   const Scoped pins(writer->pins_floats, true);
   return owned(call_directly(callable, arguments, keywords));
 }
 
-py::object call_torch_function(Kind kind, std::string_view name, PyObject* callable, PyObject* arguments, PyObject* keywords) {
+py::object call_torch_function(Kind kind, std::string_view name, PyObject* callable, PyObject* arguments,
+                               PyObject* keywords) {
   const auto run = [&](PyObject* plain_arguments, PyObject* plain_keywords) {
     PyObject* result = call_directly(callable, plain_arguments, plain_keywords);
     Tracer* tracer = kind == Kind::ToList && result ? ScriptWriter::tracer_of_thread() : nullptr;
     return tracer ? with_recorded_values(owned(result), tracer->recorder()).release().ptr() : result;
   };
-  if (ScriptWriter* writer = ScriptWriter::current()) return writer->call({kind, callable, name, arguments, keywords}, run);
+  if (ScriptWriter* writer = ScriptWriter::current())
+    return writer->call({kind, callable, name, arguments, keywords}, run);
   return owned(run(pinned(arguments).ptr(), keywords ? pinned(keywords).ptr() : nullptr));
 }
 
@@ -128,8 +133,6 @@ py::object intercept_call(PyObject* callable, PyObject* arguments, PyObject* key
     }
     case Size:
       return make_size(callable, arguments, keywords);
-    case Warn:
-      return ScriptWriter::tracer_of_thread() ? py::none() : owned(call_directly(callable, arguments, keywords));
     case Layout:
       return call_torch_function(Kind::Layout, callee.name, callable, arguments, keywords);
     case ToList:
@@ -142,8 +145,12 @@ py::object intercept_call(PyObject* callable, PyObject* arguments, PyObject* key
 }
 
 PyObject* on_any_call(PyObject* callable, PyObject* arguments, PyObject* keywords) {
+  // C code that tests for an exact number, as json's does, is reached through some call.
+  ExclusiveNumbers::wait();
   if (intercepting_thread == 0) return call_directly(callable, arguments, keywords);
-  return from_python([&] { return intercept_call(callable, arguments, keywords && PyDict_GET_SIZE(keywords) > 0 ? keywords : nullptr); });
+  return from_python([&] {
+    return intercept_call(callable, arguments, keywords && PyDict_GET_SIZE(keywords) > 0 ? keywords : nullptr);
+  });
 }
 
 // An lru_cache makes its key in another way for an exact int.
@@ -155,7 +162,8 @@ PyObject* on_cache_call(PyObject* cached, PyObject* arguments, PyObject* keyword
 PyObject* on_wrapper_call(PyObject* wrapper, PyObject* arguments, PyObject* keywords) {
   return from_python([&] {
     PyTypeObject* owner = PyDescr_TYPE(wrapper);
-    if (ScriptWriter* writer = ScriptWriter::current(); writer && std::string_view(owner->tp_name) == "torch._C.TensorBase") {
+    if (ScriptWriter* writer = ScriptWriter::current();
+        writer && std::string_view(owner->tp_name) == "torch._C.TensorBase") {
       writer->refuse("it reaches torch in a way that a script cannot follow");
     }
     const bool reads_numbers = owner == &PyLong_Type || owner == &PyFloat_Type;
@@ -182,7 +190,8 @@ py::object use_item(Kind kind, const py::tuple& operands) {
     if (kind == Kind::GetItem) return original_items.mp_subscript(items[0], items[1]);
     return original_items.mp_ass_subscript(items[0], items[1], items[2]) == 0 ? Py_NewRef(Py_None) : nullptr;
   };
-  if (ScriptWriter* writer = ScriptWriter::current()) return writer->call({kind, Py_None, "indexing", operands.ptr(), nullptr}, run);
+  if (ScriptWriter* writer = ScriptWriter::current())
+    return writer->call({kind, Py_None, "indexing", operands.ptr(), nullptr}, run);
   return owned(run(pinned(operands.ptr()).ptr(), nullptr));
 }
 

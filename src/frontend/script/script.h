@@ -70,10 +70,12 @@ struct Instruction {
   Pattern result;
   Site site;
   int32_t mode = 0;
-  int32_t ops = 0;                 // on the tape of the recorded call
-  bool may_fuse = true;            // all of those
-  bool may_write = false;          // to one of its tensors
+  int32_t ops = 0;          // on the tape of the recorded call
+  int32_t fusible_ops = 0;  // of those
+  bool may_join = true;     // a segment
+  bool may_write = false;   // to one of its tensors
   bool may_draw = false;
+  bool may_surprise = false;       // it did neither, but perhaps only since a tensor was empty or a rate was 0
   int32_t segment = -1;            // that starts here
   std::vector<Register> releases;  // the values that nothing after it needs
 
@@ -95,13 +97,13 @@ struct Instruction {
   }
 };
 
-// A run of instructions whose ops may fuse.
+// A run of instructions that one program can stand for. It ends with a run of ops that may fuse, so the segments of
+// a model's layers come out alike.
 struct Segment {
   size_t end;                     // one past its last instruction
   int32_t form;                   // equal for segments that do the same to their inputs, as those of each layer do
   std::vector<Register> inputs;   // in the order of their first use
   std::vector<Register> outputs;  // what it makes and later instructions need
-  int32_t ops;
 };
 
 // A number of the state that is a value of the script.

@@ -23,7 +23,8 @@ void hoist_head(Script& script, Register inputs) {
   std::vector<Instruction> head;
   std::vector<Instruction> body;
   for (Instruction& instruction : script.instructions) {
-    bool is_early = instruction.kind <= Instruction::Kind::Property && instruction.ops == 0 && !gives_tensor(instruction);
+    bool is_early =
+        instruction.kind <= Instruction::Kind::Property && instruction.ops == 0 && !gives_tensor(instruction);
     instruction.for_each_source([&](Register source) { is_early = is_early && script.is_in_head[source]; });
     instruction.for_each_target([&](Register target) { script.is_in_head[target] = is_early; });
     (is_early ? head : body).push_back(std::move(instruction));
@@ -37,7 +38,8 @@ void hoist_head(Script& script, Register inputs) {
 std::vector<int64_t> find_last_uses(const Script& script) {
   std::vector<int64_t> last(script.registers, -1);
   const auto count = std::ssize(script.instructions);
-  for (int64_t i = 0; i < count; ++i) script.instructions[i].for_each_source([&](Register source) { last[source] = i; });
+  for (int64_t i = 0; i < count; ++i)
+    script.instructions[i].for_each_source([&](Register source) { last[source] = i; });
   for (const int source : script.result->values_used()) last[source] = count;
   for (const Variable& variable : script.variables) {
     if (!variable.stored || variable.stored->source < 0 || script.is_in_head[variable.stored->source]) continue;
@@ -114,26 +116,32 @@ class SegmentReader {
   std::unordered_map<Register, int64_t> local_;
 };
 
+// One past the last instruction of the segment that would start here.
+size_t end_of_segment(const std::vector<Instruction>& all, size_t begin) {
+  size_t end = begin;
+  int32_t fusible_ops = 0;  // in a row
+  for (size_t next = begin; next < all.size(); ++next) {
+    const Instruction& each = all[next];
+    const bool has_other_mode = each.kind > Instruction::Kind::Layout && each.mode != all[begin].mode;
+    const bool is_heavy = each.fusible_ops < each.ops;
+    if (!each.may_join || each.may_write || each.may_draw || has_other_mode || (is_heavy && fusible_ops >= 2)) break;
+    fusible_ops = is_heavy ? 0 : fusible_ops + each.ops;
+    if (each.ops > 0) end = next + 1;
+  }
+  return end;
+}
+
 void find_segments(Script& script, const std::vector<int64_t>& last) {
   std::vector<Instruction>& all = script.instructions;
   std::map<std::vector<int64_t>, int32_t> forms;
-  for (size_t begin = script.head, next = 0; begin < all.size(); begin = std::max(next, begin + 1)) {
-    const auto fits = [&](const Instruction& each) {
-      const bool has_mode = each.kind > Instruction::Kind::Compute;
-      return each.may_fuse && !each.may_write && !each.may_draw && (!has_mode || each.mode == all[begin].mode);
-    };
-    next = begin;
-    if (all[begin].ops == 0) continue;
+  for (size_t begin = script.head, end = 0; begin < all.size(); begin = std::max(end, begin + 1)) {
+    end = all[begin].ops > 0 ? end_of_segment(all, begin) : begin;
     int32_t ops = 0;
-    size_t end = begin;
-    for (; next < all.size() && fits(all[next]); ++next) {
-      ops += all[next].ops;
-      if (all[next].ops > 0) end = next + 1;
-    }
+    for (size_t i = begin; i < end; ++i) ops += all[i].ops;
     if (ops < 2) continue;
     SegmentReader reader;
     for (size_t i = begin; i < end; ++i) reader.add(all[i]);
-    Segment segment{end, 0, std::move(reader.inputs), {}, ops};
+    Segment segment{end, 0, std::move(reader.inputs), {}};
     for (const Register made : reader.made) {
       const bool is_needed = std::cmp_greater_equal(last[made], end);
       reader.words.push_back(is_needed);

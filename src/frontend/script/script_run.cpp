@@ -45,7 +45,7 @@ ScriptRun::ScriptRun(const Script& script, const FlatArguments& arguments, bool 
 bool ScriptRun::run_head() {
   const auto has_its_type = [&](const Variable& variable) {
     const py::object& value = values_[variable.source];
-    return value && Py_TYPE(value.ptr()) == Py_TYPE(variable.slot.value.ptr());
+    return value && Py_TYPE(value.ptr()) == Py_TYPE(variable.slot.value.ptr()) && is_number(value.ptr());
   };
   if (!std::ranges::all_of(script_.variables, has_its_type)) return false;
   for (next_ = 0; next_ < script_.head; ++next_) {
@@ -120,7 +120,7 @@ bool ScriptRun::is_older(const c10::StorageImpl* storage) {
 }
 
 bool ScriptRun::needs_backup(const Instruction& instruction) {
-  bool needs = instruction.may_draw;
+  bool needs = instruction.may_draw || instruction.may_surprise;
   if (!instruction.may_write || needs) return needs;
   instruction.for_each_source([&](Register source) {
     PyObject* value = values_[source].ptr();
@@ -151,7 +151,8 @@ PyObject* ScriptRun::evaluate(const Instruction& instruction, Recorder* recorder
     case Instruction::Kind::ToList:
       if (!recorder) break;
       recorder->note_read(tensor_of(operands[0]));
-      if (PyObject* list = PyObject_CallOneArg(function, operands[0])) return with_recorded_values(owned(list), *recorder).release().ptr();
+      if (PyObject* list = PyObject_CallOneArg(function, operands[0]))
+        return with_recorded_values(owned(list), *recorder).release().ptr();
       return nullptr;
     default:
       break;
@@ -167,7 +168,8 @@ bool ScriptRun::bind(const Instruction& instruction, const Pattern& pattern, PyO
     case Pattern::Kind::SameTensor:
       return values_[pattern.target].ptr() == result;
     case Pattern::Kind::Sequence:
-      if (as_object(Py_TYPE(result)) != pattern.constant.ptr() || Py_SIZE(result) != std::ssize(pattern.items)) return false;
+      if (as_object(Py_TYPE(result)) != pattern.constant.ptr() || Py_SIZE(result) != std::ssize(pattern.items))
+        return false;
       for (size_t i = 0; i < pattern.items.size(); ++i) {
         if (!bind(instruction, pattern.items[i], PySequence_Fast_GET_ITEM(result, i))) return false;
       }
@@ -215,17 +217,19 @@ std::vector<py::object> ScriptRun::stores() const {
 }
 
 void ScriptRun::commit(std::vector<py::object> stores) {
-  bool has_moved = false;
-  for (const Variable& variable : script_.variables) {
-    PyObject* now = variable.stored ? PyDict_GetItem(variable.slot.dict, variable.slot.key.ptr()) : nullptr;
-    if (!now || now == values_[variable.source].ptr() || !is_number(now)) continue;
-    values_[variable.source] = borrowed(now);
-    has_moved = true;
+  const std::vector<Variable>& variables = script_.variables;
+  const auto now = [&](size_t i) { return PyDict_GetItem(variables[i].slot.dict, variables[i].slot.key.ptr()); };
+  const auto has_moved = [&](size_t i) { return stores[i] && now(i) != initial_[i].ptr(); };
+  std::vector<size_t> moved;
+  for (size_t i = 0; i < stores.size(); ++i) {
+    if (has_moved(i)) moved.push_back(i);
   }
-  if (has_moved) {
-    for (next_ = 0; next_ < script_.head; ++next_) execute(script_.instructions[next_], nullptr);
-    const std::vector<py::object> again = this->stores();
-    for (size_t i = 0; i < stores.size(); ++i) stores[i] = again[i] ? again[i] : stores[i];
+  for (const size_t i : moved) values_[variables[i].source] = borrowed(now(i));
+  const bool is_redone = !moved.empty() && run_head();
+  for (const size_t i : moved) {
+    const Operand& stored = *variables[i].stored;
+    const bool follows = is_redone && stored.source >= 0 && script_.is_in_head[stored.source];
+    stores[i] = follows ? values_[stored.source] : py::object();
   }
   for (size_t i = 0; i < stores.size(); ++i) {
     const NumberSlot& slot = script_.variables[i].slot;

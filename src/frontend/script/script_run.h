@@ -37,8 +37,8 @@ class ScriptRun {
   py::object result() const { return script_.result->build(arguments_, values_); }
   // What the call leaves in each variable, or null. Before the body, only what the head has worked out.
   std::vector<py::object> stores() const;
-  // Puts those into the state. If another thread has changed a variable since the run began, as it may a counter of
-  // calls, the head works them out again from there.
+  // Puts those into the state. If another thread has assigned to a variable since the run began, the call comes
+  // after that if the head can work the store out again, and otherwise before it.
   void commit(std::vector<py::object> stores);
 
   const Script& script() const { return script_; }
@@ -62,7 +62,7 @@ class ScriptRun {
   const FlatArguments& arguments_;
   std::vector<py::object> values_;  // by register
   std::vector<py::object> initial_;
-  std::vector<py::object> held_;    // what other threads could drop from the state meanwhile
+  std::vector<py::object> held_;           // what other threads could drop from the state meanwhile
   std::unordered_set<const void*> older_;  // the storages of the arguments and the state, once a write has asked
   StateBackup backup_;
   size_t next_ = 0;

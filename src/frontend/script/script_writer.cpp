@@ -27,7 +27,8 @@ std::vector<PyObject*> contents_of_copy(PyObject* copy) {
 
 // Any other number that torch gives, such as a rank, is guarded.
 bool gives_sizes_or_data(std::string_view name) {
-  return is_one_of(name, {"shape", "size", "stride", "numel", "nelement", "nbytes", "item", "tolist", "int", "float"});
+  return is_one_of(name, {"shape", "size", "stride", "numel", "nelement", "sym_size", "sym_numel", "nbytes", "item",
+                          "tolist", "int", "float"});
 }
 
 // A call may write at other sizes even if it did not at this one, as into an empty slice.
@@ -39,18 +40,30 @@ bool is_named_as_writing(const ScriptWriter::TorchCall& call) {
          (call.keywords && PyDict_GetItemString(call.keywords, "out"));
 }
 
+// An op that cannot fuse is worth a place in a segment only for the time that its dispatch takes. A convolution is
+// left out, since a plan tries its other spelling at each size.
+bool is_bound_by_host(const Tape& tape, const Op& op) {
+  constexpr int64_t kSmallOnCpu = 16 << 10;  // bytes
+  const auto is_quick = [&](BufferId b) {
+    return !tape.buffers[b].device.is_cpu() || tape.buffers[b].bytes <= kSmallOnCpu;
+  };
+  return !op.traits.host_read && !op.traits.syncs && op.name != "convolution" &&
+         std::ranges::all_of(op.reads(), is_quick);
+}
+
 py::object plain_values(PyObject* object) {
   return object ? untracked(object, [](PyObject*) {}) : py::object();
 }
 
 }  // namespace
 
-bool holds_tensor(PyObject* object, int depth) {
+bool holds_tensor(PyObject* object, bool (*counts)(PyObject*), int depth) {
   constexpr int kDeepest = 8;
   if (!object || depth > kDeepest) return false;
-  if (PyDict_CheckExact(object)) return holds_tensor(owned(PyDict_Values(object)).ptr(), depth + 1);
-  if (!PyTuple_Check(object) && !PyList_Check(object)) return is_tensor_type(Py_TYPE(object));
-  return std::ranges::any_of(items_of(object), [&](PyObject* item) { return holds_tensor(item, depth + 1); });
+  if (PyDict_CheckExact(object)) return holds_tensor(owned(PyDict_Values(object)).ptr(), counts, depth + 1);
+  if (!PyTuple_Check(object) && !PyList_Check(object))
+    return is_tensor_type(Py_TYPE(object)) && (!counts || counts(object));
+  return std::ranges::any_of(items_of(object), [&](PyObject* item) { return holds_tensor(item, counts, depth + 1); });
 }
 
 ScriptWriter::ScriptWriter(Tracer& tracer, const Recording& leader, const FlatArguments& arguments,
@@ -92,7 +105,8 @@ py::object ScriptWriter::track_argument(PyObject* argument) {
 }
 
 bool ScriptWriter::are_copies_unchanged() const {
-  return std::ranges::all_of(copies_, [](const Copy& copy) { return contents_of_copy(copy.object.ptr()) == copy.contents; });
+  return std::ranges::all_of(copies_,
+                             [](const Copy& copy) { return contents_of_copy(copy.object.ptr()) == copy.contents; });
 }
 
 py::object ScriptWriter::track_variable(const NumberSlot& slot) {
@@ -106,7 +120,8 @@ void ScriptWriter::add(Instruction instruction) {
 }
 
 void ScriptWriter::pin(PyObject* tracked) {
-  if (writer_of_thread && writer_of_thread->is_in_call_) writer_of_thread->refuse("Python inside an operator uses a number that varies");
+  if (writer_of_thread && writer_of_thread->is_in_call_)
+    writer_of_thread->refuse("Python inside an operator uses a number that varies");
   ScriptWriter* writer = current();
   if (!writer || !writer->pinned_.insert(register_of_tracked(tracked)).second) return;
   writer->add({.kind = Instruction::Kind::Pin,
@@ -116,7 +131,9 @@ void ScriptWriter::pin(PyObject* tracked) {
 
 py::object ScriptWriter::compute(PyObject* function, PyObject* arguments) {
   ScriptWriter* writer = current();
-  const auto is_float = [](PyObject* item) { return PyFloat_CheckExact(is_tracked(item) ? value_of_tracked(item) : item); };
+  const auto is_float = [](PyObject* item) {
+    return PyFloat_CheckExact(is_tracked(item) ? value_of_tracked(item) : item);
+  };
   if (writer && !(writer->pins_floats && std::ranges::any_of(items_of(arguments), is_float))) {
     return writer->write_compute(function, arguments);
   }
@@ -132,7 +149,8 @@ py::object ScriptWriter::write_compute(PyObject* function, PyObject* arguments) 
     const Operand& operand = instruction.operands.emplace_back(operand_of(argument));
     has_key = has_key && (is_tracked(argument) || is_number(argument));
     if (!has_key) continue;
-    key.insert(key.end(), {reinterpret_cast<int64_t>(Py_TYPE(argument)), is_tracked(argument) ? operand.source : bits_of_number(argument)});
+    key.insert(key.end(), {reinterpret_cast<int64_t>(Py_TYPE(argument)),
+                           is_tracked(argument) ? operand.source : bits_of_number(argument)});
   }
   if (const auto known = computed_.find(key); has_key && known != computed_.end()) return known->second;
   py::object result;
@@ -221,7 +239,8 @@ py::object ScriptWriter::bind(py::object result, bool tracks_numbers, Pattern& p
   } else if (PyTuple_Check(object) || PyList_Check(object)) {
     pattern = {Pattern::Kind::Sequence, py::type::of(result)};
     std::vector<py::object> items;
-    for (PyObject* item : items_of(object)) items.push_back(bind(borrowed(item), tracks_numbers, pattern.items.emplace_back()));
+    for (PyObject* item : items_of(object))
+      items.push_back(bind(borrowed(item), tracks_numbers, pattern.items.emplace_back()));
     if (tracks_numbers) return make_sequence(plain_type_of_sequence(object), items);
   } else if (const ObjectKind kind = kind_of(object); kind == ObjectKind::Value || kind == ObjectKind::Token) {
     pattern = {Pattern::Kind::Equal, result};
@@ -256,23 +275,33 @@ int32_t ScriptWriter::mode_for(const TorchCall& call) {
 void ScriptWriter::note_effects(Instruction& instruction, const TorchCall& call, size_t first_op) {
   const Tape& tape = leader_.tape;
   instruction.may_write = is_named_as_writing(call);
-  // A rate of 0 draws nothing, and another may.
-  if (call.name.find("dropout") != std::string_view::npos || call.name.find("attention") != std::string_view::npos) {
-    const auto note = [&](PyObject* tracked) { instruction.may_draw |= PyFloat_CheckExact(value_of_tracked(tracked)); };
-    untracked(call.arguments, note);
-    if (call.keywords) untracked(call.keywords, note);
-  }
   for (size_t i = first_op; i < std::min(tracer_.recorder().tape_size(), tape.ops.size()); ++i) {
     const Op& op = tape.ops[i];
     ++instruction.ops;
-    instruction.may_fuse = instruction.may_fuse && may_fuse(tape, op);
+    const bool is_fusible = may_fuse(tape, op);
+    instruction.fusible_ops += is_fusible;
+    instruction.may_join = instruction.may_join && (is_fusible || is_bound_by_host(tape, op));
     instruction.may_draw |= op.traits.random;
     script_.has_effects |= op.traits.random;
     for (const int arg : op.written) {
       const bool is_older = tape.buffers[op.args[arg].buffer].is_external();
       instruction.may_write |= is_older;
       script_.has_effects |= is_older;
+      // At another size that resizes the tensor.
+      if (is_older && std::ranges::any_of(aten_call(op).handle.schema().arguments(), &c10::Argument::is_out)) {
+        refuse("it gives an argument or a tensor of the model's as `out=`");
+      }
     }
+  }
+  const bool is_plain_arithmetic = instruction.ops > 0 && instruction.fusible_ops == instruction.ops;
+  const auto has = [&](std::string_view part) { return call.name.find(part) != std::string_view::npos; };
+  const bool takes_rate = has("dropout") || has("attention") || has("lstm") || has("gru") || has("rnn");
+  const auto note = [&](PyObject* tracked) {
+    instruction.may_surprise |= takes_rate || (!is_plain_arithmetic && PyFloat_CheckExact(value_of_tracked(tracked)));
+  };
+  for (PyObject* given : {call.arguments, call.keywords}) {
+    if (given) untracked(given, note);
+    instruction.may_surprise |= holds_tensor(given, [](PyObject* tensor) { return tensor_of(tensor).numel() == 0; });
   }
 }
 
@@ -283,7 +312,8 @@ py::object ScriptWriter::call(const TorchCall& call, c10::function_ref<PyObject*
   py::object result;
   {
     const Scoped inside(is_in_call_, true);
-    result = py::reinterpret_steal<py::object>(run(plain_values(call.arguments).ptr(), plain_values(call.keywords).ptr()));
+    result =
+        py::reinterpret_steal<py::object>(run(plain_values(call.arguments).ptr(), plain_values(call.keywords).ptr()));
   }
   const bool has_run_ops = tracer_.recorder().op_count() != ops_seen_;
   ops_seen_ = tracer_.recorder().op_count();
@@ -321,7 +351,8 @@ Script ScriptWriter::finish(PyObject* result) {
   for (size_t i = 0; i < script_.variables.size(); ++i) {
     Variable& variable = script_.variables[i];
     PyObject* left = PyDict_GetItem(variable.slot.dict, variable.slot.key.ptr());
-    if (!left || !(is_tracked(left) || is_number(left))) throw FallbackReason{"it changes " + variable.slot.path, "", {}};
+    if (!left || !(is_tracked(left) || is_number(left)))
+      throw FallbackReason{"it changes " + variable.slot.path, "", {}};
     if (left != tracked_variables_[i].ptr()) variable.stored = operand_of(left);
   }
   if (problem_) throw FallbackReason(*problem_);

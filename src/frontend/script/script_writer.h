@@ -9,8 +9,8 @@
 
 namespace respool {
 
-// Within tuples, lists and dicts. Null holds none.
-bool holds_tensor(PyObject* object, int depth = 0);
+// Within tuples, lists and dicts. Null holds none. With `counts`, only a tensor that passes that.
+bool holds_tensor(PyObject* object, bool (*counts)(PyObject*) = nullptr, int depth = 0);
 
 // Writes the script of one tracked run. Once it has met something that a script cannot hold, it only passes calls on.
 class ScriptWriter {

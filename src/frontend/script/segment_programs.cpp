@@ -14,8 +14,10 @@
 namespace respool {
 namespace {
 
-// Recording and planning a segment takes about as long as fusing saves on this many ops.
-constexpr int64_t kOpsThatRepay = 32;
+// Recording and planning a segment takes about as long as this many runs of its program save.
+constexpr int64_t kUsesThatRepay = 12;
+// Unless one call repays it, a program waits until its size has come this often.
+constexpr int64_t kSightingsThatRepay = 48;
 // A form whose kernels differ for each size, as where the length of a row varies, soon stops trying.
 constexpr int64_t kFreeSlowBuilds = 12;
 constexpr int64_t kQuickBuildsPerSlow = 4;
@@ -41,7 +43,7 @@ at::Tensor view_as_laid_out(const at::Tensor& base, const at::Tensor& like) {
 SegmentPrograms::SegmentPrograms(const Script& script, bool in_background) : in_background_(in_background) {
   for (const Segment& segment : script.segments) {
     if (segment.form == std::ssize(forms_)) forms_.emplace_back();
-    forms_[segment.form].ops_in_call += segment.ops;
+    ++forms_[segment.form].uses;
   }
 }
 
@@ -57,7 +59,8 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
       key.insert(key.end(), {PyLong_CheckExact(value), bits_of_number(value)});
       continue;
     }
-    if (!is_tensor_type(Py_TYPE(value)) || unsupported_kind(tensor_of(value)) || is_paged(tensor_of(value))) return std::nullopt;
+    if (!is_tensor_type(Py_TYPE(value)) || unsupported_kind(tensor_of(value)) || is_paged(tensor_of(value)))
+      return std::nullopt;
     append_layout(value, key);
     grouper.add(tensor_of(value), false);
   }
@@ -66,26 +69,32 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
   // Other threads run during a kernel, and may evict these.
   const std::shared_ptr<Size>* known = sizes_.find(key);
   const std::shared_ptr<Size> size = known ? *known : sizes_.put(std::move(key), std::make_shared<Size>());
-  if (const std::shared_ptr<const Fused> fused = size->fused) {
-    ++fused_runs_;
-    return run_fused(*fused, segment, run, inputs);
-  }
-  if (!is_worth_building(forms_[segment.form], *size, segment)) return std::nullopt;
-  return record(segment, run, inputs, *size);
+  if (is_worth_building(forms_[segment.form], *size)) return record(segment, run, inputs, *size);
+  const std::shared_ptr<const Built> built = size->built;
+  if (!built) return std::nullopt;
+  fused_runs_ += !built->program.kernels().empty();
+  return run_built(*built, segment, run, inputs);
 }
 
-bool SegmentPrograms::is_worth_building(Form& form, Size& size, const Segment& segment) {
-  if (size.is_refused || (form.preparing && !form.preparing->is_done())) return false;
-  size.ops_seen += segment.ops;
+bool SegmentPrograms::is_worth_building(Form& form, Size& size) {
+  if (size.is_final) return false;
+  if (form.preparing && form.preparing->is_done()) form.preparing.reset();
+  ++size.sightings;
+  if (!size.built) return form.uses >= kUsesThatRepay || size.sightings >= kSightingsThatRepay;
+  return size.sightings >= kSightingsThatRepay && is_worth_fusing(form, size);
+}
+
+bool SegmentPrograms::is_worth_fusing(const Form& form, const Size& size) {
   const int64_t excess = form.slow_builds - kFreeSlowBuilds - form.quick_builds / kQuickBuildsPerSlow;
-  return std::max(size.ops_seen, form.ops_in_call) >= kOpsThatRepay << std::clamp<int64_t>(excess, 0, 20);
+  return !form.preparing && (excess <= 0 || size.sightings >= kSightingsThatRepay << std::min<int64_t>(excess, 20));
 }
 
 bool SegmentPrograms::record(const Segment& segment, ScriptRun& run, std::span<const Input> inputs, Size& size) {
-  Recorder recorder(inputs, [] { return Site{}; });
+  Recorder recorder(
+      inputs, [] { return Site{}; }, nullptr, Recorder::Source::Script);
   if (!run.run_unfused(segment, recorder)) return false;
   recorder.stop();
-  size.is_refused = true;
+  size.is_final = true;
 
   std::vector<Output> outputs;
   std::vector<at::Tensor> expected;
@@ -117,41 +126,46 @@ bool SegmentPrograms::record(const Segment& segment, ScriptRun& run, std::span<c
   const Tape& tape = recorder.recording().tape;
   const auto is_state = [](const Buffer& buffer) { return buffer.kind == Buffer::Kind::State; };
   const auto is_plain = [](const Op& op) { return !op.traits.host_read && !op.traits.random; };
-  if (recorder.fallback_reason() || !recorder.recording().casts.empty() || std::ranges::any_of(tape.buffers, is_state) ||
-      !std::ranges::all_of(tape.ops, is_plain)) {
+  if (recorder.fallback_reason() || !recorder.recording().casts.empty() ||
+      std::ranges::any_of(tape.buffers, is_state) || !std::ranges::all_of(tape.ops, is_plain)) {
     return true;
   }
 
   Form& form = forms_[segment.form];
   try {
-    std::optional<Program> program = build(recorder.take(), form);
-    size.is_refused = program.has_value();
-    if (!program || program->kernels().empty() || !program->changed_buffers().empty()) return true;
-    const size_t kernels = hash_of_kernels(*program);
-    if (!form.checked.contains(kernels) && !gives_same_bits(*program, inputs, expected)) return true;
+    Program program = build(recorder.take(), form, size);
+    const size_t kernels = hash_of_kernels(program);
+    const bool is_trusted = program.kernels().empty() || form.checked.contains(kernels);
+    if (!program.changed_buffers().empty() || (!is_trusted && !gives_same_bits(program, inputs, expected))) {
+      size.is_final = true;
+      return true;
+    }
     if (kernels != 0) form.checked.insert(kernels);
-    size.fused = std::make_shared<Fused>(Fused{std::move(*program), std::move(outputs)});
+    size.built = std::make_shared<Built>(Built{std::move(program), std::move(outputs)});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the segment runs as it is at this size
   }
   return true;
 }
 
-// Nothing if the kernels are being prepared in the background.
-std::optional<Program> SegmentPrograms::build(Recording recording, Form& form) {
-  try {
-    const Scoped effort(thread_effort(), Effort::ReadyOnly);
-    Program program(recording, options_for_segments());
-    ++form.quick_builds;
-    return program;
-  } catch (const NotReady&) {
-    ++form.slow_builds;
+Program SegmentPrograms::build(Recording recording, Form& form, Size& size) const {
+  if (is_worth_fusing(form, size)) {
+    try {
+      const Scoped effort(thread_effort(), Effort::ReadyOnly);
+      Program program(recording, options_for_segments());
+      ++form.quick_builds;
+      return program;
+    } catch (const NotReady&) {
+      ++form.slow_builds;
+    }
+    if (!in_background_) {
+      const py::gil_scoped_release unlocked;
+      return {std::move(recording), options_for_segments()};
+    }
+    form.preparing = prepare_kernels_in_background(recording, options_for_segments());
   }
-  if (in_background_ && has_room_in_background(recording.tape)) {
-    form.preparing = make_program_in_background(std::move(recording), options_for_segments());
-    return std::nullopt;
-  }
-  const py::gil_scoped_release unlocked;
-  return Program(std::move(recording), options_for_segments());
+  size.is_final = false;
+  size.sightings = 0;
+  return {std::move(recording), options_for_segments(), "its kernels are not ready"};
 }
 
 bool SegmentPrograms::gives_same_bits(const Program& program, std::span<const Input> inputs,
@@ -159,33 +173,36 @@ bool SegmentPrograms::gives_same_bits(const Program& program, std::span<const In
   const py::gil_scoped_release unlocked;
   Frame frame = program.frame(inputs);
   frame.poison();
-  return program.run(frame).done() && std::ranges::equal(program.outputs(), expected, [&](const View& view, const at::Tensor& tensor) {
-    return same_but_for_nans(frame.tensor(view), tensor);
-  });
+  return program.run(frame).done() &&
+         std::ranges::equal(program.outputs(), expected, [&](const View& view, const at::Tensor& tensor) {
+           return same_but_for_nans(frame.tensor(view), tensor);
+         });
 }
 
-bool SegmentPrograms::run_fused(const Fused& fused, const Segment& segment, ScriptRun& run,
+bool SegmentPrograms::run_built(const Built& built, const Segment& segment, ScriptRun& run,
                                 std::span<const Input> inputs) {
-  Frame frame = fused.program.frame(inputs);
-  if (const py::gil_scoped_release unlocked; !fused.program.run(frame, run.backup()).done()) return false;
+  Frame frame = built.program.frame(inputs);
+  if (const py::gil_scoped_release unlocked; !built.program.run(frame, run.backup()).done()) return false;
   // Outputs on one buffer are views of one tensor, as they would be in eager.
   c10::SmallVector<std::pair<BufferId, at::Tensor>, 4> bases;
   const auto base_with = [&](const View& view) {
     const auto found = std::ranges::find(bases, view.buffer, &std::pair<BufferId, at::Tensor>::first);
     return found != bases.end() ? found->second : bases.emplace_back(view.buffer, frame.tensor(view)).second;
   };
-  for (size_t i = 0; i < fused.outputs.size(); ++i) {
-    const Output& output = fused.outputs[i];
+  for (size_t i = 0; i < built.outputs.size(); ++i) {
+    const Output& output = built.outputs[i];
     py::object& target = run.values()[segment.outputs[i]];
     if (output.number) {
       target = output.number;
     } else if (output.input >= 0) {
-      target = wrap(view_as_laid_out(tensor_of(run.values()[segment.inputs[output.input]].ptr()), frame.tensor(output.view)));
+      target = wrap(
+          view_as_laid_out(tensor_of(run.values()[segment.inputs[output.input]].ptr()), frame.tensor(output.view)));
     } else if (output.base) {
       target = wrap(view_as_laid_out(base_with(*output.base), frame.tensor(output.view)));
     } else {
       const at::Tensor tensor = frame.tensor(output.view);
-      if (std::ranges::count(bases, output.view.buffer, &std::pair<BufferId, at::Tensor>::first) == 0) bases.emplace_back(output.view.buffer, tensor);
+      if (std::ranges::count(bases, output.view.buffer, &std::pair<BufferId, at::Tensor>::first) == 0)
+        bases.emplace_back(output.view.buffer, tensor);
       target = wrap(tensor);
     }
   }

@@ -12,9 +12,9 @@ namespace respool {
 
 class ScriptRun;
 
-// The fused kernels of a script's segments. At a new size, the first segment of a form runs as it is and is recorded,
-// and the others of that form run its program. That takes kernels that are compiled and tried already: any that is
-// not is prepared for later sizes. Each set of kernels is compared with the segment's own ops before it is used.
+// The programs of a script's segments. At a new size, the first segment of a form runs as it is and is recorded, and
+// the others of that form run its program. That is fused if its kernels are compiled and tried already, and any that
+// is not is prepared for later. Each set of kernels is compared with the segment's own ops before it is used.
 class SegmentPrograms {
  public:
   SegmentPrograms(const Script& script, bool in_background);
@@ -32,29 +32,31 @@ class SegmentPrograms {
     std::optional<View> base;  // if it is a view of a temporary
     int input = -1;            // or of this input of the segment
   };
-  struct Fused {
+  struct Built {
     Program program;
     std::vector<Output> outputs;
   };
   struct Size {
-    int64_t ops_seen = 0;
-    bool is_refused = false;
-    std::shared_ptr<const Fused> fused;
+    int64_t sightings = 0;
+    bool is_final = false;  // its program, or the lack of one
+    std::shared_ptr<const Built> built;
   };
   struct Form {
-    int64_t ops_in_call = 0;  // of all segments of the form
+    int64_t uses = 0;  // in one run
     int64_t quick_builds = 0;
     int64_t slow_builds = 0;
-    std::optional<Pending<Program>> preparing;
+    std::optional<Pending<void>> preparing;
     std::unordered_set<size_t> checked;  // hashes of sets of compiled kernels
   };
   using Key = std::vector<int64_t>;
 
-  bool is_worth_building(Form& form, Size& size, const Segment& segment);
+  static bool is_worth_building(Form& form, Size& size);
+  static bool is_worth_fusing(const Form& form, const Size& size);
   bool record(const Segment& segment, ScriptRun& run, std::span<const Input> inputs, Size& size);
-  std::optional<Program> build(Recording recording, Form& form);
-  static bool run_fused(const Fused& fused, const Segment& segment, ScriptRun& run, std::span<const Input> inputs);
-  static bool gives_same_bits(const Program& program, std::span<const Input> inputs, std::span<const at::Tensor> expected);
+  Program build(Recording recording, Form& form, Size& size) const;
+  static bool run_built(const Built& built, const Segment& segment, ScriptRun& run, std::span<const Input> inputs);
+  static bool gives_same_bits(const Program& program, std::span<const Input> inputs,
+                              std::span<const at::Tensor> expected);
 
   static constexpr size_t kMaxSizes = 2048;
 

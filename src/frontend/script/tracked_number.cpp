@@ -83,7 +83,8 @@ PyObject* power(PyObject* base, PyObject* exponent, PyObject* modulus) {
 }
 
 PyObject* compare(PyObject* a, PyObject* b, int relation) {
-  constexpr std::array kRelations = {kBinary<"lt">, kBinary<"le">, kBinary<"eq">, kBinary<"ne">, kBinary<"gt">, kBinary<"ge">};
+  constexpr std::array kRelations = {kBinary<"lt">, kBinary<"le">, kBinary<"eq">,
+                                     kBinary<"ne">, kBinary<"gt">, kBinary<"ge">};
   return kRelations[relation](a, b);
 }
 
@@ -252,6 +253,8 @@ py::object untracked(PyObject* object, c10::function_ref<void(PyObject*)> visit)
   return copy ? copy : borrowed(object);
 }
 
-py::object pinned(PyObject* object) { return untracked(object, [](PyObject* tracked) { ScriptWriter::pin(tracked); }); }
+py::object pinned(PyObject* object) {
+  return untracked(object, [](PyObject* tracked) { ScriptWriter::pin(tracked); });
+}
 
 }  // namespace respool

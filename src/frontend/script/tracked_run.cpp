@@ -8,6 +8,7 @@
 #include "engine/profile/profile.h"
 #include "frontend/cpython/errors.h"
 #include "frontend/guards/object_backup.h"
+#include "frontend/script/exclusive_numbers.h"
 #include "frontend/script/interception.h"
 #include "frontend/script/script_writer.h"
 
@@ -27,7 +28,8 @@ void check_can_be_tracked(const RecordedCall& call) {
   if (const auto site = call.tracer.code().number_identity_test()) refuse("it compares a number with `is`", *site);
   if (call.tracer.recorder().has_reshaped_older()) refuse("it changes the layout of an argument or a weight in place");
   if (call.structure.shares_numbers) refuse("its arguments hold one container of numbers twice");
-  if (modes.size() > 1 || (modes.size() == 1 && Py_TYPE(modes[0]) != default_device)) refuse("a TorchFunctionMode is active");
+  if (modes.size() > 1 || (modes.size() == 1 && Py_TYPE(modes[0]) != default_device))
+    refuse("a TorchFunctionMode is active");
 }
 
 // One run. Until it is destroyed, the state holds tracked numbers.
@@ -53,37 +55,47 @@ class TrackedRun {
 
   py::object run() {
     std::vector<py::object> positional;
-    for (const py::handle argument : py::handle(call_.args)) positional.push_back(writer_.track_argument(argument.ptr()));
+    for (const py::handle argument : py::handle(call_.args))
+      positional.push_back(writer_.track_argument(argument.ptr()));
     const py::object args = make_sequence(&PyTuple_Type, positional);
     const py::dict kwargs;
     if (call_.kwargs) {
-      for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(call_.kwargs)) kwargs[name] = writer_.track_argument(value.ptr());
+      for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(call_.kwargs))
+        kwargs[name] = writer_.track_argument(value.ptr());
     }
     const auto tracked_call = [&] {
-      if (Interception::is_taken()) throw FallbackReason{"another thread is writing a script", "", {}};
+      if (Interception::is_taken() || ExclusiveNumbers::is_others())
+        throw FallbackReason{"another thread is writing a script", "", {}};
       const Interception interception;
       track_variables();
       return call_.call_python(args.ptr(), call_.kwargs ? kwargs.ptr() : nullptr);
     };
     // A run that is cut short leaves no mode and no ContextVar set.
+    const py::object outer = owned(PyContext_CopyCurrent());
     const py::object context = owned(PyContext_CopyCurrent());
     if (PyContext_Enter(context.ptr()) != 0) throw py::error_already_set();
     const auto leave = c10::make_scope_exit([&, mode = CallMode::current()] {
       PyContext_Exit(context.ptr());
-      mode.enter(CallMode::current());
+      if (!has_ended_well_) mode.enter(CallMode::current());
     });
     py::object result;
     try {
       const Profile::Mark unseen{Profile::Mark::Run()};
       result = tracer_.run(tracked_call, {});
     } catch (const py::error_already_set& error) {
-      if (is_interrupt(error) || is_from_signal_handler(error)) throw;
-      tracer_.recorder().refuse({std::string("with its sizes tracked it raises ") + Py_TYPE(error.value().ptr())->tp_name, "", {}});
+      if (!error.matches(Tracer::given_up_error()) && (is_interrupt(error) || is_from_signal_handler(error))) throw;
+      tracer_.recorder().refuse(
+          {std::string("with its sizes tracked it raises ") + Py_TYPE(error.value().ptr())->tp_name, "", {}});
     }
     if (const auto& fallback_reason = tracer_.recorder().fallback_reason()) throw FallbackReason(*fallback_reason);
-    has_ended_well_ = true;
     if (const auto site = difference(call_.tracer.recorder().recording(), tracer_.recorder().recording())) {
       throw FallbackReason{"a second run of the same call has other ops", "", *site};
+    }
+    has_ended_well_ = true;
+    for (const py::handle variable : context) {
+      if (!outer.contains(variable) || !outer[variable].is(context[variable])) {
+        throw FallbackReason{"it keeps a value in a ContextVar", "", {}};
+      }
     }
     return result;
   }
@@ -102,18 +114,21 @@ class TrackedRun {
   Script finish(PyObject* result) {
     for (size_t i = 0; i < after_.size(); ++i) {
       const py::object left = untracked(PyDict_GetItem(variables_[i].dict, variables_[i].key.ptr()), [](PyObject*) {});
-      if (!same_value(left.ptr(), after_[i].ptr())) throw FallbackReason{variables_[i].path + " changed during the call", "", {}};
+      if (!same_value(left.ptr(), after_[i].ptr()))
+        throw FallbackReason{variables_[i].path + " changed during the call", "", {}};
     }
     return writer_.finish(result);
   }
 
  private:
   void track_variables() {
+    if (!variables_.empty()) exclusive_.emplace();
     for (const NumberSlot& slot : variables_) {
       PyObject* now = PyDict_GetItem(slot.dict, slot.key.ptr());
       if (!now || !is_number(now)) throw FallbackReason{slot.path + " changed during the call", "", {}};
       after_.push_back(borrowed(now));
-      if (PyDict_SetItem(slot.dict, slot.key.ptr(), writer_.track_variable(slot).ptr()) != 0) throw py::error_already_set();
+      if (PyDict_SetItem(slot.dict, slot.key.ptr(), writer_.track_variable(slot).ptr()) != 0)
+        throw py::error_already_set();
     }
   }
 
@@ -135,6 +150,7 @@ class TrackedRun {
   Snapshot& state_;
   const std::vector<NumberSlot>& variables_;
   std::vector<py::object> after_;  // what the recorded call left in those
+  std::optional<ExclusiveNumbers> exclusive_;
   ObjectBackup backup_;
   Tracer tracer_;
   ScriptWriter writer_;

@@ -111,12 +111,12 @@ bool reads_dispatch_keys(PyObject* builtin) {
 }
 
 PyObject* handled_exception_getter() {
-  static PyObject* const getter = py::object(py::module_::import("sys").attr("exc_info")).release().ptr();
+  static PyObject* const getter = object_named("sys", "exc_info");
   return getter;
 }
 
 PyObject* abc_registry_getter() {
-  static PyObject* const getter = py::object(py::module_::import("abc").attr("get_cache_token")).release().ptr();
+  static PyObject* const getter = object_named("abc", "get_cache_token");
   return getter;
 }
 

@@ -264,6 +264,12 @@ bool ExecutedCode::ran(PyObject* code) const {
   return next != index_.end() && next->first.first == code;
 }
 
+bool ExecutedCode::has_run_line(PyFrameObject* frame) const {
+  const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  const auto found = index_.find({code.ptr(), owned(PyFrame_GetGlobals(frame)).ptr()});
+  return found != index_.end() && members_[found->second].lines.contains(PyFrame_GetLineNumber(frame));
+}
+
 bool ExecutedCode::contains(const ExecutedCode& other) const {
   const auto is_known = [&](const py::object& getter) { return has_getter(getter.ptr()); };
   const auto was_read = [&](const auto& entry) { return dict_owners_.contains(entry.first); };

@@ -35,7 +35,7 @@ struct CodeInfo {
       keyed_dict_reads;  // the offsets at which it reads a `__dict__` only to look up a name that it spells out
   // Slicing a ModuleList runs Module.__init__. That only fills a new module, and names all of torch's bookkeeping.
   bool fills_module;
-  std::vector<int> lines;              // by instruction
+  std::vector<int> lines;               // by instruction
   std::set<int> number_identity_tests;  // the lines on which `is` has a literal number for an operand
   std::set<int> item_stores;            // the lines that assign to an item
 
@@ -78,6 +78,8 @@ class ExecutedCode {
   void add(const ExecutedCode& other);
 
   bool ran(PyObject* code) const;
+  // The line that the frame is on.
+  bool has_run_line(PyFrameObject* frame) const;
   bool contains(const ExecutedCode& other) const;
   const std::vector<Member>& members() const { return members_; }
   // Every name that may have been looked up on an object.

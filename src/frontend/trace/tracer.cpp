@@ -263,11 +263,25 @@ int Tracer::on_mocked_event(PyObject* self, PyFrameObject* frame, int event, PyO
     event == PyTrace_C_CALL ? tracer->pass(frame, event) : void(on_event(self, frame, event, argument));
     if (PyErr_Occurred()) return -1;
     if (event != PyTrace_C_CALL || !tracer->recorder_.fallback_reason() || !fallback_for(argument)) return 0;
-    PyErr_SetString(PyExc_RuntimeError, "respool has given up this run");
+    PyErr_SetNone(given_up_error());
   } catch (py::error_already_set& error) {
     error.restore();
   }
   return -1;
+}
+
+PyObject* Tracer::given_up_error() {
+  static PyObject* const type = PyErr_NewException("respool.GivenUp", PyExc_BaseException, nullptr);
+  return type;
+}
+
+// The lines that the leader ran include those that leave a `with` block or a `finally`, and name only what a snapshot
+// has. Any other line of the model's, such as a handler's, could do what no one can undo.
+bool Tracer::stops_at(PyFrameObject* frame) const {
+  if (!leader_ || !recorder_.fallback_reason() || recorder_.inside_op() || leader_->code_.has_run_line(frame))
+    return false;
+  const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  return CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr()))->is_model;
 }
 
 int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
@@ -277,7 +291,9 @@ int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
     tracer->code_.add_line(tracer->frames_.back().second, frame);
     tracer->pass(frame, event);
   }
-  return 0;
+  if (event != PyTrace_LINE || !tracer || !tracer->stops_at(frame)) return 0;
+  PyErr_SetNone(given_up_error());
+  return -1;
 }
 
 py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::object> watched) {

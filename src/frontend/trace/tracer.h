@@ -14,7 +14,8 @@ class Tracer final : Traps::Listener {
  public:
   explicit Tracer(std::span<const Input> inputs);
   // For a mock run of the call that `leader` has just watched. If it takes another way through the Python, that is the
-  // fallback reason, and from then on each op and each call of an unsafe C function raises.
+  // fallback reason, and from then on each op, each call of an unsafe C function and each new line of the model's
+  // raises.
   Tracer(std::span<const Input> inputs, Tracer& leader);
 
   // `watched` are C functions whose calls count even if C code makes them.
@@ -30,6 +31,8 @@ class Tracer final : Traps::Listener {
 
   // Why the call cannot have a script, whatever a mock run would show.
   const std::optional<FallbackReason>& script_obstacle() const { return script_obstacle_; }
+  // What ends a mock run that has strayed. `except Exception` does not catch it.
+  static PyObject* given_up_error();
   bool has_run_signal_handler() const { return has_run_signal_handler_; }
 
   bool is_listening() const override { return !recorder_.inside_op() && !recorder_.fallback_reason(); }
@@ -41,6 +44,7 @@ class Tracer final : Traps::Listener {
   static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   void watch_for_dispatchers(int event, PyObject* argument);
   void on_call(PyFrameObject* frame);
+  bool stops_at(PyFrameObject* frame) const;
   void pass(PyFrameObject* frame, int event);
   uint32_t waypoint(PyFrameObject* frame, int event) const;
   bool is_in_signal_handler(PyFrameObject* frame, int event);

@@ -25,6 +25,25 @@ TEST(DiskCache, ReturnsWhatAnotherInstanceWroteUnderTheSameKeyOnly) {
   EXPECT_EQ(DiskCache(folder.path / "new").read("key2"), std::nullopt);
 }
 
+TEST(DiskCache, StaysWithinItsLimitAndKeepsWhatIsUsedAndWhatIsNotItsOwn) {
+  constexpr uintmax_t kLimit = 256 << 10;
+  const ScratchFolder folder;
+  std::ofstream(folder.path / "notes.bin") << "mine";
+  const DiskCache cache(folder.path, kLimit);
+  const std::string value(4000, 'x');
+  cache.write("used", value);
+  for (int i = 0; i < 300; ++i) {
+    cache.write(std::to_string(i), value);
+    ASSERT_EQ(cache.read("used"), value);
+  }
+  uintmax_t bytes = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(folder.path)) bytes += entry.file_size();
+  EXPECT_LE(bytes, kLimit);
+  EXPECT_GT(bytes, kLimit / 2);
+  EXPECT_EQ(cache.read("0"), std::nullopt);
+  EXPECT_TRUE(std::filesystem::exists(folder.path / "notes.bin"));
+}
+
 TEST(DiskCache, TakesADamagedEntryForAMissAndReplacesIt) {
   const ScratchFolder folder;
   const DiskCache cache(folder.path);

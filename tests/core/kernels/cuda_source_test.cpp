@@ -27,7 +27,7 @@ std::vector<BufferId> differences_on_host(Tape tape, const Step& step, const Hos
 }
 
 // Runs each fused kernel of the tapes on the host's GPU and on the CPU. Returns their sources.
-std::string expect_same_on_host(std::vector<TapeMaker> makers) {
+std::string expect_same_on_host(std::vector<TapeMaker> makers, Extents extents = Extents::Fixed) {
   std::vector<std::pair<const Tape*, Step>> cases;
   std::vector<CudaKernel> kernels;
   std::string sources;
@@ -35,7 +35,7 @@ std::string expect_same_on_host(std::vector<TapeMaker> makers) {
     for (const Step& step : maker.fused()) {
       if (!step.kernel) continue;
       cases.emplace_back(&maker.tape, step);
-      sources += kernels.emplace_back(generate_cuda(*step.kernel, maker.tape.buffers)).source;
+      sources += kernels.emplace_back(generate_cuda(*step.kernel, maker.tape.buffers, extents)).source;
     }
   }
   const HostGpu gpu(kernels);
@@ -68,6 +68,20 @@ TapeMaker norm_and_rotation(int64_t rows, const Reduction& reduction) {
   const View front = sliced(x, 1, 0, length / 2);
   maker.output(length % 8 != 0 ? x : maker.concatenate({maker.negate(sliced(x, 1, length / 2, length)), front}, 1));
   return maker;
+}
+
+TEST(CudaSource, VariableExtentsGiveTheSameBitsFromOneSourceForManySizes) {
+  std::vector<TapeMaker> makers;
+  for (unsigned seed = 0; seed < 8; ++seed)
+    makers.push_back(random_tape(seed, Device::Kind::Cuda, 3 + seed * 37, seed < 3));
+  std::set<std::string> sources;
+  for (const int64_t rows : {21, 40, 77}) {
+    TapeMaker maker = makers.emplace_back(norm_and_rotation(rows, cuda_layer_norm_order(96)));
+    const Step step = maker.fused().at(0);
+    sources.insert(generate_cuda(*step.kernel, maker.tape.buffers, Extents::Variable).source);
+  }
+  expect_same_on_host(makers, Extents::Variable);
+  EXPECT_EQ(sources.size(), 1);
 }
 
 TEST(CudaSource, ReducersKeepTheirOrderWhenRunOnTheHost) {

@@ -5,6 +5,7 @@
 #include "core/support/tapes.h"
 #include "tuning/backoff.h"
 #include "tuning/graph_choice.h"
+#include "tuning/parts_trial.h"
 #include "tuning/payoff.h"
 
 namespace respool::testing {
@@ -215,6 +216,31 @@ TEST(GraphChoice, KeepsASureGraphWhateverItsTime) {
   GraphChoice choice(1000, {.steps = 100, .graph_is_sure = true});
   EXPECT_TRUE(choice.offer(3000));
   EXPECT_FALSE(choice.offer(3000));
+}
+
+// Returns how many of the calls ran without the parts.
+int run_trials(PartsTrial& trial, int calls, double time_with_parts) {
+  int plain = 0;
+  for (int i = 0; i < calls; ++i) {
+    const PartsTrial::Turn turn = trial.next();
+    if (turn.is_timed) trial.add(turn, turn.with_parts ? time_with_parts : 1000);
+    plain += !turn.with_parts;
+  }
+  return plain;
+}
+
+TEST(PartsTrial, CostsFewCallsWhereThePartsGain) {
+  PartsTrial trial;
+  EXPECT_LE(run_trials(trial, 10000, 700), 6);
+  EXPECT_FALSE(trial.are_slower());
+}
+
+TEST(PartsTrial, StopsPartsThatLoseUntilTheyWinAgain) {
+  PartsTrial trial;
+  EXPECT_GT(run_trials(trial, 1000, 1200), 700);
+  EXPECT_TRUE(trial.are_slower());
+  run_trials(trial, 1000, 700);
+  EXPECT_FALSE(trial.are_slower());
 }
 
 TEST(Payoff, KeepsAPlanWhoseTimedReplaysBeatTheEstimate) {

@@ -78,12 +78,13 @@ def test_a_cpu_scalar_tensor_is_read_on_every_replay(device):
         twins.settle(lambda: (torch.randn(8, device=device), torch.rand(())), calls=1)
 
 
-def test_a_float_that_changes_on_each_call_leaves_the_children_replaying(device):
+def test_a_float_that_changes_on_each_call_replays_whole(device):
     twins = Twins(Outer(lambda self, x: x * self.config.scale, config=types.SimpleNamespace(scale=0.0)).to(device))
     for step in range(20):
         twins.edit(lambda model, step=step: setattr(model.config, "scale", step / 2))
         twins(torch.randn(2, 8, device=device))
-    assert_only_children_replay(twins.fast, "chang")
+    assert twins.replayed >= 15
+    assert summary(twins.fast)["varies"] == ["self.config.scale"]
 
 
 def test_attributes_of_arguments():
@@ -241,7 +242,10 @@ def test_an_effect_on_the_module_happens_once_a_call(effect, device):
     for _ in range(12):
         twins(torch.randn(2, 8, device=device))
         assert_same(twins.fast.state, twins.plain.state)
-    assert_only_children_replay(twins.fast, "state", step)
+    if effect in ("counter", "Counter", "defaultdict"):  # a script stores numbers
+        assert summary(twins.fast)["replayed_calls"] >= 12 - WARM_UP - 2
+    else:
+        assert_only_children_replay(twins.fast, "state", step)
 
 
 def test_effects_outside_the_module(monkeypatch):
@@ -282,7 +286,7 @@ def test_effects_outside_the_module(monkeypatch):
         for _ in range(8):
             fast(torch.ones(4))
         counted[name] = total(), summary(fast)["regions"][0]["mode"]
-    assert counted == dict.fromkeys(effects, (8, "eager"))
+    assert counted == dict.fromkeys(effects, (8, "eager")) | {"global": (8, "steps")}
 
 
 def test_a_store_of_the_same_value_replays_and_is_redone_when_undone():

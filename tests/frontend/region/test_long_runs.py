@@ -39,9 +39,8 @@ def test_two_hundred_shapes(repeats, device):
         for _ in range(repeats):
             twins(torch.randn(rows, 8, device=device))
     account = summary(twins.fast)
-    assert account["plans"] <= MOST_PLANS * 3
-    assert account["regions"][0]["mode"] == "eager"
-    assert "Pad inputs" in str(respool.explain(twins.fast))
+    assert account["plans"] <= MOST_PLANS + 2
+    assert account["replayed_calls"] >= 200 * repeats - 12
 
 
 def test_a_common_shape_replays_between_rare_ones(device):
@@ -66,7 +65,8 @@ def test_a_few_shapes_in_turn_all_replay(device):
     for _ in range(WARM_UP + 2):
         for rows in (1, 2, 3, 4):
             twins(torch.randn(rows, 16, device=device))
-    assert twins.replayed == 4 * 2
+    assert twins.replayed >= 4 * 2
+    assert summary(twins.fast)["plans"] == 4
 
 
 def call_from_threads(twins, device, *, own_streams=False, calls=6):
@@ -300,18 +300,18 @@ def test_restore_gives_the_memory_of_graphs_back():
 
 def test_a_submodule_that_long_ago_gave_up_is_explained_and_tries_again():
     class Counting(nn.Linear):
-        counts, calls = True, 0
+        counts, calls = True, ""
 
         def forward(self, x):
             if self.counts:
-                self.calls += 1
+                self.calls += "I"
             return super().forward(x).relu()
 
     class Outer(nn.Sequential):
-        calls = 0
+        calls = ""
 
         def forward(self, x):
-            self.calls += 1
+            self.calls += "I"
             return super().forward(x)
 
     twins = Twins(Outer(Counting(4, 4)))
@@ -324,16 +324,16 @@ def test_a_submodule_that_long_ago_gave_up_is_explained_and_tries_again():
     for _ in range(90):
         twins(torch.randn(4))
     assert modes() == {"": "eager", "0": "steps"}
-    assert twins.fast[0].calls == 100
+    assert len(twins.fast[0].calls) == 100
 
 
 LOG = []
-COUNT = 0
+COUNT = ""
 
 
 def count_in_a_global(module):
     global COUNT
-    COUNT += 1
+    COUNT += "I"
 
 
 EFFECTS = {

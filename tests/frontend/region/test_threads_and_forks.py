@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import itertools
 import os
+import signal
 import sys
 import threading
 from collections import OrderedDict
@@ -92,7 +94,39 @@ ROW_WRITES = {
     "index": lambda state, row: state.index_fill_(0, row.nonzero()[0], 1),
     "mask as an index": lambda state, row: state.index_put_((row,), torch.ones(())),
     "mask": lambda state, row: state.masked_fill_(row[:, None], 1),
+    "mask beside ops that fuse": lambda state, row: state.masked_fill_(~~row[:, None], 1),
+    "many that overlap": lambda state, row: [state[0, start:].fill_(1) for start in (3, 2, 1, 0)] + [state[:1].mul_(1)],
 }
+
+
+@pytest.mark.parametrize("by_script", [False, True])
+@pytest.mark.parametrize("through_numpy", [False, True])
+def test_what_a_signals_handler_writes_before_it_raises_stays(by_script, through_numpy):
+    def forward(state, x):
+        state.add_(1)
+        for _ in range(200):
+            x = x @ x.mT @ x / 1e9
+        return x
+
+    def handler(number, frame):
+        (array if through_numpy else state)[:] = 100
+        raise KeyboardInterrupt
+
+    fast, state = respool.accelerate(forward), torch.zeros(4)
+    array = state.numpy() if through_numpy else None
+    sizes = itertools.count(200) if by_script else itertools.repeat(200)
+    for _ in range(WARM_UP + 1):
+        fast(state, torch.ones(next(sizes), 200))
+    assert summary(fast)["replayed_calls"] > 0
+    old_handler = signal.signal(signal.SIGALRM, handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.005)
+            while True:
+                fast(state, torch.ones(next(sizes), 200))
+    finally:
+        signal.signal(signal.SIGALRM, old_handler)
+    assert state.tolist() == [100] * 4
 
 
 @pytest.mark.filterwarnings("ignore")

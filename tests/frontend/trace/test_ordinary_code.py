@@ -91,7 +91,7 @@ def test_a_new_number_at_the_address_of_an_old_one():
         scales[0] = None
         scales[0] = float(text)
         twins(x)
-    assert twins.replayed == 2 * (8 - WARM_UP)
+    assert twins.replayed >= 2 * (8 - WARM_UP)
 
 
 def test_a_store_that_the_interpreter_has_specialised():

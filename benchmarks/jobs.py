@@ -1,0 +1,202 @@
+"""Whole jobs, from the first call and with empty caches, beside eager and torch.compile. Prints a Markdown table.
+
+python -m benchmarks.jobs [--jobs NAME ...] [--compile] [--small]
+
+Each job has a process of its own. An untimed eager pass comes first, so that neither side pays for what cuDNN and
+cuBLAS set up for each new shape; its time is in the table too. The exit status is 1 if any bits differ.
+"""
+
+import argparse
+import dataclasses
+import math
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+import respool
+from benchmarks import zoo
+from respool._common.measure import device_name
+
+Inputs = dict[str, Any]
+MOST_COMPARED = 1000  # results of a job, evenly spread
+
+
+@dataclasses.dataclass
+class Job:
+    model: torch.nn.Module
+    calls: list[Inputs]
+    later: int  # the call with which the part after warm-up starts
+
+
+def _texts(device: str, small: bool, count: int) -> Job:
+    """Padded batches of 1 to 16 texts. Their lengths are log-normal, with a median of 35 and a sigma of 0.6."""
+    model, _ = zoo.build("bert", device, small)
+    draw = random.Random(0)
+    calls = []
+    for _ in range(count // 20 if small else count):
+        lengths = [min(256, max(2, round(draw.lognormvariate(math.log(35), 0.6)))) for _ in range(draw.randint(1, 16))]
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        calls.append(
+            dict(input_ids=(torch.randint(1, 30000, mask.shape) * mask).to(device), attention_mask=mask.to(device))
+        )
+    return Job(model, calls, len(calls) // 2)
+
+
+def _noise(model: torch.nn.Module, *shape: int) -> torch.Tensor:
+    weight = next(model.parameters())
+    return torch.randn(shape, device=weight.device, dtype=weight.dtype)
+
+
+def _ready(model: torch.nn.Module, device: str) -> torch.nn.Module:
+    return torch.nn.Module.to(model, torch.float32 if device == "cpu" else torch.bfloat16).eval()
+
+
+def _sdxl(device: str, small: bool, sizes: Sequence[tuple[int, int]], steps: int) -> Job:
+    with torch.device(device):
+        model = _ready(zoo.sdxl_unet(small), device)
+    width, pooled, shrink = (32, 32, 64) if small else (2048, 1280, 8)
+    calls = [
+        dict(
+            sample=_noise(model, 2, 4, height // shrink, across // shrink),
+            timestep=torch.tensor(999 - step * (1000 // steps), device=device),
+            encoder_hidden_states=_noise(model, 2, 77, width),
+            added_cond_kwargs=dict(text_embeds=_noise(model, 2, pooled), time_ids=_noise(model, 2, 6)),
+            return_dict=False,
+        )
+        for height, across in sizes
+        for step in range(steps)
+    ]
+    return Job(model, calls, steps)
+
+
+def _flux(device: str, small: bool) -> Job:
+    from diffusers import FluxTransformer2DModel
+
+    with torch.device(device):
+        model = FluxTransformer2DModel(num_layers=2, num_single_layers=4, num_attention_heads=2 if small else 24)
+    model = _ready(model, device)
+    image, text = (64, 16) if small else (1024, 512)
+    calls = [
+        dict(
+            hidden_states=_noise(model, 1, image, 64),
+            encoder_hidden_states=_noise(model, 1, text, 4096),
+            pooled_projections=_noise(model, 1, 768),
+            timestep=_noise(model, 1).abs(),
+            img_ids=_noise(model, image, 3),
+            txt_ids=_noise(model, text, 3) * 0,
+            return_dict=False,
+        )
+        for _ in range(4 * 20)
+    ]
+    return Job(model, calls, 20)
+
+
+_SDXL_SIZES = ((1024, 1024), (1152, 896), (832, 1216), (768, 1344))
+
+JOBS: dict[str, Callable[[str, bool], Job]] = {
+    "texts": lambda device, small: _texts(device, small, 1000),
+    "many_texts": lambda device, small: _texts(device, small, 20000),
+    "sdxl": lambda device, small: _sdxl(device, small, _SDXL_SIZES[:1] * 2, 20),
+    "sdxl_sizes": lambda device, small: _sdxl(device, small, _SDXL_SIZES, 4),
+    "flux": _flux,
+}
+
+
+class Pass:
+    """One run through a job. The device is waited for only at the start, at `job.later` and at the end."""
+
+    def __init__(self, model: Callable[..., Any], job: Job, device: str, sizes: Sequence[int]) -> None:
+        every = math.ceil(len(job.calls) / MOST_COMPARED)
+        weight = next(job.model.parameters())
+        self.results = torch.empty(sum(sizes[::every]), device=device, dtype=weight.dtype)
+        places = iter(self.results.split(list(sizes[::every])))
+        times = [_now(device)]
+        for index, inputs in enumerate(job.calls):
+            if index == job.later:
+                times.append(_now(device))
+            result = model(**inputs)[0]
+            if index % every == 0:
+                next(places).view(result.shape).copy_(result)
+        times.append(_now(device))
+        self.seconds = times[2] - times[0]
+        self.later_seconds = times[2] - times[1]
+
+
+def _now(device: str) -> float:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def _warm_libraries(job: Job, device: str) -> tuple[list[int], float]:
+    """Makes one call at each size. Returns the size of each call's result, and the time that this took."""
+    by_shape: dict[object, int] = {}
+    sizes = []
+    start = _now(device)
+    for inputs in job.calls:
+        shape = tuple(value.shape for value in inputs.values() if isinstance(value, torch.Tensor))
+        if shape not in by_shape:
+            by_shape[shape] = job.model(**inputs)[0].numel()
+        sizes.append(by_shape[shape])
+    return sizes, _now(device) - start
+
+
+@torch.no_grad()
+def measure(name: str, device: str, small: bool, with_compile: bool) -> dict[str, str]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        for variable in ("RESPOOL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.environ[variable] = os.path.join(caches, variable)
+        torch.manual_seed(0)
+        job = JOBS[name](device, small)
+        sizes, first_pass = _warm_libraries(job, device)
+        eager = Pass(job.model, job, device, sizes)
+        ours = Pass(respool.accelerate(job.model), job, device, sizes)
+        summary = respool.explain(job.model).to_dict()
+        row = {
+            "job": name,
+            "first pass s": f"{first_pass:.1f}",
+            "eager s": f"{eager.seconds:.2f}",
+            "respool": f"{eager.seconds / ours.seconds:.2f}x",
+            "after warm-up": f"{eager.later_seconds / ours.later_seconds:.2f}x",
+            "replayed": f"{summary['replayed_calls']} of {summary['calls']}",
+            "bits": "equal"
+            if torch.equal(ours.results.view(torch.uint8), eager.results.view(torch.uint8))
+            else "differ",
+        }
+        if with_compile:
+            varies = len(set(sizes)) > 1
+            compiled = torch.compile(respool.restore(job.model), dynamic=True if varies else None)
+            for column in ("torch.compile", "torch.compile, warm"):
+                row[column] = f"{eager.seconds / Pass(compiled, job, device, sizes).seconds:.2f}x"
+        return row
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__.splitlines()[0])
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), metavar="NAME")
+    parser.add_argument("--compile", action="store_true", help="also run each job twice under torch.compile")
+    parser.add_argument("--small", action="store_true", help="narrow models and fewer texts, for a CPU")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    arguments = parser.parse_args()
+    print(f"{device_name(torch.device(arguments.device))}, torch {torch.__version__}\n")
+    status = 0
+    for index, name in enumerate(arguments.jobs):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            row = worker.submit(measure, name, arguments.device, arguments.small, arguments.compile).result()
+        if index == 0:
+            print("|", " | ".join(row), "|\n" + "|---" * len(row) + "|")
+        print("|", " | ".join(row.values()), "|", flush=True)
+        status |= row["bits"] != "equal"
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

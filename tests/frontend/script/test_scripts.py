@@ -1,0 +1,447 @@
+"""One recording serves other sizes and numbers, and whatever Python would do otherwise at one of them still happens."""
+
+import collections
+import contextlib
+import contextvars
+import gc
+import json
+import math
+import threading
+import time
+import types
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import respool
+from respool._model.entries import entry_of
+from tests.support.budgets import assert_streams, minimum_of, rows, stack
+from tests.support.reports import sections
+from tests.support.twins import Twins, assert_same, summary
+
+# Calls at new sizes before the first that replays: record, record and write the script, verify.
+SCRIPT_WARM_UP = 3
+
+
+def assert_replays(twins, *args, **kwargs):
+    before = twins.replayed
+    result = twins(*args, **kwargs)
+    assert twins.replayed == before + 1, str(respool.explain(twins.fast))
+    return result
+
+
+def warmed(model, device="cpu", sizes=(5, 6, 7, 8), **options):
+    twins = Twins(model, **options)
+    for size in sizes:
+        twins(torch.randn(size, 8, device=device))
+    return twins
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.project = nn.LayerNorm(8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.norm(x + self.project(x).relu() * 2)
+
+
+USES_OF_SIZES = {
+    "view": lambda x: x.view(x.shape[0] * 2, -1) / x.size(0),
+    "len": lambda x: torch.arange(len(x), device=x.device) * x[:, 0],
+    "math": lambda x: x / math.sqrt(x.shape[0]) + math.ceil(x.numel() / 3),
+    "numpy": lambda x: x / np.sqrt(x.shape[1]) + torch.tensor([len(x), 2.0], device=x.device).sum(),
+    "slice": lambda x: x[: max(x.shape[0] // 2, 1), -1:],
+    "size": lambda x: x.new_ones(x.shape[:1] + (3,)) * x.shape[:1].numel(),
+    "pad": lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4 + 1)),
+    "type test": lambda x: x * (2 if type(len(x)) is int and isinstance(x.shape[0], int) else 3),
+    "result": lambda x: {"rows": x.shape[0], "shape": x.shape, "half": [x.shape[0] / 2], "x": x + 1},
+    "item": lambda x: x[: int((x[:, 0] > 0).sum()) + 1] / x.abs().max().item(),
+    "mask": lambda x: x[x > 0].sum() + x,
+    "tolist": lambda x: x * sum(x[0, :3].tolist()),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_SIZES)
+def test_sizes_that_never_repeat_replay(use, device):
+    twins = warmed(USES_OF_SIZES[use], device)
+    for size in (9, 40, 13, 300):
+        assert_replays(twins, torch.randn(size, 8, device=device))
+    assert summary(twins.fast)["varies"] == ["argument 1.shape[0]"]
+
+
+def test_numbers_among_the_arguments_replay(device):
+    twins = Twins(lambda x, step, options: x * options["scales"][1] + x.roll(step, 0) * (1 - options["scales"][0]))
+    for step in range(10):
+        twins(torch.randn(4, 8, device=device), step, options={"scales": (step / 7, 0.5 + step)})
+    assert twins.replayed == 10 - SCRIPT_WARM_UP
+    assert summary(twins.fast)["varies"] == ["argument 2", "options"]
+
+
+def test_each_side_of_a_threshold_gets_a_script(device):
+    twins = warmed(lambda x: x.flip(0) if x.shape[0] > 20 else x * 2, device)
+    for size in range(9, 40):
+        twins(torch.randn(size, 8, device=device))
+    assert summary(twins.fast)["scripts"] == 2
+    for size in (3, 99):
+        assert_replays(twins, torch.randn(size, 8, device=device))
+
+
+def test_a_result_that_is_its_argument_only_at_some_sizes():
+    def forward(x):
+        y = x.t().contiguous().t()
+        z = y.contiguous()
+        return z + (z is y)
+
+    twins = warmed(forward)
+    for size in (1, 1, 9, 1, 1, 1, 10):
+        twins(torch.randn(size, 8))
+    assert twins.replayed >= 3
+
+
+def test_the_line_that_pins_a_size_is_named():
+    def forward(x):
+        for _ in range(x.shape[0]):
+            x = x * 2
+        return x
+
+    twins = warmed(forward, sizes=range(2, 12))
+    assert twins.replayed == 0
+    assert f"as by range() or a dict (test_scripts.py:{forward.__code__.co_firstlineno + 1})" in str(
+        respool.explain(twins.fast)
+    )
+
+
+def test_is_with_a_number_gets_no_script():
+    scope = {}
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        exec("def forward(x): return x + (x.shape[0] is 1)", scope)
+    twins = warmed(scope["forward"])
+    twins(torch.randn(1, 8))
+    assert "compares a number with `is`" in str(respool.explain(twins.fast))
+
+
+@pytest.mark.parametrize(
+    ("forward", "error"),
+    [
+        (lambda x: x[:12].view(x.shape[0], 8) + 1, RuntimeError),
+        (lambda x: (1 / (13 - len(x)), x * 2)[1], ZeroDivisionError),
+    ],
+)
+def test_a_size_at_which_the_model_raises_gives_its_own_error(forward, error, device):
+    twins = warmed(forward, device)
+    with pytest.raises(error) as expected:
+        forward(torch.randn(13, 8, device=device))
+    with pytest.raises(error) as caught:
+        twins.fast(torch.randn(13, 8, device=device))
+    assert str(caught.value) == str(expected.value)
+    assert caught.traceback[-1].frame.code.raw is forward.__code__
+    assert_replays(twins, torch.randn(11, 8, device=device))
+
+
+def test_a_guard_that_fails_late_undoes_writes_and_draws(device):
+    class Writer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(64, 8))
+
+        def forward(self, x):
+            self.total[: len(x)] += torch.rand_like(x)
+            self.total.index_add_(0, torch.arange(len(x), device=x.device), x)
+            y = x.mul_(2).repeat(2, 1)
+            return y.sum(0) if y.shape[0] > 30 else y
+
+    twins = Twins(Writer().to(device))
+    for size in [*range(4, 20), 5]:
+        results = []
+        for model in (twins.fast, twins.plain):
+            torch.manual_seed(size)
+            x = torch.randn(size, 8, device=device)
+            results.append((model(x), x, model.total, torch.rand(2, device=device)))
+        assert_same(*results)
+    assert twins.replayed >= 8
+
+
+MODES = {
+    "autocast": lambda device: torch.autocast(device, torch.bfloat16),
+    "inference": lambda device: torch.inference_mode(),
+    "attention": lambda device: sdpa_kernel(SDPBackend.MATH),
+    "default device": lambda device: torch.device(device),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_modes(mode, is_inside, device):
+    class Attending(Block):
+        def forward(self, x):
+            with MODES[mode](device) if is_inside else contextlib.nullcontext():
+                y = self.project(x)[None, None]
+                y = F.scaled_dot_product_attention(y, y, y) + torch.ones(len(x), 1, device=x.device)
+            return self.project(y.float().clone())
+
+    with contextlib.nullcontext() if is_inside else MODES[mode](device):
+        twins = warmed(Attending().to(device), device, sizes=range(5, 12))
+    assert (twins.replayed > 0) == ((mode, is_inside) != ("default device", True))
+    assert torch.backends.cuda.flash_sdp_enabled() and not torch.is_autocast_enabled(device)
+
+
+def test_the_fast_path_of_multi_head_attention_is_kept():
+    twins = Twins(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval())
+    for length in range(3, 10):
+        twins(torch.randn(2, length, 8))
+    assert twins.replayed == 7 - SCRIPT_WARM_UP
+
+
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.longest, self.shape = 0, 100, None
+
+    def forward(self, x):
+        self.calls += 1
+        self.longest = max(self.longest, len(x))
+        return x * 2 + 1
+
+
+def test_numbers_that_the_call_stores_are_stored(device):
+    twins = warmed(Keeper(), device)
+    for size in (9, 200, 10, 300, 10, 10, 10, 10, 10):
+        twins(torch.randn(size, 8, device=device))
+        assert_same([twins.fast.calls, twins.fast.longest], [twins.plain.calls, twins.plain.longest])
+    assert twins.replayed >= 8
+    assert summary(twins.fast)["plans"] == 1
+
+
+def test_threads_lose_no_count():
+    class Ring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.place = 0, 0
+
+        def forward(self, x):
+            rows = x.repeat(2, 1).shape[0]
+            self.rows += rows
+            self.place = 0 if self.place == 49 else self.place + 1
+            return x @ x.T
+
+    twins = warmed(Ring(), sizes=range(5, 12))
+    assert twins.replayed > 0
+
+    @torch.no_grad()
+    def call_often(model):
+        for size in range(200):
+            model(torch.ones(2 + size, 8))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(call_often, [twins.fast] * 4))
+    for _ in range(4):
+        call_often(twins.plain)
+    assert (twins.fast.rows, twins.fast.place) == (twins.plain.rows, twins.plain.place)
+
+
+def test_another_thread_finds_only_plain_numbers():
+    models, stop = [Keeper()], threading.Event()
+
+    def monitor():
+        while not stop.is_set():
+            json.dumps({"calls": models[-1].calls})
+            time.sleep(0)
+
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(monitor)
+        try:
+            for _ in range(5):
+                twins = Twins(Keeper())
+                models.append(twins.fast)
+                for size in range(5, 11):
+                    twins(torch.randn(size, 8))
+                assert twins.replayed > 0
+        finally:
+            stop.set()
+        watching.result()
+
+
+def test_a_handler_that_only_the_tracked_run_would_reach_does_not_run():
+    failures = collections.deque()
+
+    def forward(x):
+        try:
+            with torch.inference_mode():
+                return x * len(json.dumps([x.shape[0]]))
+        except BaseException:
+            failures.append(len(x))
+            return x
+
+    twins = warmed(forward)
+    assert not failures and not torch.is_inference_mode_enabled()
+    assert "a second run of the same call" in str(respool.explain(twins.fast))
+
+
+def test_a_size_that_is_kept_in_a_context_variable():
+    longest = contextvars.ContextVar("longest", default=20)
+
+    def forward(x):
+        longest.set(max(longest.get(), len(x)))
+        return x * 2
+
+    fast = respool.accelerate(forward)
+    for size in (5, 6, 7, 8, 9, 30):
+        fast(torch.ones(size))
+    assert longest.get() == 30
+
+
+def test_a_workspace_that_out_resizes():
+    def forward(x, space):
+        torch.mul(x, 2, out=space)
+        return space / space.shape[0]
+
+    fast = respool.accelerate(forward)
+    for size, room in [(5, 5), (6, 6), (7, 7), (8, 8), (9, 9), (10, 2)]:
+        x = torch.randn(size)
+        with warnings.catch_warnings(action="ignore"):
+            assert_same(fast(x, torch.zeros(room)), forward(x, torch.zeros(room)))
+
+
+@pytest.mark.parametrize("idle_by", ["no rows", "no rate"])
+def test_draws_that_the_recorded_call_did_not_make_are_undone_too(idle_by):
+    def forward(x, first, rate):
+        y = F.dropout(x[first:], rate) + torch.rand(1)
+        return y * 2 if y.repeat(2).shape[0] < 100 else y
+
+    fast = respool.accelerate(forward)
+    idle = [
+        (size, size if idle_by == "no rows" else size % 2, 0.5 + size / 99 if idle_by == "no rows" else 0.0)
+        for size in range(3, 9)
+    ]
+    for size, first, rate in [*idle, (30, 1, 0.25), (31, 1, 0.3), (32, 0, 0.4), (33, 1, 0.2), (99, 1, 0.5)]:
+        results = []
+        for model in (fast, forward):
+            torch.manual_seed(size)
+            results.append(model(torch.ones(size), first, rate))
+        assert_same(*results)
+    assert summary(fast)["replayed_calls"] >= 3
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_an_attribute_of_an_argument_that_cannot_be_read(is_used):
+    twins = Twins((lambda batch: batch.x * len(batch.notes)) if is_used else (lambda batch: batch.x * 2))
+    for size in range(3, 11):
+        twins(types.SimpleNamespace(x=torch.randn(size), notes=[iter(()) for _ in range(size)]))
+    assert twins.replayed == (0 if is_used else 8 - SCRIPT_WARM_UP)
+
+
+def test_a_shape_that_the_call_stores_is_never_stale():
+    class ShapeKeeper(Keeper):
+        def forward(self, x):
+            self.shape = x.shape
+            return x * 2
+
+    twins = Twins(ShapeKeeper(), background=True)
+    for size in [5] * 5 + [6, 7, 8, 9, 5]:
+        twins(torch.randn(size, 8))
+        assert_same(list(twins.fast.shape), [size, 8])
+    assert twins.replayed > 0
+
+
+def test_a_tracked_run_that_strays_leaves_nothing_behind():
+    class Straying(nn.Module):
+        busy = None
+
+        def forward(self, x):
+            self.busy = x * 2
+            rows, same = x.shape[0], x.size(0)
+            y = self.busy + 1 if rows is same else self.busy.sin()
+            self.busy = None
+            return y
+
+    twins = Twins(Straying())
+    for size in range(3, 9):
+        twins(torch.randn(size, 8))
+        assert twins.fast.busy is None
+    assert "a second run of the same call" in str(respool.explain(twins.fast))
+
+
+@pytest.mark.parametrize("make", [dict, collections.UserDict])
+@pytest.mark.parametrize("sizes", [[5] * 8, range(5, 13)], ids=["one size", "new sizes"])
+def test_results_that_are_put_into_a_dict_argument(make, sizes):
+    def forward(features):
+        features["rows"] = len(features["x"])
+        features["x"] = features["x"] * 2
+        features.update(mean=features["x"].mean(0))
+        return features
+
+    fast = respool.accelerate(forward)
+    for size in sizes:
+        x = torch.randn(size, 8)
+        ours, theirs = make(x=x, name="text"), make(x=x, name="text")
+        assert fast(ours) is ours
+        assert_same(ours, forward(theirs))
+    assert summary(fast)["replayed_calls"] == 8 - SCRIPT_WARM_UP - 1
+
+
+def test_new_sizes_run_fused(device):
+    twins = warmed(nn.Sequential(*(Block() for _ in range(14))).to(device), device)
+    count = lambda: entry_of(twins.fast).describe()["scripts"][0]["fused_runs"]  # noqa: E731
+    for size in range(20, 30):
+        before = count()
+        assert_replays(twins, torch.randn(size, 8, device=device))
+        assert count() - before >= 12
+
+
+def test_sizes_that_keep_coming_get_plans(device):
+    twins = warmed(Block().to(device), device)
+    sizes = range(10, 130)
+    for size in sizes:
+        for _ in range(14):
+            twins.fast(torch.ones(size, 8, device=device))
+    assert summary(twins.fast)["plans"] == len(sizes)
+    assert summary(twins.fast)["calls"] - twins.replayed <= SCRIPT_WARM_UP + len(sizes)
+    inputs = [torch.randn(size, 8, device=device) for size in sizes]
+    assert_same([twins.fast(x) for x in inputs], [twins.plain(x) for x in inputs])
+
+
+def test_sizes_that_come_twice_soon_get_no_plans():
+    twins = warmed(Block(), sizes=[size for size in range(5, 105) for _ in range(2)])
+    assert len(entry_of(twins.fast).describe()["plans"]) <= 4
+
+
+def test_under_a_budget(slow_link, device):
+    model = stack(device)
+    twins = Twins(model, budget=2 * minimum_of(model, device, rows(device, 64)), device=device)
+    for size in range(64, 50, -1):
+        twins(rows(device, size))
+        assert_streams(model)
+    assert twins.replayed >= 14 - SCRIPT_WARM_UP
+
+
+def test_a_profile_puts_a_scripts_ops_in_their_modules(device):
+    model = respool.accelerate(nn.Sequential(Block(), Block()).to(device))
+
+    def loop(x):
+        for size in x.tolist():
+            model(torch.ones(size, 8, device=device))
+
+    replay = sections(respool.profile(loop, torch.arange(2, 60)))["replay"]
+    matmuls = [op for op in replay["operators"] if op["module"].endswith("project")]
+    assert {op["module"] for op in matmuls} == {"0.project", "1.project"}
+    assert not any(op["fallback"] for op in matmuls)
+
+
+def test_a_script_keeps_no_model_alive():
+    twins = warmed(Block())
+    assert twins.replayed > 0
+    weight = weakref.ref(twins.fast.project.weight)
+    gc.disable()
+    try:
+        del twins
+        assert weight() is None
+    finally:
+        gc.enable()
