@@ -1,7 +1,7 @@
-"""Memory over 10,000 calls of mixed shapes. The exit status is 1 if it grows, or if any bits differ from eager's.
+"""Memory over many calls of mixed shapes. The exit status is 1 if it grows, or if any bits differ from eager's.
 
-A round of 1,000 calls has three shapes that keep coming, ten that each stay for a while, and some strays. That is
-more than a module keeps plans for, so plans are made and dropped all the time. Memory is read after each round.
+A round of 1,000 calls has three shapes that keep coming, ten that each stay for a while, and some strays. With --novel
+no shape comes twice. Memory is read after each round.
 """
 
 import argparse
@@ -9,7 +9,10 @@ import array
 import copy
 import ctypes
 import gc
+import itertools
+import math
 import os
+import random
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -24,9 +27,11 @@ from respool._common.measure import device_name
 WIDTH = 64
 RECURRING = ((1, 16), (2, 16), (1, 32))
 VISITORS, CALLS_A_VISIT = 10, 100
-WARM_UP_ROUNDS = 2
+CALLS_A_ROUND = 1000
+WARM_UP_ROUNDS = 5  # in which the tables that have a limit fill
+DEPTH = 12
 COMPARE_EVERY = 25
-# What allocators' own bookkeeping moves by. A leak of 16 bytes or of one object a call is more, in 10,000 calls.
+# What allocators' own bookkeeping moves by. A leak of 16 bytes or of one object a call is more, in 20,000 calls.
 NOISE = {"resident KiB": 4096, "malloc KiB": 128, "Python blocks": 200, "torch reserved KiB": 2048, "driver KiB": 2048}
 
 
@@ -72,14 +77,20 @@ def read_memory(device: torch.device) -> dict[str, int]:
     return memory
 
 
-def shapes_of_round(number: int, novel: bool) -> Iterator[tuple[int, int]]:
-    for visitor in range(VISITORS):
-        visiting = (3 + number % 4, 8 + visitor + VISITORS * (number // 4)) if novel else (3, 8 + 4 * visitor)
+def mixed_shapes() -> Iterator[tuple[int, ...]]:
+    for visitor in itertools.cycle(range(VISITORS)):
         for call in range(CALLS_A_VISIT):
             if call % 50 == 49:
                 yield 1 + call // 50, 33 + visitor
             else:
-                yield visiting if call % 2 else RECURRING[call // 2 % len(RECURRING)]
+                yield (3, 8 + 4 * visitor) if call % 2 else RECURRING[call // 2 % len(RECURRING)]
+
+
+def novel_shapes(count: int) -> Iterator[tuple[int, ...]]:
+    """The smallest that there are, in a random order."""
+    shapes = sorted(itertools.product(range(1, 9), repeat=6), key=math.prod)[:count]
+    random.Random(0).shuffle(shapes)
+    return (shape for shape in shapes)
 
 
 def growth(readings: Sequence[int]) -> int:
@@ -91,15 +102,15 @@ def growth(readings: Sequence[int]) -> int:
 @torch.inference_mode()
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.endurance", description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=10, help="after warm-up")
-    parser.add_argument("--novel", action="store_true", help="the shapes that stay for a while never come again")
+    parser.add_argument("--rounds", type=int, default=20, help="after warm-up")
+    parser.add_argument("--novel", action="store_true", help="no shape comes twice")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     device = arguments.device
 
     torch.manual_seed(0)
     with torch.inference_mode(False):
-        plain = nn.Sequential(Block(), Block()).to(device).eval()
+        plain = nn.Sequential(*(Block() for _ in range(DEPTH))).to(device).eval()
         model = respool.accelerate(copy.deepcopy(plain), background=False)
     columns = ["calls", "replayed", "seconds", *read_memory(device)]
     print(f"{device_name(device)}, torch {torch.__version__}\n\n|", " | ".join(columns), "|")
@@ -107,8 +118,10 @@ def main() -> int:
     readings = {name: array.array("q") for name in columns[3:]}  # lists would add to Python's blocks
     differences = 0
     start = time.perf_counter()
-    for number in range(WARM_UP_ROUNDS + arguments.rounds):
-        for call, shape in enumerate(shapes_of_round(number, arguments.novel)):
+    rounds = WARM_UP_ROUNDS + arguments.rounds
+    shapes = novel_shapes(rounds * CALLS_A_ROUND) if arguments.novel else mixed_shapes()
+    for number in range(rounds):
+        for call, shape in enumerate(itertools.islice(shapes, CALLS_A_ROUND)):
             x = torch.randn(*shape, WIDTH, device=device)
             y = model(x)
             if call % COMPARE_EVERY == 0:

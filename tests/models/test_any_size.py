@@ -16,7 +16,7 @@ from tests.support.twins import assert_same, summary
 
 FIRST_CALLS = 12
 CALLS = 32
-WORDS = ["the", "tape", "runs", "past", "a", "head", "and", "rain", "fell", "on", "harbour", "all", "night", "she", "counted", "steps", "twice"]
+WORDS = ("tape", "head", "rain", "fell", "on", "the", "harbour", "all", "night", "she", "counted", "steps")
 
 
 def assert_replays_after_the_first_calls(accelerated, compare):

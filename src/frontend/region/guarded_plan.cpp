@@ -22,6 +22,17 @@ void bump_version(PyObject* tensor) {
 
 }  // namespace
 
+std::vector<int64_t> settings_of(std::span<const Device> devices) {
+  constexpr size_t kUsualWords = 16;
+  std::vector<int64_t> settings;
+  settings.reserve(kUsualWords);
+  for (const Device& device : devices) {
+    append_device_settings(device, settings);
+    settings.push_back(Replayer::caller_is_capturing(device));
+  }
+  return settings;
+}
+
 Planning planning_for(const Session& session, const Tape& tape) {
   const bool uses_cuda = std::ranges::any_of(accelerators_of(tape), &Device::is_cuda);
   const bool may_wait = !session.budget && session.phase == Session::Phase::Usual && !Profile::current();
@@ -54,15 +65,11 @@ GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorde
 
 // Which inputs lie on storages of the state, and the settings of the devices.
 std::vector<int64_t> GuardedPlan::placement_of(const CallKey& key) const {
-  std::vector<int64_t> placement;
+  std::vector<int64_t> placement = settings_of(devices_);
   placement.reserve(placement_.size());
   for (const Input& input : key.inputs()) {
     const bool is_state = guards_.state().has_storage(input.storage.unsafeGetStorageImpl());
     placement.push_back(is_state ? reinterpret_cast<int64_t>(input.address()) : 0);
-  }
-  for (const Device& device : devices_) {
-    append_device_settings(device, placement);
-    placement.push_back(Replayer::caller_is_capturing(device));
   }
   return placement;
 }

@@ -32,6 +32,7 @@ GuardedScript::GuardedScript(PythonCall& call, Script script, StateGuards guards
       script_(std::move(script)),
       guards_(std::move(guards)),
       devices_(accelerators_of(tracer.recorder().recording().tape)),
+      device_settings_(settings_of(devices_)),
       segments_(script_, planning_for(call.session, tracer.recorder().recording().tape).in_background),
       size_plans_(call.session),
       is_checked_by_tape_(script_.has_effects || call.session.budget) {  // a budget has no room for two results
@@ -80,8 +81,7 @@ void GuardedScript::miss(const ScriptRun& run, Turn& turn) const {
 GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
   const FlatArguments& structure = call.call_key.structure();
   Turn turn;
-  if (!guards_.state().holds() || !guards_.accepts(structure) ||
-      std::ranges::any_of(devices_, Replayer::caller_is_capturing)) {
+  if (!guards_.state().holds() || !guards_.accepts(structure) || settings_of(devices_) != device_settings_) {
     return turn;
   }
   // Python's `self.count += 1` takes no time, and a script's takes the whole call.

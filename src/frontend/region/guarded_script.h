@@ -57,6 +57,7 @@ class GuardedScript {
   Script script_;
   StateGuards guards_;
   std::vector<Device> devices_;
+  std::vector<int64_t> device_settings_;
   std::optional<Variation> variation_;
   SegmentPrograms segments_;
   SizePlans size_plans_;

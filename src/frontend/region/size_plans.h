@@ -65,7 +65,7 @@ class SizePlans {
   bool make_room(const Sightings& newcomer);
   void note_bytes(Entry& entry, int64_t bytes);
 
-  static constexpr size_t kMaxSightings = 8192;
+  static constexpr size_t kMaxSightings = 4096;
 
   std::shared_ptr<int64_t> bytes_of_model_;
   std::unordered_map<Key, Entry, WordsHash> entries_;

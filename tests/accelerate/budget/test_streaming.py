@@ -178,10 +178,10 @@ def test_blocks_are_skipped_repeated_and_reordered(device):
 class Effectful(nn.Module):
     def __init__(self, inner):
         super().__init__()
-        self.inner, self.calls = inner, 0
+        self.inner, self.calls = inner, ""
 
     def forward(self, x):
-        self.calls += 1
+        self.calls += "I"
         return self.inner(x)
 
 

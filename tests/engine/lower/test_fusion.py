@@ -173,7 +173,7 @@ assert respool.explain(fast).to_dict()["kernels"]
     def run():
         settings = {"RESPOOL_CACHE_DIR": str(tmp_path), "RESPOOL_ENGINE": engine().__file__}
         subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | settings)
-        return {path: path.stat().st_mtime_ns for path in (tmp_path / "kernels").iterdir()}
+        return {path: path.stat().st_ino for path in (tmp_path / "kernels").iterdir()}
 
     first = run()
     damaged = min(first)

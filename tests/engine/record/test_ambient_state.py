@@ -209,8 +209,8 @@ DRAWS = {
 def test_random_numbers_and_generator_states(draw, device):
     twins = Twins(Sandwich(DRAWS[draw]).to(device))
     assert_same(random_history(twins.fast, device), random_history(twins.plain, device))
-    if (draw, device) == ("attention", "cuda"):
-        return assert_only_children_replay(twins.fast, "can only draw from the default generator")
+    if (draw, device) == ("attention", "cuda"):  # a dry run could only draw from the default generator
+        assert [summary(twins.fast)[key] for key in ("plans", "scripts")] == [0, 1]
     assert twins.replayed >= 12 - WARM_UP - 1, str(respool.explain(twins.fast))
 
 

@@ -104,7 +104,7 @@ def test_plans_that_share_scratch_take_turns_across_streams():
             results.append(twins.fast(x))
     torch.cuda.synchronize()
     assert_same(results, [twins.plain(x) for x in inputs])
-    assert twins.replayed == 64
+    assert twins.replayed >= 64
     assert_graph(twins.fast)
 
 

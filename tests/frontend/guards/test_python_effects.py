@@ -310,6 +310,14 @@ def test_an_argument_that_is_filled():
     for _ in range(8):
         x, out = torch.randn(4), {}
         assert_same((fast(x, out), out), (x + 1, {"doubled": x * 2}))
+    assert summary(fast)["replayed_calls"] == 8 - WARM_UP - 1
+
+
+def test_an_argument_that_is_emptied():
+    fast = respool.accelerate(lambda x, given: x + given.pop("bias"))
+    for _ in range(8):
+        x, given = torch.randn(4), {"bias": 2}
+        assert_same((fast(x, given), given), (x + 2, {}))
     assert "changes an object" in summary(fast)["regions"][0]["reason"]
 
 

@@ -180,7 +180,7 @@ def test_allocators(allocator, mode):
     command = [sys.executable, "-c", UNDER_AN_ALLOCATOR]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split()[-2:] == ["8", mode]
+    assert done.stdout.split()[-2:] == ["9", mode]
 
 
 def use_and_drop(device):

@@ -59,7 +59,7 @@ USES_OF_SIZES = {
     "math": lambda x: x / math.sqrt(x.shape[0]) + math.ceil(x.numel() / 3),
     "numpy": lambda x: x / np.sqrt(x.shape[1]) + torch.tensor([len(x), 2.0], device=x.device).sum(),
     "slice": lambda x: x[: max(x.shape[0] // 2, 1), -1:],
-    "size": lambda x: x.new_ones(x.shape[:1] + (3,)) * x.shape[:1].numel(),
+    "size": lambda x: x.new_ones(x.shape[:1] + x.shape[-1:]) * x.shape[:1].numel(),
     "pad": lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4 + 1)),
     "type test": lambda x: x * (2 if type(len(x)) is int and isinstance(x.shape[0], int) else 3),
     "result": lambda x: {"rows": x.shape[0], "shape": x.shape, "half": [x.shape[0] / 2], "x": x + 1},
