@@ -17,7 +17,9 @@ def measured(name, device):
 @pytest.mark.parametrize("name", ["granite_moe", "mamba", "t5", "segformer"])
 def test_architecture_replays_whole(name, device):
     result = measured(name, device)
-    assert (result.bits, result.whole, result.at_new_sizes) == ("equal", True, name != "mamba"), result.explanation  # it loops over its tokens
+    assert (result.bits, result.whole, result.at_new_sizes) == ("equal", True, name != "mamba"), (
+        result.explanation
+    )  # it loops over its tokens
 
 
 def test_a_detector_replays_in_parts(device):

@@ -167,13 +167,18 @@ void StateBackup::restore(Frame* frame) {
   }
   std::for_each(all.rbegin(), all.rend(), [&](const Saved& saved) {
     const WrittenPart* part = saved.part;
-    // An inference tensor may be written only in that mode.
-    if (!part)
-      return saved.selection.write(make_tensor(saved.target.storage(), 0, layout_of(saved.target)), saved.values);
-    const bool is_in_copy = part->source != WrittenPart::Source::Own;
-    saved.selection.write(
-        frame->tensor(part->view),
-        is_in_copy ? saved.selection.read(make_tensor(copies.at(part->view.buffer), 0, part->view)) : saved.values);
+    // A new tensor, since one that was made in inference mode may be written only in that mode.
+    const at::Tensor whole =
+        part ? frame->tensor(part->view) : make_tensor(saved.target.storage(), 0, layout_of(saved.target));
+    const bool is_in_copy = part && part->source != WrittenPart::Source::Own;
+    const at::Tensor values = is_in_copy ? make_tensor(copies.at(part->view.buffer), 0, part->view) : saved.values;
+    try {
+      saved.selection.write(whole, is_in_copy ? saved.selection.read(values) : values);
+    } catch (const c10::Error&) {
+      // The op has failed on these indices too, perhaps halfway. They were not used to save, so all was saved.
+      if (values.sizes() != whole.sizes()) throw;
+      whole.copy_(values);
+    }
   });
   std::for_each(draws.rbegin(), draws.rend(), [](Draw draw) {
     const std::lock_guard lock(draw.generator.mutex());

@@ -256,6 +256,11 @@ bool is_defaultdict(PyObject* dict) {
   return !PyDict_CheckExact(dict) && std::string_view(native_base(Py_TYPE(dict))->tp_name) == "collections.defaultdict";
 }
 
+bool is_user_dict(PyObject* object) {
+  static PyTypeObject* const user_dict = type_named("collections", "UserDict");
+  return PyObject_TypeCheck(object, user_dict);
+}
+
 // Iterating over an OrderedDict would hash its keys, which can run Python, and so other threads.
 std::vector<PyObject*> ordered_keys(PyObject* dict) {
   struct OrderedNode {

@@ -85,6 +85,7 @@ struct MemoLink {
 bool is_logging_type(PyTypeObject* type);
 
 bool is_defaultdict(PyObject* dict);
+bool is_user_dict(PyObject* object);
 
 // The keys of a dict in the order in which Python sees them, which for an OrderedDict is not the dict's own.
 std::vector<PyObject*> ordered_keys(PyObject* dict);

@@ -139,18 +139,20 @@ void FlatArguments::add(PyObject* object, int depth, bool in_object) {
 
 void FlatArguments::add_attributes(PyObject* object, int depth) {
   PyObject* dict = dict_of(object);
-  word(dict ? PyDict_GET_SIZE(dict) : 0);
-  PyObject* name = nullptr;
-  PyObject* value = nullptr;
-  for (Py_ssize_t position = 0; dict && PyDict_Next(dict, &position, &name, &value);) {
-    add(name, depth, true);
-    PyObject* first = is_plain_sequence(value) && Py_SIZE(value) > 0 ? PySequence_Fast_GET_ITEM(value, 0) : value;
-    if (kind_of(first) != ObjectKind::Opaque) {
-      add(value, depth, true);
+  if (!dict || PyDict_GET_SIZE(dict) == 0) return word(0);
+  if (!add_identity(dict, depth)) return;
+  if (!is_user_dict(object)) return add_entries(dict, depth, true);
+  const auto is_opaque = [](const py::handle& item) { return kind_of(item.ptr()) == ObjectKind::Opaque; };
+  word(PyDict_GET_SIZE(dict));
+  for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(dict)) {
+    add(name.ptr(), depth, true);
+    if (!PyList_CheckExact(value.ptr()) || Py_SIZE(value.ptr()) == 0 ||
+        !std::all_of(value.begin(), value.end(), is_opaque)) {
+      add(value.ptr(), depth, true);
       continue;
     }
     word(kUnread);
-    unread.push_back({object, borrowed(name), Py_TYPE(first)->tp_name});
+    unread.push_back({object, borrowed(name.ptr()), Py_TYPE(PyList_GET_ITEM(value.ptr(), 0))->tp_name});
   }
 }
 

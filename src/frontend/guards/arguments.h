@@ -49,8 +49,8 @@ class FlatArguments {
   std::vector<Input> inputs;
   std::optional<FallbackReason> fallback_reason;
 
-  // The attributes that the signature leaves out, since they hold what cannot be read, as a tokenizer's output does.
-  // The code must not reach them.
+  // The attributes of UserDicts that the signature leaves out, since they list objects that cannot be read, as that of
+  // a tokenizer's output does. The code must not reach them.
   struct Unread {
     PyObject* owner;
     py::object name;

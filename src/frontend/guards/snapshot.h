@@ -79,6 +79,8 @@ class Snapshot {
   bool knows_id_of(PyObject* object) const;
   // Counts the ids in a value of the arguments as the state's too.
   void note_ids(PyObject* value);
+  // The attributes that attrgetters of the state look up, and that the model's code does not spell out.
+  const py::set& names_in_getters() const { return names_in_getters_; }
   // True if the state reaches a NumPy array or another buffer.
   bool has_buffers() const { return has_buffers_; }
   // The few objects other than values that the snapshot keeps alive, for the garbage collector.
@@ -155,6 +157,7 @@ class Snapshot {
   std::vector<Answer> answers_;           // of getters
   std::vector<PyObject*> thread_locals_;  // among `held_`
   std::unordered_set<int64_t> ids_;
+  py::set names_in_getters_;
   bool has_buffers_ = false;
 
   std::unordered_map<PyObject*, uint32_t> index_;

@@ -442,6 +442,7 @@ Snapshot::Snapshot(const std::vector<Root>& roots, const ExecutedCode& code) {
   for (py::set more_names;; *this = Snapshot()) {
     SnapshotBuilder builder(*this, code, more_names);
     builder.build(roots);
+    names_in_getters_ = more_names;
     if (builder.missed_names().empty()) return;
     more_names |= builder.missed_names();
   }

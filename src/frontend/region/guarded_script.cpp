@@ -5,9 +5,8 @@
 #include "base/stopwatch.h"
 #include "engine/aten/tensors.h"
 #include "engine/profile/profile.h"
-#include "frontend/region/call_count.h"
 #include "frontend/results/same_result.h"
-#include "frontend/script/exclusive_numbers.h"
+#include "frontend/script/tracked_run.h"
 
 namespace respool {
 namespace {
@@ -42,6 +41,9 @@ GuardedScript::GuardedScript(PythonCall& call, Script script, StateGuards guards
   }
   variation_.emplace(call.call_key, run);
   is_verified_ = is_checked_by_tape_;
+  counts_ = std::ranges::any_of(script_.variables,
+                                [](const Variable& each) { return each.stored && !is_as_it_was(each.slot); });
+  if (counts_ && !is_only_thread()) throw FallbackReason{"it changes " + script_.variables[0].slot.path, "", {}};
   size_plans_.count(SizePlans::key_of(call, run));
 }
 
@@ -84,14 +86,9 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
   if (!guards_.state().holds() || !guards_.accepts(structure) || settings_of(devices_) != device_settings_) {
     return turn;
   }
-  // Python's `self.count += 1` takes no time, and a script's takes the whole call.
-  std::optional<ExclusiveNumbers> exclusive;
-  if (std::ranges::any_of(script_.variables, [](const Variable& variable) { return variable.stored.has_value(); })) {
-    if (is_contended_ || !CallCount().is_still_alone() || ExclusiveNumbers::is_others()) {
-      turn.kind = Turn::Kind::Contended;
-      return turn;
-    }
-    exclusive.emplace();
+  if (counts_ && !is_only_thread()) {
+    turn.kind = Turn::Kind::Contended;
+    return turn;
   }
   turn.run = std::make_unique<ScriptRun>(script_, structure);
   ScriptRun& run = *turn.run;
@@ -103,7 +100,6 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
       slower_comparisons_ >= 0 && runs_ >= kRunsBeforeRetiming && !is_checked_by_tape_ && may_warm_up;
   if (!is_verified_ || is_in_doubt || variation_->is_new(structure, run)) {
     if (call.session.phase == Session::Phase::Settled) return {};
-    exclusive.reset();
     is_checked_by_tape_ ? void(turn.kind = Turn::Kind::NeedsTape) : compare_with_python(call, run, turn);
     return turn;
   }
@@ -123,7 +119,6 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
   } catch (const ScriptFailed&) {
     miss(run, turn);
   }
-  is_contended_ = exclusive && exclusive->was_contended();
   return turn;
 }
 

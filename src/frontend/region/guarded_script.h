@@ -19,7 +19,7 @@ class GuardedScript {
     enum class Kind : uint8_t {
       Missed,     // nothing has happened
       Wasted,     // likewise, but much of the script had run
-      Contended,  // it stores numbers, and threads call at once
+      Contended,  // it counts, and there are other threads now
       NeedsTape,  // the Python has to be recorded, and `check` called with `run`
       Replayed,
       RanPython,  // to compare the script with it
@@ -63,7 +63,7 @@ class GuardedScript {
   SizePlans size_plans_;
   bool is_checked_by_tape_;
   bool is_verified_ = false;
-  bool is_contended_ = false;
+  bool counts_ = false;  // it stores what only the process's one thread may
   int64_t runs_ = 0;
   int slower_comparisons_ = 0;  // in a row, in which it was no faster than the Python; -1 once it has been faster
 };

@@ -9,9 +9,7 @@
 #include "frontend/cpython/dynamo.h"
 #include "frontend/device/device_audit.h"
 #include "frontend/guards/ambient_state.h"
-#include "frontend/region/call_count.h"
-#include "frontend/region/deferred_stores.h"
-#include "frontend/script/exclusive_numbers.h"
+#include "frontend/script/tracked_run.h"
 
 namespace respool {
 namespace {
@@ -37,9 +35,9 @@ FallbackReason effect_of(const Snapshot::Change& change, const ExecutedCode& cod
           change.name ? code.find(change.name.ptr()) : Site{}};
 }
 
-void check_unread_attributes(const FlatArguments& arguments, const ExecutedCode& code) {
+void check_unread_attributes(const FlatArguments& arguments, const ExecutedCode& code, const Snapshot* state) {
   if (arguments.unread.empty()) return;
-  const py::set names = code.attribute_names();
+  const py::set names = state ? code.attribute_names() | state->names_in_getters() : code.attribute_names();
   const bool copies = names.contains("__reduce_ex__") || names.contains("__getstate__");
   for (const FlatArguments::Unread& each : arguments.unread) {
     if (!copies && !names.contains(each.name) && !code.has_read_dict_of(each.owner)) continue;
@@ -76,7 +74,7 @@ struct Region::Recorded {
   const ExecutedCode& expected;     // the code for which `state` was read before the call
   std::shared_ptr<Snapshot> state;  // null if no such code was known
   bool is_repeat;                   // a first recording has the call's key
-  bool was_alone = false;           // no other thread was in the call of a region meanwhile
+  const DictArguments& dicts;
   std::optional<FallbackReason> effect;
   std::optional<MutationCheck> mutation_check;
   std::optional<std::vector<NumberSlot>> stored_numbers;  // if they are all of the effect
@@ -101,8 +99,6 @@ py::object Region::call(const Invocation& call) {
   ++stats.calls;
   const int64_t replayed_before = context.replayed_ops;
   const Scoped depth(context.depth, context.depth + 1);
-  if (context.depth == 1) ExclusiveNumbers::wait();
-  const CallCount::Entry counted(context.depth == 1);
   py::object result = dispatch(call);
   if (stats.last_replayed) context.replayed_ops += stats.ops;
   if (is_root_ || context.depth == 1) {
@@ -131,13 +127,13 @@ py::object Region::dispatch(const Invocation& invocation) {
     return run_with_parts(invocation);
   }
 
-  if (!defers_stores_) {
+  if (stored_keys_.empty()) {
     std::optional<py::object> result = serve(invocation, in_cooldown);
     return result ? std::move(*result) : run_with_parts(invocation);
   }
-  const std::vector<py::dict> dicts = dict_arguments(invocation);
-  const std::optional<py::object> returned = serve(with_deferred_stores(invocation), in_cooldown);
-  return returned ? make_deferred_stores(dicts, *returned) : run_with_parts(invocation);
+  DeferringCall deferring(invocation, stored_keys_);
+  const std::optional<py::object> returned = serve(deferring.invocation(), in_cooldown);
+  return returned ? deferring.finish(*returned) : run_with_parts(invocation);
 }
 
 // Nothing if the call is to run as Python, with its submodules.
@@ -221,14 +217,14 @@ void Region::record(Call& call) {
   if (!expected.members().empty()) before = std::make_shared<Snapshot>(call.call_key.roots(), expected);
 
   Tracer tracer(call.inputs);
-  const CallCount others;
+  const DictArguments dicts(call.invocation.args, call.invocation.kwargs);
   call.result = tracer.run([&] { return call.invocation.run_python(); },
                            before ? before->take_unsafe_functions() : std::vector<py::object>());
   ++plans_.stats.recordings;
   plans_.stats.ops = tracer.recorder().op_count();
   first_line_ = tracer.code().entry();
   try {
-    Recorded recorded{tracer, expected, std::move(before), is_repeat, others.is_still_alone()};
+    Recorded recorded{tracer, expected, std::move(before), is_repeat, dicts};
     add_recording(call, recorded);
   } catch (FallbackReason& fallback_reason) {
     // A first call often imports, logs or builds something that later ones do not.
@@ -248,9 +244,9 @@ void Region::look_for_effects(Recorded& recorded) {
   if (mutation_check && recorded.is_repeat) recorded.mutation_check = std::move(mutation_check);
   // A tracked run starts from the numbers as they were, which must take back nothing of another thread's.
   const auto is_own = [&](const NumberSlot& slot) {
-    return slot.name && recorded.tracer.code().may_assign(slot.name.ptr());
+    return slot.name && recorded.tracer.code().may_assign(slot.name.ptr()) && (is_only_thread() || is_as_it_was(slot));
   };
-  std::optional<std::vector<NumberSlot>> stored = recorded.was_alone ? state->changed_numbers() : std::nullopt;
+  std::optional<std::vector<NumberSlot>> stored = state->changed_numbers();
   if (stored && std::ranges::all_of(*stored, is_own)) recorded.stored_numbers = std::move(stored);
 }
 
@@ -273,11 +269,10 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   Recorder& recorder = tracer.recorder();
   if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
   if (const auto change = call.call_key.change(*session_)) {
-    if (defers_stores_ || dict_arguments(call.invocation).empty()) throw FallbackReason(*change);
-    defers_stores_ = true;
-    return;
+    if (stored_keys_.learn(recorded.dicts)) return;
+    throw FallbackReason(*change);
   }
-  check_unread_attributes(call.arguments(), tracer.code());
+  check_unread_attributes(call.arguments(), tracer.code(), recorded.state.get());
   scripts_.note_code(call, tracer.code());
   if (scripts_.check(call, plans_, tracer, call.unchecked_scripts)) return;
   look_for_effects(recorded);

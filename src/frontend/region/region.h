@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "frontend/region/deferred_stores.h"
 #include "frontend/region/detached_entries.h"
 #include "frontend/region/retry_filter.h"
 #include "frontend/region/script_cache.h"
@@ -65,7 +66,7 @@ class Region {
   PartsTrial parts_trial_;    // of a root
   DetachedEntries detached_;  // of a root's submodules
   Site first_line_;
-  bool defers_stores_ = false;  // since a call has changed an argument
+  StoredKeys stored_keys_;
   bool last_audited_ = false;
 };
 

@@ -73,7 +73,7 @@ bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, 
     if (turn.kind == NeedsTape) unchecked.push_back({script, std::move(turn.run)});
     if (turn.kind == Contended) {
       drop(script, call, plans,
-           {"it changes " + script->script().variables[0].slot.path + ", and threads call it at once",
+           {"it changes " + script->script().variables[0].slot.path + " beside other threads",
             "Do that outside the forward.",
             {}});
     }

@@ -10,18 +10,14 @@
 
 namespace respool {
 
-// While it lives, numbers of some model's state are this thread's: they are tracked ones, or a script has read them
-// and is yet to store them. Other threads wait where they come by `wait`. The GIL guards this.
+// While it lives, some model's state holds tracked numbers, and other threads wait where they come by `wait`. The GIL
+// guards this.
 class ExclusiveNumbers {
  public:
-  // True if another thread has had to wait.
-  bool was_contended() const { return waits_ != waits_before_; }
-
   // It gives up after a while, since the waiting thread may hold what a finalizer on the other one needs.
   static void wait() {
     constexpr double kLongestWait = 5e6;  // microseconds
     if (!is_others()) return;
-    ++waits_;
     for (const Stopwatch watch; is_others() && watch.microseconds() < kLongestWait;) {
       const py::gil_scoped_release unlocked;
       std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -32,10 +28,8 @@ class ExclusiveNumbers {
 
  private:
   static inline ThreadId owner_ = 0;
-  static inline int64_t waits_ = 0;
 
   Scoped<ThreadId> own_{owner_, current_thread()};
-  int64_t waits_before_ = waits_;
 };
 
 }  // namespace respool

@@ -346,14 +346,10 @@ py::object ScriptWriter::call(const TorchCall& call, c10::function_ref<PyObject*
   return result;
 }
 
-Script ScriptWriter::finish(PyObject* result) {
+Script ScriptWriter::finish(PyObject* result, std::span<const py::object> left) {
   check_no_ops_since_last_call();
   for (size_t i = 0; i < script_.variables.size(); ++i) {
-    Variable& variable = script_.variables[i];
-    PyObject* left = PyDict_GetItem(variable.slot.dict, variable.slot.key.ptr());
-    if (!left || !(is_tracked(left) || is_number(left)))
-      throw FallbackReason{"it changes " + variable.slot.path, "", {}};
-    if (left != tracked_variables_[i].ptr()) variable.stored = operand_of(left);
+    if (!left[i].is(tracked_variables_[i])) script_.variables[i].stored = operand_of(left[i].ptr());
   }
   if (problem_) throw FallbackReason(*problem_);
   script_.result.emplace(result, arguments_, state_, [&](PyObject* object) {

@@ -54,8 +54,8 @@ class ScriptWriter {
   // While it is set, a float that is added is pinned: `sum` adds exact floats with compensation, and others without.
   bool pins_floats = false;
 
-  // Throws FallbackReason.
-  Script finish(PyObject* result);
+  // `left` has the number that the run has left in each variable. Throws FallbackReason.
+  Script finish(PyObject* result, std::span<const py::object> left);
   // Turns the tracked numbers that are left into plain ones.
   void end_tracking() { numbers_.end(); }
 

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/add_once.h"
 #include "engine/profile/profile.h"
@@ -14,11 +15,6 @@
 
 namespace respool {
 namespace {
-
-bool is_only_thread() {
-  PyThreadState* own = PyThreadState_Get();
-  return PyInterpreterState_ThreadHead(own->interp) == own && !PyThreadState_Next(own);
-}
 
 void check_can_be_tracked(const RecordedCall& call) {
   static PyTypeObject* const default_device = type_named("torch.utils._device", "DeviceContext");
@@ -32,7 +28,7 @@ void check_can_be_tracked(const RecordedCall& call) {
     refuse("a TorchFunctionMode is active");
 }
 
-// One run. Until it is destroyed, the state holds tracked numbers.
+// One run. Until it is destroyed, whatever it has stored may hold tracked numbers.
 class TrackedRun {
  public:
   TrackedRun(const RecordedCall& call, Snapshot& state, const std::vector<NumberSlot>& variables)
@@ -67,6 +63,7 @@ class TrackedRun {
       if (Interception::is_taken() || ExclusiveNumbers::is_others())
         throw FallbackReason{"another thread is writing a script", "", {}};
       const Interception interception;
+      const auto untrack = c10::make_scope_exit([&] { untrack_variables(); });  // while other threads still wait
       track_variables();
       return call_.call_python(args.ptr(), call_.kwargs ? kwargs.ptr() : nullptr);
     };
@@ -113,11 +110,11 @@ class TrackedRun {
 
   Script finish(PyObject* result) {
     for (size_t i = 0; i < after_.size(); ++i) {
-      const py::object left = untracked(PyDict_GetItem(variables_[i].dict, variables_[i].key.ptr()), [](PyObject*) {});
-      if (!same_value(left.ptr(), after_[i].ptr()))
-        throw FallbackReason{variables_[i].path + " changed during the call", "", {}};
+      const py::object left = left_[i] ? untracked(left_[i].ptr(), [](PyObject*) {}) : py::object();
+      if (same_value(left.ptr(), after_[i].ptr())) continue;
+      throw FallbackReason{variables_[i].path + " changed during the call", "", {}};
     }
-    return writer_.finish(result);
+    return writer_.finish(result, left_);
   }
 
  private:
@@ -132,12 +129,15 @@ class TrackedRun {
     }
   }
 
-  void put_back() {
-    const auto end = c10::make_scope_exit([&] { writer_.end_tracking(); });
+  void untrack_variables() {
     for (size_t i = 0; i < after_.size(); ++i) {
-      PyObject* now = PyDict_GetItem(variables_[i].dict, variables_[i].key.ptr());
+      PyObject* now = left_.emplace_back(borrowed(PyDict_GetItem(variables_[i].dict, variables_[i].key.ptr()))).ptr();
       if (now && is_tracked(now)) PyDict_SetItem(variables_[i].dict, variables_[i].key.ptr(), after_[i].ptr());
     }
+  }
+
+  void put_back() {
+    const auto end = c10::make_scope_exit([&] { writer_.end_tracking(); });
     if (has_ended_well_) return;
     // A change by another thread or by a signal's handler may be why the run has strayed, and must stay.
     const bool is_alone = is_only_thread() && !tracer_.has_run_signal_handler();
@@ -150,6 +150,7 @@ class TrackedRun {
   Snapshot& state_;
   const std::vector<NumberSlot>& variables_;
   std::vector<py::object> after_;  // what the recorded call left in those
+  std::vector<py::object> left_;   // and what this run did
   std::optional<ExclusiveNumbers> exclusive_;
   ObjectBackup backup_;
   Tracer tracer_;
@@ -158,6 +159,19 @@ class TrackedRun {
 };
 
 }  // namespace
+
+bool is_only_thread() {
+  PyThreadState* own = PyThreadState_Get();
+  return PyInterpreterState_ThreadHead(own->interp) == own && !PyThreadState_Next(own);
+}
+
+bool is_as_it_was(const NumberSlot& slot) {
+  constexpr double kRounding = 1e-14;
+  PyObject* now = PyDict_GetItem(slot.dict, slot.key.ptr());
+  if (!now || !PyFloat_CheckExact(now) || !PyFloat_CheckExact(slot.value.ptr())) return false;
+  const double before = PyFloat_AS_DOUBLE(slot.value.ptr());
+  return std::abs(PyFloat_AS_DOUBLE(now) - before) <= kRounding * std::abs(before);
+}
 
 // A store of a number that happens to be the same, as in `self.scale = self.scale * s / s`, shows only in a first run.
 Script write_script(const RecordedCall& call, Snapshot& state) {

@@ -25,4 +25,10 @@ struct RecordedCall {
 // `state` is told to let the script's variables vary. Throws FallbackReason.
 Script write_script(const RecordedCall& call, Snapshot& state);
 
+// Python's `self.count += 1` takes no time, and a script's takes the whole call, in which another thread could count or
+// reset too. So beside other threads a script may store only floats that the call has changed and then changed back,
+// but for rounding. Those race in Python as well.
+bool is_only_thread();
+bool is_as_it_was(const NumberSlot& slot);
+
 }  // namespace respool

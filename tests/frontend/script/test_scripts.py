@@ -23,6 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import respool
 from respool._model.entries import entry_of
 from tests.support.budgets import assert_streams, minimum_of, rows, stack
+from tests.support.processes import in_child
 from tests.support.reports import sections
 from tests.support.twins import Twins, assert_same, summary
 
@@ -211,58 +212,72 @@ class Keeper(nn.Module):
         return x * 2 + 1
 
 
-def test_numbers_that_the_call_stores_are_stored(device):
-    twins = warmed(Keeper(), device)
-    for size in (9, 200, 10, 300, 10, 10, 10, 10, 10):
-        twins(torch.randn(size, 8, device=device))
-        assert_same([twins.fast.calls, twins.fast.longest], [twins.plain.calls, twins.plain.longest])
-    assert twins.replayed >= 8
-    assert summary(twins.fast)["plans"] == 1
+def test_numbers_that_the_call_stores_are_stored():
+    def alone():
+        torch.set_num_threads(1)
+        twins = warmed(Keeper())
+        for size in (9, 200, 10, 300, 10, 10, 10, 10, 10):
+            twins(torch.randn(size, 8))
+            assert_same([twins.fast.calls, twins.fast.longest], [twins.plain.calls, twins.plain.longest])
+        assert twins.replayed >= 8
+        assert summary(twins.fast)["plans"] == 1
+
+    in_child(alone)
 
 
-def test_threads_lose_no_count():
+def test_threads_that_start_later_lose_no_count():
     class Ring(nn.Module):
         def __init__(self):
             super().__init__()
-            self.rows, self.place = 0, 0
+            self.counts = {"rows": 0, "place": 0}
 
         def forward(self, x):
             rows = x.repeat(2, 1).shape[0]
-            self.rows += rows
-            self.place = 0 if self.place == 49 else self.place + 1
+            self.counts["rows"] += rows
+            self.counts["place"] = 0 if self.counts["place"] == 49 else self.counts["place"] + 1
             return x @ x.T
-
-    twins = warmed(Ring(), sizes=range(5, 12))
-    assert twins.replayed > 0
 
     @torch.no_grad()
     def call_often(model):
-        for size in range(200):
+        for size in range(100):
             model(torch.ones(2 + size, 8))
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(call_often, [twins.fast] * 4))
-    for _ in range(4):
-        call_often(twins.plain)
-    assert (twins.fast.rows, twins.fast.place) == (twins.plain.rows, twins.plain.place)
+    def alone_at_first():
+        torch.set_num_threads(1)
+        twins = warmed(Ring(), sizes=range(5, 12))
+        assert twins.replayed > 0
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(call_often, [twins.fast] * 4))
+        for _ in range(4):
+            call_often(twins.plain)
+        assert twins.fast.counts == twins.plain.counts
+
+    in_child(alone_at_first)
 
 
 def test_another_thread_finds_only_plain_numbers():
-    models, stop = [Keeper()], threading.Event()
+    class Scaled(nn.Module):
+        scale = None
+
+        def forward(self, x):
+            return x * self.scale
+
+    models, stop = [Scaled()], threading.Event()
 
     def monitor():
         while not stop.is_set():
-            json.dumps({"calls": models[-1].calls})
+            json.dumps({"scale": models[-1].scale})
             time.sleep(0)
 
     with ThreadPoolExecutor(1) as pool:
         watching = pool.submit(monitor)
         try:
             for _ in range(5):
-                twins = Twins(Keeper())
+                twins = Twins(Scaled())
                 models.append(twins.fast)
-                for size in range(5, 11):
-                    twins(torch.randn(size, 8))
+                for step in range(8):
+                    twins.edit(lambda model, step=step: setattr(model, "scale", step / 3))
+                    twins(torch.randn(8))
                 assert twins.replayed > 0
         finally:
             stop.set()
@@ -332,9 +347,11 @@ def test_draws_that_the_recorded_call_did_not_make_are_undone_too(idle_by):
 
 @pytest.mark.parametrize("is_used", [False, True])
 def test_an_attribute_of_an_argument_that_cannot_be_read(is_used):
-    twins = Twins((lambda batch: batch.x * len(batch.notes)) if is_used else (lambda batch: batch.x * 2))
+    twins = Twins((lambda batch: batch["x"] * len(batch.notes)) if is_used else (lambda batch: batch["x"] * 2))
     for size in range(3, 11):
-        twins(types.SimpleNamespace(x=torch.randn(size), notes=[iter(()) for _ in range(size)]))
+        batch = collections.UserDict(x=torch.randn(size))
+        batch.notes = [iter(()) for _ in range(size)]
+        twins(batch)
     assert twins.replayed == (0 if is_used else 8 - SCRIPT_WARM_UP)
 
 
@@ -385,6 +402,47 @@ def test_results_that_are_put_into_a_dict_argument(make, sizes):
         assert fast(ours) is ours
         assert_same(ours, forward(theirs))
     assert summary(fast)["replayed_calls"] == 8 - SCRIPT_WARM_UP - 1
+
+
+def reorder(given):
+    x = given.pop("x")
+    given["skip"] = x + 1
+    given["x"] = x * 2
+
+
+def test_a_dict_argument_keeps_eagers_order():
+    fast = respool.accelerate(reorder)
+    for _ in range(8):
+        x = torch.randn(3)
+        ours, theirs = {"x": x}, {"x": x}
+        assert_same((fast(ours), ours), (reorder(theirs), theirs))
+
+
+def test_a_dict_argument_that_is_another_arguments_attributes():
+    def forward(attributes, owner):
+        return owner.x * (2 if attributes is vars(owner) else 3)
+
+    twins = Twins(forward)
+    for take in [dict] * 5 + [lambda attributes: attributes] * 5:
+        owner = types.SimpleNamespace(x=torch.randn(3))
+        twins(take(vars(owner)), owner)
+    assert twins.replayed >= 3
+
+
+def test_a_masked_write_that_fails_is_undone_and_caught():
+    def forward(state, mask):
+        state.add_(1)
+        try:
+            state.masked_fill_(mask, 0)
+        except RuntimeError:
+            state.mul_(2)
+        return state
+
+    fast = respool.accelerate(forward)
+    for size, masked in [(3, 3), (4, 4), (5, 5), (6, 6), (7, 7), (8, 3)]:
+        mask = torch.arange(masked) > 1
+        assert_same(fast(torch.ones(size), mask), forward(torch.ones(size), mask))
+    assert summary(fast)["replayed_calls"] >= 2
 
 
 def test_new_sizes_run_fused(device):
