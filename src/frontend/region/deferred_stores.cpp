@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "frontend/script/script_writer.h"
+
 namespace respool {
 
 DictArguments::DictArguments(PyObject* args, PyObject* kwargs) {
@@ -54,10 +56,16 @@ void DictArguments::make(const std::vector<py::dict>& stores) const {
   }
 }
 
-bool StoredKeys::learn(const DictArguments& dicts) {
+bool StoredKeys::learn(const DictArguments& dicts, const py::set& names) {
   constexpr int kMaxLessons = 4;
   const std::optional<std::vector<py::dict>> stores = dicts.stores();
   if (!stores || covers(*stores) || lessons_ == kMaxLessons) return false;
+  for (const py::dict& each : *stores) {
+    const auto is_own = [&](const auto& entry) {
+      return names.contains(entry.first) || holds_tensor(entry.second.ptr());
+    };
+    if (!std::all_of(each.begin(), each.end(), is_own)) return false;
+  }
   ++lessons_;
   if (!keys_) keys_ = py::set();
   for (const py::dict& each : *stores) keys_.attr("update")(each);

@@ -26,8 +26,9 @@ class DictArguments {
 class StoredKeys {
  public:
   bool empty() const { return !keys_; }
-  // After a call that has changed its arguments. True if it has stored under keys that are new.
-  bool learn(const DictArguments& dicts);
+  // After a call that has changed its arguments. True if it has stored under keys that are new. A key counts if it is
+  // among the `names` that the code has spelt out, or holds tensors.
+  bool learn(const DictArguments& dicts, const py::set& names);
   bool covers(const std::vector<py::dict>& stores) const;
 
  private:

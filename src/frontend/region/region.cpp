@@ -269,7 +269,7 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   Recorder& recorder = tracer.recorder();
   if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
   if (const auto change = call.call_key.change(*session_)) {
-    if (stored_keys_.learn(recorded.dicts)) return;
+    if (stored_keys_.learn(recorded.dicts, tracer.code().attribute_names())) return;
     throw FallbackReason(*change);
   }
   check_unread_attributes(call.arguments(), tracer.code(), recorded.state.get());
