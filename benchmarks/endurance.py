@@ -28,7 +28,7 @@ WIDTH = 64
 RECURRING = ((1, 16), (2, 16), (1, 32))
 VISITORS, CALLS_A_VISIT = 10, 100
 CALLS_A_ROUND = 1000
-WARM_UP_ROUNDS = 5  # in which the tables that have a limit fill
+WARM_UP_ROUNDS = 9  # in which the tables that have a limit fill
 DEPTH = 12
 COMPARE_EVERY = 25
 # What allocators' own bookkeeping moves by. A leak of 16 bytes or of one object a call is more, in 20,000 calls.

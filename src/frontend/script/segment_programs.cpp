@@ -68,6 +68,7 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
 
   // Other threads run during a kernel, and may evict these.
   const std::shared_ptr<Size>* known = sizes_.find(key);
+  if (!known && !is_worth_keeping(forms_[segment.form], key)) return std::nullopt;
   const std::shared_ptr<Size> size = known ? *known : sizes_.put(std::move(key), std::make_shared<Size>());
   if (is_worth_building(forms_[segment.form], *size)) return record(segment, run, inputs, *size);
   const std::shared_ptr<const Built> built = size->built;
@@ -76,12 +77,19 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
   return run_built(*built, segment, run, inputs);
 }
 
+// A size that may never get a program must not evict one that has.
+bool SegmentPrograms::is_worth_keeping(const Form& form, const Key& key) {
+  if (form.uses >= kUsesThatRepay) return true;
+  const size_t hash = WordsHash()(key);
+  int64_t* known = sightings_.find(hash);
+  return ++(known ? *known : sightings_.put(hash, 0)) >= kSightingsThatRepay;
+}
+
 bool SegmentPrograms::is_worth_building(Form& form, Size& size) {
   if (size.is_final) return false;
   if (form.preparing && form.preparing->is_done()) form.preparing.reset();
   ++size.sightings;
-  if (!size.built) return form.uses >= kUsesThatRepay || size.sightings >= kSightingsThatRepay;
-  return size.sightings >= kSightingsThatRepay && is_worth_fusing(form, size);
+  return !size.built || (size.sightings >= kSightingsThatRepay && is_worth_fusing(form, size));
 }
 
 bool SegmentPrograms::is_worth_fusing(const Form& form, const Size& size) {

@@ -50,6 +50,7 @@ class SegmentPrograms {
   };
   using Key = std::vector<int64_t>;
 
+  bool is_worth_keeping(const Form& form, const Key& key);
   static bool is_worth_building(Form& form, Size& size);
   static bool is_worth_fusing(const Form& form, const Size& size);
   bool record(const Segment& segment, ScriptRun& run, std::span<const Input> inputs, Size& size);
@@ -58,11 +59,12 @@ class SegmentPrograms {
   static bool gives_same_bits(const Program& program, std::span<const Input> inputs,
                               std::span<const at::Tensor> expected);
 
-  static constexpr size_t kMaxSizes = 2048;
+  static constexpr size_t kMaxSizes = 8192;
 
   bool in_background_;
   std::vector<Form> forms_;
   LruCache<Key, std::shared_ptr<Size>, WordsHash> sizes_{kMaxSizes};
+  LruCache<size_t, int64_t> sightings_{kMaxSizes};  // by the hash of a key that is not among those
   int64_t fused_runs_ = 0;
 };
 
