@@ -67,9 +67,8 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
   const std::vector<Input> inputs = grouper.finish(key);
 
   // Other threads run during a kernel, and may evict these.
-  const std::shared_ptr<Size>* known = sizes_.find(key);
-  if (!known && !is_worth_keeping(forms_[segment.form], key)) return std::nullopt;
-  const std::shared_ptr<Size> size = known ? *known : sizes_.put(std::move(key), std::make_shared<Size>());
+  const std::shared_ptr<Size> size = find_size(forms_[segment.form], std::move(key));
+  if (!size) return std::nullopt;
   if (is_worth_building(forms_[segment.form], *size)) return record(segment, run, inputs, *size);
   const std::shared_ptr<const Built> built = size->built;
   if (!built) return std::nullopt;
@@ -77,12 +76,17 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
   return run_built(*built, segment, run, inputs);
 }
 
-// A size that may never get a program must not evict one that has.
-bool SegmentPrograms::is_worth_keeping(const Form& form, const Key& key) {
-  if (form.uses >= kUsesThatRepay) return true;
+// Null for a size that is not yet worth a program. One that comes for the first time evicts none that is kept: that
+// would lose the sizes that do come again, and leave holes all over the heap.
+std::shared_ptr<SegmentPrograms::Size> SegmentPrograms::find_size(const Form& form, Key key) {
+  if (const std::shared_ptr<Size>* kept = sizes_.find(key)) return *kept;
+  if (const std::shared_ptr<Size>* passing = passing_sizes_.find(key)) return *passing;
   const size_t hash = WordsHash()(key);
   int64_t* known = sightings_.find(hash);
-  return ++(known ? *known : sightings_.put(hash, 0)) >= kSightingsThatRepay;
+  const int64_t sightings = ++(known ? *known : sightings_.put(hash, 0));
+  if (form.uses < kUsesThatRepay && sightings < kSightingsThatRepay) return nullptr;
+  return (sightings > 1 || sizes_.size() < kMaxSizes ? sizes_ : passing_sizes_)
+      .put(std::move(key), std::make_shared<Size>());
 }
 
 bool SegmentPrograms::is_worth_building(Form& form, Size& size) {

@@ -50,7 +50,7 @@ class SegmentPrograms {
   };
   using Key = std::vector<int64_t>;
 
-  bool is_worth_keeping(const Form& form, const Key& key);
+  std::shared_ptr<Size> find_size(const Form& form, Key key);
   static bool is_worth_building(Form& form, Size& size);
   static bool is_worth_fusing(const Form& form, const Size& size);
   bool record(const Segment& segment, ScriptRun& run, std::span<const Input> inputs, Size& size);
@@ -60,10 +60,12 @@ class SegmentPrograms {
                               std::span<const at::Tensor> expected);
 
   static constexpr size_t kMaxSizes = 8192;
+  static constexpr size_t kMaxPassingSizes = 128;
 
   bool in_background_;
   std::vector<Form> forms_;
   LruCache<Key, std::shared_ptr<Size>, WordsHash> sizes_{kMaxSizes};
+  LruCache<Key, std::shared_ptr<Size>, WordsHash> passing_sizes_{kMaxPassingSizes};
   LruCache<size_t, int64_t> sightings_{kMaxSizes};  // by the hash of a key that is not among those
   int64_t fused_runs_ = 0;
 };
