@@ -14,6 +14,7 @@
 #include "engine/aten/op_rules.h"
 #include "engine/aten/private_generators.h"
 #include "engine/aten/recording_pause.h"
+#include "engine/aten/tensors.h"
 #include "engine/launch/op_backup.h"
 #include "engine/record/mock_kernels.h"
 
