@@ -101,6 +101,9 @@ TEST_P(Replay, RunsEagerIfItReachesMemoryOutsideAnOp) {
       [](const at::Tensor& x) { return x.accessor<float, 1>()[0]; },
       [](const at::Tensor& x) { return *static_cast<const float*>(x.storage().data()); },
       [](const at::Tensor& x) { return *x.sum().data_ptr<float>(); },
+      [](const at::Tensor& x) {
+        return *x.view({2, 2}).t().data_ptr<float>();
+      },
       [](const at::Tensor& x) { return *x.chunk(2)[1].data_ptr<float>(); },
       [&](const at::Tensor&) { return ++*weight.mutable_data_ptr<float>(); },
   };
@@ -112,6 +115,15 @@ TEST_P(Replay, RunsEagerIfItReachesMemoryOutsideAnOp) {
   }
   const c10::TensorImpl& impl = *weight.unsafeGetTensorImpl();
   EXPECT_EQ(typeid(impl), typeid(c10::TensorImpl));
+}
+
+TEST_P(Replay, TakesNoViewForAnAccessToMemory) {
+  const auto views = [](const Tensors& in) {
+    const at::Tensor viewed = (in[0].t() * 2).permute({1, 0}).transpose(0, 1).unsqueeze(0).expand({2, -1, -1});
+    return Tensors{viewed.slice(1, 1).select(0, 0) + in[0].view({-1}).sum()};
+  };
+  const Accelerated fast(views);
+  EXPECT_GT(compare(fast, views, noise({4, 3})), 0) << fast.explain().reason;
 }
 
 TEST_P(Replay, TakesEachBranchOfAHostRead) {

@@ -86,6 +86,7 @@ class Recorder::Impl {
                     "aten::unsqueeze", "aten::expand", "aten::slice", "aten::select"})) {
       return false;
     }
+    const RecordingPause pause;  // or asking about the storage would count as the model's raw access
     const c10::IValue& self = stack[stack.size() - handle.schema().arguments().size()];
     return self.isTensor() && !unsupported_kind(self.toTensor()) &&
            !(self.toTensor().requires_grad() && c10::GradMode::is_enabled());
