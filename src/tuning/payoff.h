@@ -11,6 +11,9 @@ namespace respool {
 // but not condemn it: a plan that it leaves in doubt is compared with a few more eager calls.
 class Payoff {
  public:
+  // In microseconds.
+  static bool is_slower(double replay, double eager) { return replay > eager * kTolerance + kSlack; }
+
   void verified(double eager_time) { eager_ = eager_ > 0 ? std::min(eager_, eager_time) : eager_time; }
 
   void replayed(double time) {
@@ -42,7 +45,7 @@ class Payoff {
   static constexpr double kTolerance = 1.03;
   static constexpr double kSlack = 5;  // microseconds; the retries that follow a drop would cost more
 
-  bool is_slower() const { return replay_ > eager_ * kTolerance + kSlack; }
+  bool is_slower() const { return is_slower(replay_, eager_); }
 
   double eager_ = 0;
   double replay_ = std::numeric_limits<double>::infinity();

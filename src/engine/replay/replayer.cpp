@@ -20,7 +20,8 @@ constexpr int64_t kRunsThatRepayCapture = 32;
 // it is left out for the small plans of which a model can have hundreds.
 constexpr int64_t kLargeScratch = 1 << 20;
 
-// The work of a plan, for remembering on how many streams its graph was fastest.
+// The work of a plan, for remembering on how many streams its graph was fastest. The ways are often so close that
+// timing them again could choose otherwise, and a profile would then not show what its model runs.
 std::string question_about_streams(const Plan& plan) {
   std::string text;
   for (const Step& step : plan.steps) {

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,11 @@ inline py::object borrowed(PyObject* object) { return py::reinterpret_borrow<py:
 inline py::object owned(PyObject* object) {
   if (!object) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(object);
+}
+
+// Of a list or a tuple.
+inline std::span<PyObject* const> items_of(PyObject* sequence) {
+  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(Py_SIZE(sequence))};
 }
 
 // KeyboardInterrupt, SystemExit and their like. Any code that runs Python or checks signals can raise one.

@@ -42,8 +42,7 @@ size_t hash_of_warning_filters() {
   static size_t hash = 0;
   PyObject* filters = PyDict_GetItem(globals, name);
   if (!filters || !PyList_Check(filters)) return 0;
-  const auto items = [](PyObject* of) { return std::span(PySequence_Fast_ITEMS(of), PySequence_Fast_GET_SIZE(of)); };
-  if (std::ranges::equal(items(filters), items(hashed))) return hash;
+  if (std::ranges::equal(items_of(filters), items_of(hashed))) return hash;
   const CollectorPause pause;
   Py_SETREF(hashed, owned(PyList_AsTuple(filters)).release().ptr());
   return hash = hash_of_error_filters(filters);

@@ -7,6 +7,7 @@
 #include "engine/profile/profile.h"
 #include "frontend/results/same_result.h"
 #include "frontend/script/tracked_run.h"
+#include "tuning/payoff.h"
 
 namespace respool {
 namespace {
@@ -124,8 +125,6 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
 
 // The script runs first, since a guard may fail. The caller gets the Python's result.
 void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& turn) {
-  constexpr double kTolerance = 1.03;
-  constexpr double kSlack = 5;  // microseconds
   const SizePlans::Key key = SizePlans::key_of(call, run);
   if (!run.run_body({})) return miss(run, turn);
   const double own_time = call.clock.microseconds();
@@ -156,14 +155,14 @@ void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& 
   variation_->add(call.call_key.structure(), run);
 
   // The first run at a size also warms up the libraries, so these times count only once the script is in use.
-  if (own_time <= python_time * kTolerance + kSlack) slower_comparisons_ = -1;
+  if (!Payoff::is_slower(own_time, python_time)) slower_comparisons_ = -1;
   if (slower_comparisons_ < 0 || runs_ < kRunsBeforeRetiming) return;
   const Stopwatch second;
   std::optional<ScriptRun> again;
   const bool is_done =
       guards_.state().holds() && again.emplace(script_, call.call_key.structure()).run_head() && again->run_body({});
   if (is_done) again->undo();
-  if (!is_done || second.microseconds() <= python_time * kTolerance + kSlack) {
+  if (!is_done || !Payoff::is_slower(second.microseconds(), python_time)) {
     slower_comparisons_ = -1;
   } else if (++slower_comparisons_ == kSlowerComparisons) {
     turn.kind = Turn::Kind::Failed;

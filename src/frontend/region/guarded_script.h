@@ -44,7 +44,6 @@ class GuardedScript {
   const StateGuards& guards() const { return guards_; }
   const Variation& variation() const { return *variation_; }
   const SizePlans& size_plans() const { return size_plans_; }
-  SizePlans& size_plans() { return size_plans_; }
   int64_t runs() const { return runs_; }
   int64_t fused_runs() const { return segments_.fused_runs(); }
 

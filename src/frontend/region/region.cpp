@@ -259,7 +259,7 @@ bool Region::add_script(Call& call, Recorded& recorded) {
   recorded.narrow_state(call.call_key);
   std::vector<NumberSlot> variables = recorded.stored_numbers.value_or(std::vector<NumberSlot>());
   for (const NumberSlot& slot : scripts_.varying_numbers(*recorded.state)) add_once(variables, slot);
-  return scripts_.add(call, recorded.tracer, recorded.state, std::move(variables)) != nullptr;
+  return scripts_.add(call, recorded.tracer, recorded.state, std::move(variables));
 }
 
 // Makes a plan of a recording that repeats a first one, and a script of one that differs from those of its structure.
@@ -323,10 +323,7 @@ FallbackReason Region::cause_of_miss(const Signature& signature, std::optional<S
     }
   }
   if (scripts_.obstacle() && !value_read_at) return *scripts_.obstacle();
-  if (value_read_at) {
-    return {"its ops depend on a value that keeps changing", "Keep the value in a tensor, and choose with torch.where.",
-            *value_read_at};
-  }
+  if (value_read_at) return changing_value(*value_read_at);
   return {
       "its arguments or modes keep changing", "Pad inputs to a few shapes, and pass changing numbers as tensors.", {}};
 }

@@ -52,6 +52,11 @@ bool has_room_for_mock_run(const PythonCall& call) {
 
 }  // namespace
 
+FallbackReason changing_value(Site site) {
+  return {"its ops depend on a value that keeps changing", "Keep the value in a tensor, and choose with torch.where.",
+          site};
+}
+
 void ScriptCache::drop(const std::shared_ptr<GuardedScript>& script, PythonCall& call, RegionPlans& plans,
                        FallbackReason cause) {
   std::erase(scripts_, script);
@@ -79,9 +84,7 @@ bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, 
     }
     if (turn.kind == Wasted && (wasted_runs_ += kRunsPerWasted) > kMaxWasted) {
       wasted_runs_ = 0;
-      drop(script, call, plans,
-           {"its ops depend on a value that keeps changing", "Keep the value in a tensor, and choose with torch.where.",
-            turn.failed_guard ? turn.failed_guard->site : Site{}});
+      drop(script, call, plans, changing_value(turn.failed_guard ? turn.failed_guard->site : Site{}));
     }
     if (turn.kind < Replayed) continue;
 
@@ -151,10 +154,10 @@ std::vector<NumberSlot> ScriptCache::varying_numbers(Snapshot& state) const {
   return slots;
 }
 
-const GuardedScript* ScriptCache::add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state,
-                                      std::vector<NumberSlot> variables) {
+bool ScriptCache::add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state,
+                      std::vector<NumberSlot> variables) {
   const FlatArguments& structure = call.call_key.structure();
-  if (Interception::is_taken()) return nullptr;
+  if (Interception::is_taken()) return false;
   try {
     StateGuards guards(state, structure, [&](PyObject* object) { return tracer.has_identified(object); });
     guards.check_covers(tracer.recorder().recording(), call.session);
@@ -177,12 +180,12 @@ const GuardedScript* ScriptCache::add(PythonCall& call, Tracer& tracer, const st
     scripts_.insert(scripts_.begin(), made);
     if (scripts_.size() > kMaxScripts) scripts_.pop_back();
     if (std::exchange(failures_, 0) > 0) obstacle_.reset();
-    return made.get();
+    return true;
   } catch (FallbackReason& fallback_reason) {
     ++failures_;
     obstacle_ = {"its sizes or numbers keep changing, and " + fallback_reason.reason,
                  "Pad inputs to a few shapes, and pass changing numbers as tensors.", fallback_reason.site};
-    return nullptr;
+    return false;
   }
 }
 

@@ -4,6 +4,9 @@
 
 namespace respool {
 
+// Why neither plans nor scripts serve a call that branches on a tensor here.
+FallbackReason changing_value(Site site);
+
 // A region's scripts, and what it has learnt towards the next: the code that each structure of call runs, and the
 // numbers of the state that vary.
 class ScriptCache {
@@ -27,9 +30,8 @@ class ScriptCache {
   // The slots that are known to vary and that the snapshot has, with their values now.
   std::vector<NumberSlot> varying_numbers(Snapshot& state) const;
 
-  // Writes a script for the recorded call. Null if there is none to be had.
-  const GuardedScript* add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state,
-                           std::vector<NumberSlot> variables);
+  // Writes a script for the recorded call. False if there is none to be had.
+  bool add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state, std::vector<NumberSlot> variables);
   bool is_worth_trying() const { return failures_ < kMaxFailures; }
   // After a cooldown there is one more try.
   void forgive() { failures_ = std::min(failures_, kMaxFailures - 1); }

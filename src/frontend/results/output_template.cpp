@@ -80,7 +80,7 @@ class OutputTemplate::Reader {
   bool holds_values(PyObject* object) const {
     if (recorder_ || !PyTuple_Check(object) || !is_value(object)) return false;
     const auto is_or_holds = [&](PyObject* item) { return find_value_(item) >= 0 || holds_values(item); };
-    return std::ranges::any_of(std::span(PySequence_Fast_ITEMS(object), Py_SIZE(object)), is_or_holds);
+    return std::ranges::any_of(items_of(object), is_or_holds);
   }
 
   void read_value(PyObject* object, int value, Part& part, int depth) {

@@ -32,7 +32,7 @@ PyObject* call_directly(PyObject* callable, PyObject* arguments, PyObject* keywo
 }
 
 py::object call_pinned(ternaryfunc call, PyObject* callable, PyObject* arguments, PyObject* keywords) {
-  return owned(call(callable, pinned(arguments).ptr(), keywords ? pinned(keywords).ptr() : nullptr));
+  return owned(call(callable, pinned(arguments).ptr(), pinned(keywords).ptr()));
 }
 
 bool has_tracked(PyObject* object) {
@@ -43,8 +43,7 @@ bool has_tracked(PyObject* object) {
 
 // Numbers, and plain sequences of them.
 bool has_only_numbers(PyObject* sequence, int depth = 0) {
-  PyObject** items = PySequence_Fast_ITEMS(sequence);
-  return std::all_of(items, items + Py_SIZE(sequence), [&](PyObject* item) {
+  return std::ranges::all_of(items_of(sequence), [&](PyObject* item) {
     const bool is_sequence =
         (PyTuple_Check(item) || PyList_Check(item)) && Py_TYPE(item) == plain_type_of_sequence(item);
     return is_tracked(item) || is_number(item) || (depth == 0 && is_sequence && has_only_numbers(item, 1));
@@ -69,7 +68,7 @@ py::object call_torch_function(Kind kind, std::string_view name, PyObject* calla
   };
   if (ScriptWriter* writer = ScriptWriter::current())
     return writer->call({kind, callable, name, arguments, keywords}, run);
-  return owned(run(pinned(arguments).ptr(), keywords ? pinned(keywords).ptr() : nullptr));
+  return owned(run(pinned(arguments).ptr(), pinned(keywords).ptr()));
 }
 
 // Tensor.__len__ is Python that reads the shape. `len` would turn its result into an int.
@@ -128,7 +127,7 @@ py::object intercept_call(PyObject* callable, PyObject* arguments, PyObject* key
       return owned(call_directly(callable, arguments, keywords));
     case TypeTest: {
       PyObject* last = Py_SIZE(arguments) > 0 ? PyTuple_GET_ITEM(arguments, Py_SIZE(arguments) - 1) : Py_None;
-      const py::object given = is_tracked(last) ? untracked(arguments, [](PyObject*) {}) : borrowed(arguments);
+      const py::object given = is_tracked(last) ? untracked(arguments) : borrowed(arguments);
       return owned(call_directly(callable, given.ptr(), keywords));
     }
     case Size:

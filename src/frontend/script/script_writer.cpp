@@ -14,10 +14,6 @@ namespace {
 
 thread_local ScriptWriter* writer_of_thread = nullptr;
 
-std::span<PyObject* const> items_of(PyObject* sequence) {
-  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(Py_SIZE(sequence))};
-}
-
 std::vector<PyObject*> contents_of_copy(PyObject* copy) {
   Reading reading;
   const ObjectKind kind = kind_of(copy);
@@ -49,10 +45,6 @@ bool is_bound_by_host(const Tape& tape, const Op& op) {
   };
   return !op.traits.host_read && !op.traits.syncs && op.name != "convolution" &&
          std::ranges::all_of(op.reads(), is_quick);
-}
-
-py::object plain_values(PyObject* object) {
-  return object ? untracked(object, [](PyObject*) {}) : py::object();
 }
 
 }  // namespace
@@ -156,7 +148,7 @@ py::object ScriptWriter::write_compute(PyObject* function, PyObject* arguments) 
   py::object result;
   {
     const Scoped inside(is_in_call_, true);
-    result = py::reinterpret_steal<py::object>(PyObject_Call(function, plain_values(arguments).ptr(), nullptr));
+    result = py::reinterpret_steal<py::object>(PyObject_Call(function, untracked(arguments).ptr(), nullptr));
   }
   if (!result) {
     refuse("it catches an error from arithmetic on sizes or numbers");
@@ -300,7 +292,7 @@ void ScriptWriter::note_effects(Instruction& instruction, const TorchCall& call,
     instruction.may_surprise |= takes_rate || (!is_plain_arithmetic && PyFloat_CheckExact(value_of_tracked(tracked)));
   };
   for (PyObject* given : {call.arguments, call.keywords}) {
-    if (given) untracked(given, note);
+    untracked(given, note);
     instruction.may_surprise |= holds_tensor(given, [](PyObject* tensor) { return tensor_of(tensor).numel() == 0; });
   }
 }
@@ -312,8 +304,7 @@ py::object ScriptWriter::call(const TorchCall& call, c10::function_ref<PyObject*
   py::object result;
   {
     const Scoped inside(is_in_call_, true);
-    result =
-        py::reinterpret_steal<py::object>(run(plain_values(call.arguments).ptr(), plain_values(call.keywords).ptr()));
+    result = py::reinterpret_steal<py::object>(run(untracked(call.arguments).ptr(), untracked(call.keywords).ptr()));
   }
   const bool has_run_ops = tracer_.recorder().op_count() != ops_seen_;
   ops_seen_ = tracer_.recorder().op_count();
@@ -325,7 +316,7 @@ py::object ScriptWriter::call(const TorchCall& call, c10::function_ref<PyObject*
                              : !holds_tensor(call.arguments) && !holds_tensor(call.keywords);
   if (is_known && !has_run_ops && !holds_tensor(result.ptr())) {
     pinned(call.arguments);
-    if (call.keywords) pinned(call.keywords);
+    pinned(call.keywords);
     if (!error) return result;
   } else if (error) {
     refuse("it catches an error from " + std::string(call.name));

@@ -126,7 +126,7 @@ PyObject* array_ufunc(PyObject*, PyObject* arguments, PyObject* keywords) {
     const py::tuple all = pinned(arguments);
     const py::object inputs = owned(PyTuple_GetSlice(all.ptr(), 2, PY_SSIZE_T_MAX));
     const py::object method = all[0].attr(all[1]);
-    return owned(PyObject_Call(method.ptr(), inputs.ptr(), keywords ? pinned(keywords).ptr() : nullptr));
+    return owned(PyObject_Call(method.ptr(), inputs.ptr(), pinned(keywords).ptr()));
   });
 }
 
@@ -203,7 +203,7 @@ py::object copy_untracked(PyObject* object, c10::function_ref<void(PyObject*)> v
     return parts.empty() ? py::object() : owned(PySlice_New(parts[0].ptr(), parts[1].ptr(), parts[2].ptr()));
   }
   if (PyTuple_Check(object) || PyList_Check(object)) {
-    std::vector<py::object> items = copy_all({PySequence_Fast_ITEMS(object), static_cast<size_t>(Py_SIZE(object))});
+    std::vector<py::object> items = copy_all(items_of(object));
     return items.empty() ? py::object() : make_sequence(plain_type_of_sequence(object), items);
   }
   py::object dict;
@@ -249,7 +249,7 @@ void TrackedNumbers::end() {
 }
 
 py::object untracked(PyObject* object, c10::function_ref<void(PyObject*)> visit) {
-  py::object copy = copy_untracked(object, visit, 0);
+  py::object copy = object ? copy_untracked(object, visit, 0) : py::object();
   return copy ? copy : borrowed(object);
 }
 

@@ -29,8 +29,11 @@ class TrackedNumbers {
 };
 
 // The object with numbers in place of the tracked ones in it, within tuples, lists, dicts and slices. Only what holds
-// any is copied. `visit` gets each tracked number.
+// any is copied. `visit` gets each tracked number. Null stays null.
 py::object untracked(PyObject* object, c10::function_ref<void(PyObject*)> visit);
+inline py::object untracked(PyObject* object) {
+  return untracked(object, [](PyObject*) {});
+}
 
 // Likewise, and this thread's script is from now on only for those values.
 py::object pinned(PyObject* object);

@@ -110,8 +110,7 @@ class TrackedRun {
 
   Script finish(PyObject* result) {
     for (size_t i = 0; i < after_.size(); ++i) {
-      const py::object left = left_[i] ? untracked(left_[i].ptr(), [](PyObject*) {}) : py::object();
-      if (same_value(left.ptr(), after_[i].ptr())) continue;
+      if (same_value(untracked(left_[i].ptr()).ptr(), after_[i].ptr())) continue;
       throw FallbackReason{variables_[i].path + " changed during the call", "", {}};
     }
     return writer_.finish(result, left_);
