@@ -311,6 +311,7 @@ def test_a_size_that_is_kept_in_a_context_variable():
     for size in (5, 6, 7, 8, 9, 30):
         fast(torch.ones(size))
     assert longest.get() == 30
+    assert "keeps a value in a ContextVar" in str(respool.explain(fast))
 
 
 def test_a_workspace_that_out_resizes():
@@ -323,6 +324,7 @@ def test_a_workspace_that_out_resizes():
         x = torch.randn(size)
         with warnings.catch_warnings(action="ignore"):
             assert_same(fast(x, torch.zeros(room)), forward(x, torch.zeros(room)))
+    assert [summary(fast)[key] for key in ("scripts", "replayed_calls")] == [0, 0]
 
 
 @pytest.mark.parametrize("idle_by", ["no rows", "no rate"])
@@ -416,6 +418,7 @@ def test_a_dict_argument_keeps_eagers_order():
         x = torch.randn(3)
         ours, theirs = {"x": x}, {"x": x}
         assert_same((fast(ours), ours), (reorder(theirs), theirs))
+    assert "changes an object that it is given" in str(respool.explain(fast))
 
 
 def test_a_dict_argument_that_is_another_arguments_attributes():
