@@ -14,8 +14,7 @@ prompt = tokenizer("The lighthouse keeper", return_tensors="pt").to(device)
 
 
 def generate() -> str:
-    # With a static cache each step has the same shapes, and so replays whole.
-    tokens = model.generate(**prompt, max_new_tokens=16, cache_implementation="static", disable_compile=True)
+    tokens = model.generate(**prompt, max_new_tokens=16)
     return tokenizer.decode(tokens[0])
 
 

@@ -156,13 +156,13 @@ def test_a_decorated_method_tells_its_instances_apart():
     assert summary(models[0].decode)["replayed_calls"] == 4
 
 
-@pytest.mark.parametrize("method", ["forward", "decode"])
-def test_the_children_replay_when_a_method_is_called_directly(method):
+@pytest.mark.parametrize(("method", "region"), [("forward", "body"), ("decode", "decode()")])
+def test_what_replays_when_a_method_is_called_directly(method, region):
     twins = Twins(Net())
     for _ in range(WARM_UP + 1):
         args = make_args()
         assert_same(getattr(twins.fast, method)(*args), getattr(twins.plain, method)(*args))
-    assert modes(twins.fast) == {"body": "steps"}
+    assert modes(twins.fast) == {region: "steps"}
 
 
 def test_an_accelerated_function_around_an_accelerated_module():

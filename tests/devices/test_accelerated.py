@@ -45,6 +45,8 @@ X = torch.ones(2, 4)
 
 
 def test_a_plan_is_only_for_the_default_that_it_was_made_under(device):
+    with respool.default_device("meta"):  # its first use changes torch's modules, which every plan guards
+        pass
     model = respool.accelerate(Maker().to(device))
     x = X.to(device)
     for _ in range(WARM_UP + 2):
@@ -136,7 +138,11 @@ def test_only_that_object_is_changed_and_restore_undoes_it(kind):
     model, other = kind(), kind()
     attributes, function, signature = dict(vars(kind)), getattr(kind, name), inspect.signature(getattr(model, name))
     respool.accelerate(model, device_explicit=True)
-    assert type(model) is kind and getattr(kind, name) is function and name not in vars(model)
+    assert (
+        type(model) is kind
+        and inspect.unwrap(getattr(kind, name)) is inspect.unwrap(function)
+        and name not in vars(model)
+    )
     assert inspect.signature(getattr(model, name)) == signature
     plain = [other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     with torch.device("meta"):

@@ -70,10 +70,10 @@ def test_each_region_that_replays_has_a_folder(tmp_path):
     class Counting(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.second, self.calls = Wasteful(), Wasteful(), []
+            self.first, self.second, self.calls = Wasteful(), Wasteful(), set()
 
         def forward(self, x):
-            self.calls.append(1)
+            self.calls.add(len(self.calls))
             return self.second(self.first(x))
 
     model = respool.accelerate(Counting())

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from diffusers import (
@@ -23,7 +24,7 @@ from tests.support.diffusion import (
     make_vae,
     noise_source,
 )
-from tests.support.twins import WARM_UP, Twins, assert_same, summary
+from tests.support.twins import WARM_UP, Twins, assert_same, continued_runs, plan_replays, summary
 
 STEPS = 30
 
@@ -91,19 +92,20 @@ def replaying(target):
     return {region["module"] for region in summary(target)["regions"] if region["mode"] in ("steps", "graph")}
 
 
-def test_blocks_replay_under_first_block_cache(device):
+def test_first_block_cache_replays_whole(device):
     twins = Twins(make_dit(single_layers=3).to(device, dtype_on(device)).eval())
     twins.edit(lambda model: model.enable_cache(FirstBlockCacheConfig(threshold=0.2)))
     computed = []
     twins.plain.single_transformer_blocks[1].attn.register_forward_hook(lambda *_: computed.append(True))
 
-    Sampler(twins, denoise_with_dit).run(2 * STEPS, whole=0)
-
+    sampler = Sampler(twins, denoise_with_dit)
+    sampler.run(2 * STEPS, whole=40)
     assert 20 < len(computed) < 2 * STEPS - 5, "the cache must skip some steps and compute others"
-    # The cache's hooks keep state in the blocks' forward, so a block may replay as its parts.
-    blocks = ["transformer_blocks.0"] + [f"single_transformer_blocks.{index}" for index in range(3)]
-    for block in blocks:
-        assert {block, f"{block}.attn"} & replaying(twins.fast), str(respool.explain(twins.fast))
+    for seed, whole in enumerate((2 * STEPS - 14, 2 * STEPS - 4, 2 * STEPS - 4), 1):
+        twins.edit(lambda model: model._reset_stateful_cache())
+        sampler.run(2 * STEPS, seed, whole=whole)
+    assert continued_runs(twins.fast) >= 10
+    assert plan_replays(twins.fast) >= 4 * STEPS
 
 
 class SkippingDiT(FluxTransformer2DModel):
@@ -115,25 +117,29 @@ class SkippingDiT(FluxTransformer2DModel):
         image, text = self.x_embedder(hidden_states), self.context_embedder(encoder_hidden_states)
         embedding = self.time_text_embed(timestep * 1000, pooled_projections)
         if self.embedding is not None:
-            self.drift += ((embedding - self.embedding).abs().mean() / self.embedding.abs().mean()).item()
+            rescale = np.poly1d([0.25, 1.0, 0.0])
+            self.drift += rescale(((embedding - self.embedding).abs().mean() / self.embedding.abs().mean()).item())
         self.embedding = embedding
         if self.residual is None or self.drift > 0.6:
             rotary = self.pos_embed(torch.cat([txt_ids, img_ids]))
             result = image
             for block in [*self.transformer_blocks, *self.single_transformer_blocks]:
                 text, result = block(result, text, temb=embedding, image_rotary_emb=rotary)
-            self.drift, self.residual, self.computed = 0.0, result - image, self.computed + 1
+            self.drift, self.residual, self.computed = 0, result - image, self.computed + 1
         return Transformer2DModelOutput(self.proj_out(self.norm_out(image + self.residual, embedding)))
 
 
-def test_blocks_replay_whole_under_a_forward_that_skips_steps(device):
+def test_a_forward_that_skips_steps_replays_whole(device):
     twins = Twins(SkippingDiT.from_config(make_dit().config).to(device, dtype_on(device)).eval())
 
-    Sampler(twins, denoise_with_dit).run(STEPS, whole=0)
-
+    sampler = Sampler(twins, denoise_with_dit)
+    sampler.run(STEPS, whole=12)
     assert 10 < twins.fast.computed == twins.plain.computed < STEPS - 3
-    blocks = {"transformer_blocks.0", "single_transformer_blocks.0"}
-    assert blocks <= replaying(twins.fast), str(respool.explain(twins.fast))
+    for seed, whole in enumerate((STEPS - 6, STEPS - 4, STEPS - 4), 1):
+        twins.edit(lambda model: vars(model).update(drift=0, embedding=None, residual=None))
+        sampler.run(STEPS, seed, whole=whole)
+        assert_same(twins.fast.drift, twins.plain.drift)
+    assert plan_replays(twins.fast) >= 2 * STEPS
 
 
 def test_vae_replays_through_decode(device):
@@ -141,7 +147,7 @@ def test_vae_replays_through_decode(device):
     for seed in range(WARM_UP + 2):
         latent = noise_source(twins.plain, seed)(1, 4, 8, 8)
         assert_same(twins.fast.decode(latent), twins.plain.decode(latent))
-    assert "decoder" in replaying(twins.fast), str(respool.explain(twins.fast))
+    assert "decode()" in replaying(twins.fast), str(respool.explain(twins.fast))
 
 
 def test_pipeline_replays_each_of_its_models(device):
@@ -149,7 +155,7 @@ def test_pipeline_replays_each_of_its_models(device):
     plain = copy.deepcopy(fast)
     assert respool.accelerate(fast) is fast
 
-    prompts, steps = ["a red fox", "two boats", "snow", "an old map", "a kite"], 6
+    prompts, steps = ["a red fox", "two boats", "snow", "an old map", "a kite", "rain"], 6
     for seed, prompt in enumerate(prompts):
         actual, expected = (
             pipeline(prompt, num_inference_steps=steps, generator=torch.Generator().manual_seed(seed), output_type="pt")
@@ -158,5 +164,5 @@ def test_pipeline_replays_each_of_its_models(device):
         assert_same(actual, expected)
 
     account = str(respool.explain(fast))
-    assert {"text_encoder", "unet", "vae.decoder"} <= replaying(fast), account
+    assert {"text_encoder", "unet", "vae.decode()"} <= replaying(fast), account
     assert summary(fast.unet)["replayed_calls"] >= len(prompts) * steps - WARM_UP - 1, account

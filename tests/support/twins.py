@@ -5,6 +5,7 @@ import copy
 import torch
 
 import respool
+from respool._model.entries import named_entries
 
 # Calls of a kind before the first that replays: record, record again, verify.
 WARM_UP = 3
@@ -46,6 +47,19 @@ def assert_same_but_for_nans(actual, expected, name):
 
 def summary(target):
     return respool.explain(target).to_dict()
+
+
+def _regions(target):
+    return [entry.describe() for _, entry in named_entries(target)]
+
+
+def continued_runs(target):
+    """The runs of scripts that went on from where another had stopped."""
+    return sum(script["continued_runs"] for region in _regions(target) for script in region["scripts"])
+
+
+def plan_replays(target):
+    return sum(plan["replays"] for region in _regions(target) for plan in region["plans"])
 
 
 def launches(target):

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import nn
 
+from respool._accelerate import methods
 from respool._accelerate.budget import (
     Amount,
     Device,
@@ -26,7 +27,7 @@ from respool._common.arguments import check_choice, name_of
 from respool._common.precisions import PRECISIONS
 from respool._devices.rules import Rules, remove
 from respool._loader.load import EngineUnavailable, engine, is_disabled
-from respool._model import entries
+from respool._model import entries, threads
 
 _Target = TypeVar("_Target")
 _Key = TypeVar("_Key", bound=Callable[[], object])
@@ -108,7 +109,14 @@ def _accelerate_within(
     except BaseException:
         restore(target)
         raise
+    _follow_model(target)
     return target
+
+
+def _follow_model(target: Any) -> None:
+    """A pipeline of transformers' moves its inputs to the device that it has noted."""
+    if entries.is_transformers_pipeline(target) and not hasattr(target.model, "hf_device_map"):
+        target.device = target.model.device
 
 
 def install(
@@ -120,6 +128,7 @@ def install(
             attach(budget, [model])  # a wrapper around a model that has one
         session.budget = budget
     entries.install(model, session)
+    methods.install(model)
 
 
 def explain(target: object) -> Explanation:
@@ -142,10 +151,12 @@ def restore(target: _Target) -> _Target:
         entries.unavailable.pop(part, None)
         if isinstance(part, nn.Module):
             entries.remove(part)
+            methods.remove(part)
             detach(part)
         elif isinstance(part, entries.AcceleratedFunction):
             part.entry = None
     remove(target)
+    _follow_model(target)
     torch.cuda.empty_cache()  # does nothing if CUDA is not in use
     return cast(_Target, target.__wrapped__) if isinstance(target, entries.AcceleratedFunction) else target
 
@@ -199,7 +210,8 @@ def new_session(
         raise FallbackError("respool: " + fallback_message(path or entries.title_of(part), reason, where, advice))
 
     number = None if precision == "exact" else PRECISIONS.index(precision)
-    session = engine().Session(_keys, entries.install_entries, raise_error if fallback == "error" else None, number)
+    on_fallback = raise_error if fallback == "error" else None
+    session = engine().Session(_keys, entries.install_entries, threads.is_alone, on_fallback, number)
     session.background = _background_by_environment() if background is None else background
     return session
 

@@ -80,17 +80,17 @@ def _outer_methods(target: object) -> Iterator[tuple[object, str]]:
         yield from ((module, "generate") for module in model.modules())
 
 
-def _explicit(call: Callable[[], Any]) -> Any:
+def _explicit(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with default_device(None):
-        return call()
+        return method(*args, **kwargs)
 
 
-def _audited(log: str, label: str, call: Callable[[], Any]) -> Any:
+def _audited(log: str, label: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _thread.is_audited:
-        return call()
+        return call(*args, **kwargs)
     try:
         _thread.is_audited = True
         with audit.audit_default_device(log, label):
-            return call()
+            return call(*args, **kwargs)
     finally:
         _thread.is_audited = False

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -52,7 +53,8 @@ def _walk(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, 
     detached_entries: dict[int, Any] = {}
     for path, module in model.named_modules(prefix=prefix):
         if (entry := entry_of(module)) is not None:
-            detached_entries |= {id(detached.module): detached for detached in entry.detached_entries}
+            for root in (entry, *entry.methods.values()):
+                detached_entries |= {id(detached.module): detached for detached in root.detached_entries}
         yield path, module, entry or detached_entries.get(id(module))
 
 
@@ -93,11 +95,14 @@ def remove(model: nn.Module) -> None:
 
 def drop_plans(target: object, matches: Callable[[dict[str, Any]], bool]) -> None:
     """Starts each region afresh that has such a plan. A call in progress finishes with the old entry."""
-    for _, entry in list(named_entries(target)):
+    for path, entry in list(named_entries(target)):
         if not any(map(matches, entry.describe()["plans"])):
             continue
         if isinstance(target, AcceleratedFunction):
             target.entry = engine().Entry(target.__wrapped__, entry.session, True, None)
+        elif path.endswith("()"):
+            if (owner := entry_of(entry.module)) is not None:
+                owner.methods.clear()
         else:
             vars(entry.module)[SLOT] = engine().Entry(entry.module, entry.session, entry.is_root, entry.inner)
 
@@ -108,10 +113,14 @@ def models_in(target: object) -> dict[str, nn.Module] | None:
         return {"": target}
     if isinstance(target, type):
         return None
-    components = getattr(target, "components", None)
+    components = vars(target) if is_transformers_pipeline(target) else getattr(target, "components", None)
     if not isinstance(components, dict):
         return None
     return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+
+
+def is_transformers_pipeline(target: object) -> bool:
+    return isinstance(target, getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ()))
 
 
 def title_of(target: object) -> str:
@@ -123,4 +132,12 @@ def named_entries(target: object) -> Iterator[tuple[str, Any]]:
     if isinstance(target, AcceleratedFunction) and target.entry is not None:
         yield "", target.entry
     for name, model in (models_in(target) or {}).items():
-        yield from ((path, entry) for path, _, entry in _walk(model, name) if entry is not None)
+        for path, _, entry in _walk(model, name):
+            yield from with_methods(path, entry)
+
+
+def with_methods(path: str, entry: Any) -> Iterator[tuple[str, Any]]:
+    """A module's entry, if it has one, and those of its methods, whose paths end in "()"."""
+    if entry is not None:
+        yield path, entry
+        yield from ((f"{path}.{name}()".lstrip("."), method) for name, method in list(entry.methods.items()))

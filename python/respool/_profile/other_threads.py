@@ -13,6 +13,7 @@ from respool._loader.load import engine
 from respool._model.places import Place
 from respool._model.reach import Part, Walk, is_a, is_foundation, is_namespace, is_programs, package_of
 from respool._model.tensor_places import addresses_of
+from respool._model.threads import may_use_a_model, package_running, stack_of
 
 
 class OtherThreads:
@@ -21,7 +22,7 @@ class OtherThreads:
     def __init__(self) -> None:
         frames = sys._current_frames()
         del frames[threading.get_ident()]
-        self._frames = {ident: list(_stack_of(frame)) for ident, frame in frames.items()}
+        self._frames = {ident: list(stack_of(frame)) for ident, frame in frames.items()}
         self._native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
         self._clocks = {ident: self._clock_of(ident) for ident in frames}
         self._walk = Walk(engine().profiling.attributes_of)
@@ -35,9 +36,9 @@ class OtherThreads:
         for ident, frames in self._frames.items():
             if (clock := self._clock_of(ident)) is not None and clock == self._clocks[ident]:
                 continue
-            stack = [*frames, *_stack_of(now.get(ident))]
-            if not any(map(_may_use_a_model, stack)):
-                self.packages.update(filter(lambda package: not is_foundation(package), map(_package_running, stack)))
+            stack = [*frames, *stack_of(now.get(ident))]
+            if not any(map(may_use_a_model, stack)):
+                self.packages.update(filter(lambda package: not is_foundation(package), map(package_running, stack)))
                 continue
             for frame in stack:
                 self._add([*list(frame.f_locals.items()), *self._named_by(frame.f_code, frame.f_globals)])
@@ -94,21 +95,6 @@ class OtherThreads:
                 is_module = is_a(value, types.ModuleType) and not is_foundation(package_of(value))
                 if is_module and all(vars(value) is not known for known in tables):
                     tables.append(vars(value))
-
-
-def _package_running(frame: types.FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _may_use_a_model(frame: types.FrameType) -> bool:
-    """The threads of a notebook, a progress bar or a test runner can reach everything, and change only their own."""
-    return is_programs(frame.f_code) or _package_running(frame) == "torch" or "torch" in frame.f_globals
-
-
-def _stack_of(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _names_within(code: types.CodeType) -> Iterator[str]:

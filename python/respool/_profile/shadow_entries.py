@@ -10,7 +10,7 @@ from respool._accelerate import budget
 from respool._accelerate.api import new_session
 from respool._accelerate.explain import Explanation
 from respool._loader.load import engine
-from respool._model.entries import SLOT, AcceleratedFunction, entry_of, models_in
+from respool._model.entries import SLOT, AcceleratedFunction, entry_of, models_in, with_methods
 from respool._model.reach import FoundModule, Reach
 
 
@@ -79,7 +79,7 @@ class ShadowEntries:
         return [region for region in Explanation("", regions, None).to_dict()["regions"] if region["reason"]]
 
     def _regions(self) -> list[tuple[str, bool, dict[str, Any]]]:
-        entries = [(path, entry_of(module)) for path, module in self.named_modules()]
+        entries = [found for path, module in self.named_modules() for found in with_methods(path, entry_of(module))]
         for function in self._functions:
             entries.append(("" if function is self.call else getattr(function, "__name__", "function"), function.entry))
         return [(path, entry.is_root, entry.describe()) for path, entry in entries if entry is not None]

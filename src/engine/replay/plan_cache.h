@@ -73,6 +73,12 @@ class PlanCache {
     std::erase_if(first_recordings_, [&](const FirstRecording& first) { return first.key == key; });
   }
 
+  // Drops the plans for a key, since the front end has a better way.
+  void retire(const Key& key) {
+    const std::vector kept = plans_;  // freeing one can run the front end's code
+    std::erase_if(plans_, [&](const auto& plan) { return plan->key() == key; });
+  }
+
   // The plan takes the place of the first recording that it repeats.
   void add_plan(Call& call, std::shared_ptr<Guarded> plan, const FirstRecording& repeated, FallbackReason cause) {
     constexpr int64_t kReplaysThatRepay = 16;  // making a plan

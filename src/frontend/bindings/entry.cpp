@@ -15,8 +15,10 @@ namespace {
 
 struct Entry {
   PyObject base;
-  PyObject* module;  // a weak reference, so that deleting a model frees it at once; null for a function
-  PyObject* inner;   // the function, or what replaced the module's call before; may be null
+  PyObject* module;   // a weak reference, so that deleting a model frees it at once; null for a function
+  PyObject* inner;    // the function or the method, or what replaced the module's call before; may be null
+  PyObject* methods;  // a dict with the entries of the module's methods, by name; null until it is asked for
+  bool is_method;
   Region* region;
   BudgetedModule* budgeted;  // null without a budget
 };
@@ -55,13 +57,16 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
     const ProfiledCall profiled(target.ptr());
     const auto call_python = [&](PyObject* positional, PyObject* keywords) {
       const Profile::PythonPart python;
+      if (entry.is_method)
+        return owned(PyObject_Call(owned(PyMethod_New(entry.inner, target.ptr())).ptr(), positional, keywords));
       return entry.inner ? owned(PyObject_Call(entry.inner, positional, keywords))
                          : call_module(target.ptr(), positional, keywords);
     };
     if (entry.module && target.ptr() != referent_of(entry.module)) return call_python(args, kwargs);
     const PrecisionScope precision(*entry.region->session());
     return call_with_device_rules(*entry.region->session(), entry.region->is_root(), [&] {
-      const Invocation invocation{target.ptr(), args, kwargs, std::ref(call_python)};
+      const Invocation invocation{target.ptr(), args, kwargs, std::ref(call_python),
+                                  entry.is_method ? entry.inner : nullptr};
       return entry.budgeted ? entry.budgeted->call(*entry.region, invocation) : entry.region->call(invocation);
     });
   });
@@ -70,7 +75,11 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
 PyObject* enter(PyObject* self, PyObject* args, PyObject* kwargs) {
   return from_python([&] {
     const auto body = [&] { return call(self, args, kwargs); };
-    const bool is_observed = entry_of(self).module && is_call_observed();
+    const Entry& entry = entry_of(self);
+    const bool is_observed = entry.module && is_call_observed();
+    if (is_observed && entry.is_method) {  // the observer is to see the modules that it calls
+      return owned(PyObject_Call(owned(PyMethod_New(entry.inner, referent_of(entry.module))).ptr(), args, kwargs));
+    }
     return py::reinterpret_steal<py::object>(is_observed ? call_observed(calling_module(self), body) : body());
   });
 }
@@ -81,13 +90,16 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
     PyObject* session = nullptr;
     PyObject* inner = nullptr;
     int is_root = 0;
-    if (!PyArg_ParseTuple(args, "OOpO", &target, &session, &is_root, &inner)) throw py::error_already_set();
+    int is_method = 0;
+    if (!PyArg_ParseTuple(args, "OOpO|p", &target, &session, &is_root, &inner, &is_method))
+      throw py::error_already_set();
     py::object self = owned(type->tp_alloc(type, 0));
     Entry& entry = entry_of(self.ptr());
     entry.region = new Region(py::cast<std::shared_ptr<Session>>(session), is_root != 0);
     if (is_module_type(Py_TYPE(target))) {
       entry.module = owned(PyWeakref_NewRef(target, nullptr)).release().ptr();
       entry.inner = inner == Py_None ? nullptr : Py_NewRef(inner);
+      entry.is_method = is_method != 0;
       if (entry.region->session()->budget) entry.budgeted = new BudgetedModule;
     } else {
       entry.inner = Py_NewRef(target);
@@ -99,6 +111,7 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
 int traverse(PyObject* self, visitproc visit, void* arg) {
   const Entry& entry = entry_of(self);
   Py_VISIT(entry.inner);
+  Py_VISIT(entry.methods);
   // A function's entry is read as a Holder of the function alone.
   return entry.module && entry.region ? entry.region->traverse(visit, arg) : 0;
 }
@@ -114,6 +127,7 @@ void destroy(PyObject* self) {
   }
   Py_XDECREF(entry.module);
   Py_XDECREF(entry.inner);
+  Py_XDECREF(entry.methods);
   type->tp_free(self);
   Py_DECREF(type);
 }
@@ -152,6 +166,12 @@ PyObject* get_detached_entries(PyObject* self, void*) {
   });
 }
 
+PyObject* get_methods(PyObject* self, void*) {
+  Entry& entry = entry_of(self);
+  if (!entry.methods) entry.methods = PyDict_New();
+  return Py_XNewRef(entry.methods);
+}
+
 PyObject* get_session(PyObject* self, void*) {
   return from_python([&] { return py::cast(entry_of(self).region->session()); });
 }
@@ -170,6 +190,7 @@ void add_entry_type(py::module_& module) {
   static PyGetSetDef properties[] = {{"inner", get_inner, nullptr, nullptr, nullptr},
                                      {"module", get_module, nullptr, nullptr, nullptr},
                                      {"detached_entries", get_detached_entries, nullptr, nullptr, nullptr},
+                                     {"methods", get_methods, nullptr, nullptr, nullptr},
                                      {"session", get_session, nullptr, nullptr, nullptr},
                                      {"is_root", get_is_root, nullptr, nullptr, nullptr},
                                      {}};

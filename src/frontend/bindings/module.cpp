@@ -43,11 +43,12 @@ py::dict cuda_status() {
   return status;
 }
 
-std::shared_ptr<Session> make_session(py::object keys, py::object install_entries, py::object on_fallback,
-                                      std::optional<int> precision) {
+std::shared_ptr<Session> make_session(py::object keys, py::object install_entries, py::object is_alone,
+                                      py::object on_fallback, std::optional<int> precision) {
   auto session = std::make_shared<Session>();
   session->keys = std::move(keys);
   session->install_entries = std::move(install_entries);
+  session->is_alone = std::move(is_alone);
   session->on_fallback = std::move(on_fallback);
   if (precision) session->precision = static_cast<Precision>(*precision);
   return session;

@@ -16,6 +16,7 @@ struct CallContext {
 
   int depth = 0;                                     // of regions
   bool bypasses_regions = false;                     // an enclosing region has to see plain Python
+  bool defers_signals = false;                       // to the end of the plan that is running
   Region* root_in_cooldown = nullptr;                // which takes the entries of submodules that gave up
   int64_t replayed_ops = 0;                          // so far on this thread
   const Session* precision_session = nullptr;        // whose call has set the policy's precision

@@ -9,6 +9,8 @@
 #include "engine/aten/errors.h"
 #include "frontend/cpython/python.h"
 
+#include "frontend/cpython/call_context.h"
+
 namespace respool {
 namespace {
 
@@ -61,6 +63,7 @@ void translate_python_error() {
 
 void handle_python_signals() {
   if (gettid() != getpid()) return;  // only the main thread runs them
+  if (CallContext::current().defers_signals) return;
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw Interrupt{std::make_exception_ptr(py::error_already_set())};
 }

@@ -30,7 +30,9 @@ bool is_written_in_python(const PyTypeObject* type) {
 ObjectKind kind_by_name(std::string_view name) {
   using enum ObjectKind;
   static const std::map<ObjectKind, std::vector<std::string_view>> names = {
-      {Value, {"NoneType", "bool", "int", "float", "complex", "str", "bytes", "range", "torch.device", "torch.Size"}},
+      {Value,
+       {"NoneType", "bool", "int", "float", "complex", "str", "bytes", "range", "torch.device", "torch.Size",
+        "numpy.float64", "numpy.bool", "numpy.bool_"}},
       {Token,
        {"ellipsis",
         "NotImplementedType",
@@ -157,21 +159,36 @@ bool is_value(PyObject* object) {
   return is_value_within(object, items_left);
 }
 
+bool is_numpy_float(PyObject* object) {
+  return Py_TYPE(object)->tp_basicsize == PyFloat_Type.tp_basicsize &&
+         std::strcmp(Py_TYPE(object)->tp_name, "numpy.float64") == 0;
+}
+
+PyObject* numpy_object_in(PyObject* object) {
+  if (!PyTuple_CheckExact(object)) return std::strncmp(Py_TYPE(object)->tp_name, "numpy.", 6) == 0 ? object : nullptr;
+  for (PyObject* item : is_value(object) ? items_of(object) : std::span<PyObject* const>()) {
+    if (PyObject* found = numpy_object_in(item)) return found;
+  }
+  return nullptr;
+}
+
+bool is_float(PyObject* object) { return PyFloat_CheckExact(object) || is_numpy_float(object); }
+
 bool is_number(PyObject* object) {
-  if (!PyLong_CheckExact(object)) return PyFloat_CheckExact(object);
+  if (!PyLong_CheckExact(object)) return is_float(object);
   int overflow = 0;
   PyLong_AsLongLongAndOverflow(object, &overflow);
   return overflow == 0;
 }
 
 int64_t bits_of_number(PyObject* number) {
-  return PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number)) : PyLong_AsLongLong(number);
+  return PyLong_CheckExact(number) ? PyLong_AsLongLong(number) : std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number));
 }
 
 bool same_value(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (!a || !b || Py_TYPE(a) != Py_TYPE(b)) return false;
-  if (PyFloat_CheckExact(a)) return same_double(PyFloat_AS_DOUBLE(a), PyFloat_AS_DOUBLE(b));
+  if (is_float(a)) return same_double(PyFloat_AS_DOUBLE(a), PyFloat_AS_DOUBLE(b));
   if (PyComplex_CheckExact(a)) {
     return same_double(PyComplex_RealAsDouble(a), PyComplex_RealAsDouble(b)) &&
            same_double(PyComplex_ImagAsDouble(a), PyComplex_ImagAsDouble(b));

@@ -52,7 +52,12 @@ PyObject* dict_of(PyObject* object);
 bool same_value(PyObject* a, PyObject* b);
 bool is_value(PyObject* object);
 
-// An exact float, or an exact int of at most 64 bits: what a script takes for a value that may vary.
+bool is_numpy_float(PyObject* object);
+// The object if it is one of NumPy's, or else such an item of a tuple of values, or null.
+PyObject* numpy_object_in(PyObject* object);
+// Python's or NumPy's, and of no subclass.
+bool is_float(PyObject* object);
+// A float, or an exact int of at most 64 bits: what a script takes for a value that may vary.
 bool is_number(PyObject* object);
 int64_t bits_of_number(PyObject* number);
 

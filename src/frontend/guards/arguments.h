@@ -1,9 +1,9 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <optional>
+#include <span>
 
 #include "engine/aten/input_grouper.h"
 #include "frontend/cpython/object_kind.h"
@@ -26,15 +26,23 @@ class FlatArguments {
   // A structure leaves out of its signature what a script takes as values: the tensors' sizes, strides and aliasing,
   // and the numbers that `add_varying` finds.
   enum class Detail : uint8_t { Exact, Structure };
-  explicit FlatArguments(Detail detail = Detail::Exact) : detail_(detail) {}
+  struct Options {
+    Detail detail = Detail::Exact;
+    // The addresses of logs: lists that calls only append to. `add_varying` leaves their items out.
+    std::span<const void* const> logs;
+    // For a tracked run: the number or the log that an object stands for, or else the object.
+    PyObject* (*stands_for)(PyObject*) = nullptr;
+    const FlatArguments* older = nullptr;  // whose objects count by their identity alone
+    bool ignores_generators = false;       // but for their devices, for code that draws from none of them
+  };
+  FlatArguments() = default;
+  explicit FlatArguments(Options options) : options_(options) {}
 
-  void add(PyObject* object) { add(object, 0, false); }
-  // In a structure, numbers vary if they are the object, or lie in it within plain tuples, lists and dicts.
-  void add_varying(PyObject* object) { add_varying(object, 0); }
-  // A copy of an object that `add_varying` was given, with each such number replaced, in order. `on_copy` gets each
-  // list, dict or tuple that has a place in `objects`.
-  py::object with_numbers(PyObject* object, c10::function_ref<py::object(PyObject*)> replace,
-                          c10::function_ref<void(PyObject* copy, int index)> on_copy) const;
+  void add(PyObject* object);
+  // In a structure, a number varies if it is the object, or if only objects that `can_be_copied` lead to it.
+  void add_varying(PyObject* object);
+  // Adds a list whose items `add_varying` has been given.
+  void add_container(PyObject* list);
   // Adds a tensor without its identity, its class and its attributes.
   void add_layout(PyObject* tensor) { add_tensor(tensor, false); }
   // Adds the entries of a dict that is not itself part of the call. Null counts as empty.
@@ -45,8 +53,10 @@ class FlatArguments {
   Signature signature;
   std::vector<PyObject*> objects;  // those with an identity, each once
   std::vector<PyObject*> tensors;
+  std::vector<PyObject*> logs;
   std::vector<Root> roots;  // objects whose state a snapshot must guard
   std::vector<Input> inputs;
+  bool has_generators = false;
   std::optional<FallbackReason> fallback_reason;
 
   // The attributes of UserDicts that the signature leaves out, since they list objects that cannot be read, as that of
@@ -61,27 +71,48 @@ class FlatArguments {
   // Of a structure.
   std::vector<int64_t> layouts;
   std::vector<PyObject*> numbers;
-  bool shares_numbers = false;  // a container with some of them is reached twice
 
   // The place of an object in `objects`, or -1.
   int index_of(PyObject* object) const;
+  // True if its contents are part of the signature.
+  bool is_taken_apart(size_t index) const { return traits_[index].is_taken_apart; }
+  // True if some way to it leads through an object that cannot be copied.
+  bool is_fixed(size_t index) const { return traits_[index].is_fixed; }
 
  private:
-  void add(PyObject* object, int depth, bool in_object);
-  void add_varying(PyObject* object, int depth);
-  bool add_identity(PyObject* object, int depth);
-  void add_contents(PyObject* object, ObjectKind kind, int depth, bool in_object);
-  void add_attributes(PyObject* object, int depth);
-  void add_entries(PyObject* dict, int depth, bool in_object);
+  // How an object is reached.
+  struct Way {
+    int depth = 0;
+    bool in_object = false;
+    bool may_vary = false;
+
+    Way fixed() const { return {depth, in_object, false}; }
+  };
+  struct Traits {
+    bool is_taken_apart = false;
+    bool is_fixed = false;
+  };
+
+  void add(PyObject* object, Way way);
+  bool add_varying_value(PyObject* object, Way way);
+  bool is_varying_value(PyObject* object) const;
+  bool add_identity(PyObject* object, Way way);
+  void add_contents(PyObject* object, ObjectKind kind, Way way);
+  void add_attributes(PyObject* object, ObjectKind kind, Way way);
+  void add_entries(PyObject* dict, Way way);
   void add_tensor(PyObject* object, bool in_object);
   void add_root(PyObject* object);
   void word(int64_t value) { signature.words.push_back(value); }
-  std::vector<int64_t>& layout_words() { return detail_ == Detail::Exact ? signature.words : layouts; }
+  PyObject* original(PyObject* object) const { return options_.stands_for ? options_.stands_for(object) : object; }
+  std::vector<int64_t>& layout_words() { return options_.detail == Detail::Exact ? signature.words : layouts; }
 
-  Detail detail_;
-  std::vector<int> with_numbers_;  // the places in `objects` of the containers that hold any
+  Options options_{Detail::Exact, {}, nullptr, nullptr, false};
+  std::vector<Traits> traits_;  // for each of `objects`
   ska::flat_hash_map<PyObject*, int> index_;
   InputGrouper grouper_;
 };
+
+// Whether an object of this kind can be made again from its contents and its attributes.
+bool can_be_copied(PyObject* object, ObjectKind kind);
 
 }  // namespace respool

@@ -10,6 +10,7 @@
 #include "engine/aten/fallback_reason.h"
 #include "frontend/guards/mutation_check.h"
 #include "frontend/guards/state_reader.h"
+#include "frontend/guards/state_slot.h"
 #include "frontend/trace/executed_code.h"
 
 namespace respool {
@@ -34,8 +35,8 @@ struct NumberSlot {
 // then compares it as it would have compared the old one.
 class Snapshot {
  public:
-  // The caller must hold the same roots whenever it checks.
-  Snapshot(const std::vector<Root>& roots, const ExecutedCode& code);
+  // The caller must hold the same roots whenever it checks. What lies in the slots is left out.
+  Snapshot(const std::vector<Root>& roots, const ExecutedCode& code, std::span<const StateSlot> left_out);
 
   bool holds() { return may_hold() && check_unwatched(); }
   // The part of the check whose time does not grow with the model.
@@ -55,6 +56,9 @@ class Snapshot {
 
   // If nothing but numbers in dicts differs from what it was: those. `counts` says what else counts as a number now.
   std::optional<std::vector<NumberSlot>> changed_numbers(bool (*counts)(PyObject*) = is_number);
+  // For each difference but those, the nearest place above it. Nothing if there is none that holds only data. An
+  // attribute whose name is in `passing` counts as a part of its owner, unless that is a module.
+  std::optional<std::vector<StatePlace>> changed_places(const py::set& passing);
   bool has_number(const NumberSlot& slot) const { return !places_of(slot).empty(); }
   // From now on the slot may hold any number.
   void let_vary(const NumberSlot& slot);
@@ -89,6 +93,7 @@ class Snapshot {
 
  private:
   friend class SnapshotBuilder;
+  class PlaceFinder;
 
   Snapshot() = default;
 

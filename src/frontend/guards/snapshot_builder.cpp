@@ -51,9 +51,11 @@ py::set set_of(std::initializer_list<const char*> names) {
 // Of a module or a class, which lead to most of the process, it follows only the names that the code used.
 class SnapshotBuilder {
  public:
-  SnapshotBuilder(Snapshot& snapshot, const ExecutedCode& code, const py::set& more_names)
+  SnapshotBuilder(Snapshot& snapshot, const ExecutedCode& code, const py::set& more_names,
+                  std::span<const StateSlot> left_out)
       : out_(snapshot),
         code_(code),
+        left_out_(left_out),
         names_(code.attribute_names() | more_names),
         model_names_(code.model_attribute_names() | more_names) {}
 
@@ -164,6 +166,7 @@ class SnapshotBuilder {
   }
 
   void follow(int32_t holder, PyObject* object, Snapshot::Origin origin, bool named, Use use = Use::Container) {
+    if (PyObject* numpys = object ? numpy_object_in(object) : nullptr) note_numpy({numpys, {}, named, use, holder});
     if (!object || is_value(object) || out_.index_.contains(object)) return;
     alive_.push_back(borrowed(object));
     (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use, holder});
@@ -188,8 +191,26 @@ class SnapshotBuilder {
     }
   }
 
+  // Code that has a whole dict of attributes could tell where among them a slot stands, which no signature has.
+  size_t without_slots(const Visit& at, ObjectKind kind, StatePart part, size_t filter) {
+    if (left_out_.empty() || at.use == Use::Exposed) return filter;
+    const bool has_cells = kind == ObjectKind::Function && part == StatePart::Contents;
+    PyObject* cells = has_cells ? PyFunction_GET_CLOSURE(at.object) : nullptr;
+    py::set keys;
+    for (const StateSlot& slot : left_out_) {
+      if (part == StatePart::Entries && slot.holder.ptr() == at.object) keys.add(slot.key);
+      for (Py_ssize_t i = 0; cells && i < Py_SIZE(cells); ++i) {
+        if (PyTuple_GET_ITEM(cells, i) == slot.holder.ptr()) keys.add(i);
+      }
+    }
+    if (keys.empty()) return filter;
+    out_.filters_.push_back({out_.filters_[filter].names, out_.filters_[filter].mode, keys});
+    return out_.filters_.size() - 1;
+  }
+
   // Adds a node, and returns its index. What it read stays in `reading_`.
   int32_t add_node(const Visit& at, ObjectKind kind, StatePart part, size_t filter = kAllEntries) {
+    filter = without_slots(at, kind, part, filter);
     read_part(at.object, kind, part, out_.filters_[filter], out_.extras_, reading_);
     const auto size = [](const auto& items) { return static_cast<uint32_t>(items.size()); };
     out_.nodes_.push_back({at.object, Py_TYPE(at.object), 0, at.holder, size(out_.objects_),
@@ -426,6 +447,7 @@ class SnapshotBuilder {
 
   Snapshot& out_;
   const ExecutedCode& code_;
+  std::span<const StateSlot> left_out_;
   py::set names_;
   py::set model_names_;
   py::set missed_names_;
@@ -437,10 +459,10 @@ class SnapshotBuilder {
   Reading reading_;
 };
 
-Snapshot::Snapshot(const std::vector<Root>& roots, const ExecutedCode& code) {
+Snapshot::Snapshot(const std::vector<Root>& roots, const ExecutedCode& code, std::span<const StateSlot> left_out) {
   const CollectorPause pause;
   for (py::set more_names;; *this = Snapshot()) {
-    SnapshotBuilder builder(*this, code, more_names);
+    SnapshotBuilder builder(*this, code, more_names, left_out);
     builder.build(roots);
     names_in_getters_ = more_names;
     if (builder.missed_names().empty()) return;

@@ -10,6 +10,7 @@ namespace {
 PyTypeObject* entry_type = nullptr;
 
 bool passes(const NameFilter& filter, PyObject* key) {
+  if (filter.left_out && has_name(filter.left_out, key)) return false;
   return !filter.names || has_name(filter.names, key) == (filter.mode == NameFilter::Mode::Only);
 }
 
@@ -33,13 +34,14 @@ void read_entries(PyObject* dict, const NameFilter& filter, Reading& out) {
   }
 }
 
-void read_function(PyFunctionObject* function, Reading& out) {
+void read_function(PyFunctionObject* function, const NameFilter& filter, Reading& out) {
   out.words.push_back(reinterpret_cast<int64_t>(function->func_globals));
   out.objects.insert(out.objects.end(),
                      {function->func_code, function->func_dict, function->func_defaults, function->func_kwdefaults});
   if (!function->func_closure) return;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(function->func_closure); ++i) {
-    out.objects.push_back(PyCell_GET(PyTuple_GET_ITEM(function->func_closure, i)));
+    const bool is_left_out = filter.left_out && filter.left_out.contains(i);
+    out.objects.push_back(is_left_out ? nullptr : PyCell_GET(PyTuple_GET_ITEM(function->func_closure, i)));
   }
 }
 
@@ -62,7 +64,7 @@ void read_set(PyObject* set, Reading& out) {
     out.objects.push_back(item.ptr());
 }
 
-void read_contents(PyObject* object, ObjectKind kind, TensorExtras extras, Reading& out) {
+void read_contents(PyObject* object, ObjectKind kind, const NameFilter& filter, TensorExtras extras, Reading& out) {
   PyObject* value = nullptr;
   switch (kind) {
     case ObjectKind::Tensor:
@@ -80,7 +82,7 @@ void read_contents(PyObject* object, ObjectKind kind, TensorExtras extras, Readi
     case ObjectKind::Dict:  // a defaultdict
       return out.objects.push_back(native_attribute(object, "default_factory").ptr());
     case ObjectKind::Function:
-      return read_function(reinterpret_cast<PyFunctionObject*>(object), out);
+      return read_function(reinterpret_cast<PyFunctionObject*>(object), filter, out);
     case ObjectKind::Builtin:
       out.words.push_back(reinterpret_cast<int64_t>(reinterpret_cast<PyCFunctionObject*>(object)->m_ml));
       return out.objects.push_back(reinterpret_cast<PyCFunctionObject*>(object)->m_self);
@@ -224,7 +226,7 @@ void read_part(PyObject* object, ObjectKind kind, StatePart part, const NameFilt
       out.objects.push_back(dict_of(object));
       return for_each_slot(object, [&](const char*, PyObject* value) { out.objects.push_back(value); });
     case StatePart::Contents:
-      return read_contents(object, kind, extras, out);
+      return read_contents(object, kind, filter, extras, out);
     case StatePart::Entries:
       return read_entries(object, filter, out);
     case StatePart::Fields:

@@ -36,6 +36,7 @@ struct NameFilter {
   };
   py::object names;  // a set; all entries count if there is none
   Mode mode = Mode::Only;
+  py::object left_out;  // may be null; a set of further keys, or of the indices of a function's cells
 };
 
 void read_part(PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter, TensorExtras extras,

@@ -93,7 +93,8 @@ py::object BudgetedModule::call_from_outside(Region& region, const Invocation& c
   try {
     const auto no_copies_of_weights = no_autocast_cache_without_grad();
     const RawAccessScope scope;
-    result = region.call({call.target, call.args, call.kwargs, call.call_python, [&] { budget.before_python(); }});
+    result = region.call(
+        {call.target, call.args, call.kwargs, call.call_python, call.method, [&] { budget.before_python(); }});
   } catch (const py::error_already_set& error) {
     if (is_out_of_memory(error)) budget.distrust();
     budget.end(false);

@@ -140,8 +140,8 @@ Verdict GuardedPlan::verify(PythonCall& call) {
   });
   // Nothing but time can tell that it ran twice. For a long call the difference is small, and the cost is not.
   constexpr double kShortCall = 20e3;  // microseconds
-  if (verdict.has_passed() && !is_of_script_ && program().changed_buffers().empty() && program().generators().empty() &&
-      payoff().eager_time() < kShortCall && !call.session.budget && !Profile::current()) {
+  if (verdict.has_passed() && !is_of_script_ && !has_effects() && payoff().eager_time() < kShortCall &&
+      !call.session.budget && !Profile::current()) {
     const py::object result = call.result;
     time_again(call);
     call.result = result;

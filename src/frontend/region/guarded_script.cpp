@@ -25,6 +25,17 @@ bool same_stores(const ScriptRun& run) {
   return true;
 }
 
+// Whether the Python, which has just run, has returned and edited what the script would have.
+bool same_outcome(const PythonCall& call, const Script& script, const py::object& ours,
+                  const std::function<bool(const at::Tensor&, const at::Tensor&)>& same_tensor) {
+  const CallKey& key = call.call_key;
+  const std::optional<std::vector<Edit>> edits = key.edits(call.session);
+  const auto is_scripted = [&](const Edit& edit) { return std::ranges::count(script.edits, edit) > 0; };
+  return edits && std::ranges::all_of(*edits, is_scripted) &&
+         same_result(ours.ptr(), key.before().outcome(call.result.ptr(), script.edits).ptr(), same_tensor,
+                     &key.structure());
+}
+
 }  // namespace
 
 GuardedScript::GuardedScript(PythonCall& call, Script script, StateGuards guards, Tracer& tracer)
@@ -35,6 +46,7 @@ GuardedScript::GuardedScript(PythonCall& call, Script script, StateGuards guards
       device_settings_(settings_of(devices_)),
       segments_(script_, planning_for(call.session, tracer.recorder().recording().tape).in_background),
       size_plans_(call.session),
+      stretch_plans_(script_),
       is_checked_by_tape_(script_.has_effects || call.session.budget) {  // a budget has no room for two results
   ScriptRun run(script_, call.call_key.structure(), true);
   if (!run.run_head() || (is_checked_by_tape_ && check(call, run, tracer) != true)) {
@@ -42,9 +54,10 @@ GuardedScript::GuardedScript(PythonCall& call, Script script, StateGuards guards
   }
   variation_.emplace(call.call_key, run);
   is_verified_ = is_checked_by_tape_;
-  counts_ = std::ranges::any_of(script_.variables,
-                                [](const Variable& each) { return each.stored && !is_as_it_was(each.slot); });
-  if (counts_ && !is_only_thread()) throw FallbackReason{"it changes " + script_.variables[0].slot.path, "", {}};
+  reads_what_it_changes_ =
+      std::ranges::any_of(script_.edits, [](const Edit& edit) { return edit.part != Edit::Part::Appended; }) ||
+      std::ranges::any_of(script_.variables,
+                          [](const Variable& each) { return each.stored && !is_as_it_was(each.slot); });
   size_plans_.count(SizePlans::key_of(call, run));
 }
 
@@ -63,7 +76,7 @@ std::optional<bool> GuardedScript::check(PythonCall& call, ScriptRun& run, Trace
   const auto same_place = [&](const at::Tensor& ours, const at::Tensor& theirs) {
     return mock.find(ours) == python.find(theirs);
   };
-  if (!same_result(run.result().ptr(), call.result.ptr(), same_place)) return false;
+  if (!same_outcome(call, script_, run.outcome(), same_place)) return false;
   if (variation_) variation_->add(call.call_key.structure(), run);
   is_verified_ = true;
   return true;
@@ -81,14 +94,10 @@ void GuardedScript::miss(const ScriptRun& run, Turn& turn) const {
   if (at < script_.instructions.size() && !run.has_raised()) turn.failed_guard = &script_.instructions[at];
 }
 
-GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
+GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up, ScriptRun* stopped) {
   const FlatArguments& structure = call.call_key.structure();
   Turn turn;
   if (!guards_.state().holds() || !guards_.accepts(structure) || settings_of(devices_) != device_settings_) {
-    return turn;
-  }
-  if (counts_ && !is_only_thread()) {
-    turn.kind = Turn::Kind::Contended;
     return turn;
   }
   turn.run = std::make_unique<ScriptRun>(script_, structure);
@@ -105,22 +114,66 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up) {
     return turn;
   }
 
-  turn.kind = Turn::Kind::Replayed;
   try {
-    const SizePlans::Key key = SizePlans::key_of(call, run);
-    if (auto plan = size_plans_.serve(key, call, run, way(call), may_warm_up)) {
-      turn.plan = std::move(*plan);
-    } else {
-      turn.has_recorded = may_warm_up && !call.awaits_plan && size_plans_.is_due(key);
-      if (!(turn.has_recorded ? size_plans_.record(key, call, run, guards_) : run_script(call, run, way(call)))) {
-        throw ScriptFailed();
-      }
-    }
-    runs_ += !turn.plan;
+    run_body(call, run, may_warm_up, stopped, turn);
   } catch (const ScriptFailed&) {
     miss(run, turn);
   }
+  if (turn.kind == Turn::Kind::Replayed) commit(call, run, turn);
   return turn;
+}
+
+// A plan of the whole body starts from the beginning, so it comes first only where little work would be lost.
+void GuardedScript::run_body(PythonCall& call, ScriptRun& run, bool may_warm_up, ScriptRun* stopped, Turn& turn) {
+  using enum ScriptRun::Continuation;
+  const bool is_uncertain = is_branching_ || script_.reads_floats || size_plans_.has_diverged();
+  const bool in_stretches = is_uncertain && !script_.stretches.empty() && way(call).segments;
+  const bool is_continuable = stopped && (in_stretches || stopped->has_got_far());
+  const ScriptRun::Continuation continuation = is_continuable ? run.continue_from(*stopped) : Unrelated;
+  if (continuation == Hopeless) return;
+  continued_runs_ += continuation == Taken;
+  SizePlans::Result result;
+  if (in_stretches) {
+    result = stretch_plans_.run(call, run, way(call), guards_, may_warm_up);
+  } else if (continuation == Taken) {
+    run_script(call, run, way(call));
+  } else {
+    const SizePlans::Leave leave{
+        may_warm_up, reads_what_it_changes_ ? SizePlans::Effects::IfUndisturbed : SizePlans::Effects::Allowed};
+    result = size_plans_.run(SizePlans::key_of(call, run), call, run, way(call), guards_, leave);
+  }
+  turn.plan = std::move(result.plan);
+  turn.has_recorded = result.has_recorded;
+  runs_ += !turn.plan;
+  turn.kind = Turn::Kind::Replayed;
+}
+
+bool GuardedScript::has_late_branch() const {
+  const auto body = std::span(script_.instructions).subspan(script_.head);
+  return std::ranges::any_of(body.subspan(body.size() / ScriptRun::kShareWorthKeeping), &Instruction::is_branch);
+}
+
+std::vector<std::shared_ptr<GuardedPlan>> GuardedScript::plans() const {
+  std::vector<std::shared_ptr<GuardedPlan>> all = size_plans_.plans();
+  std::ranges::copy(stretch_plans_.plans(), std::back_inserter(all));
+  return all;
+}
+
+// No Python runs between the check and the edits, and so no other thread.
+void GuardedScript::commit(PythonCall& call, ScriptRun& run, Turn& turn) const {
+  const CallKey& key = call.call_key;
+  const py::object outcome = run.outcome();
+  const bool can_undo = !turn.plan || !turn.plan->has_effects();
+  if (const CollectorPause pause;
+      !reads_what_it_changes_ || !can_undo || (key.is_current() && !run.has_variable_moved())) {
+    run.commit(outcome);
+    if (reads_what_it_changes_ && key.objects().carried) key.carried().write(key.objects().carried);
+    call.result = borrowed(items_of(outcome.ptr())[0]);
+    return;
+  }
+  run.undo();
+  turn.kind = Turn::Kind::RanPython;
+  call.run_eagerly();
 }
 
 // The script runs first, since a guard may fail. The caller gets the Python's result.
@@ -128,14 +181,13 @@ void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& 
   const SizePlans::Key key = SizePlans::key_of(call, run);
   if (!run.run_body({})) return miss(run, turn);
   const double own_time = call.clock.microseconds();
-  const py::object ours = run.result();
   if (run.has_had_effects()) {  // which the recorded call did not have, so the Python cannot follow
     is_checked_by_tape_ = true;
-    call.result = ours;
-    run.commit(run.stores());
     turn.kind = Turn::Kind::Replayed;
-    return;
+    return commit(call, run, turn);
   }
+  const py::object ours = run.outcome();
+  call.call_key.remember();
   const Stopwatch watch;
   call.run_eagerly();
   const double python_time = watch.microseconds();
@@ -145,7 +197,7 @@ void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& 
     is_checked_by_tape_ = true;
     return;
   }
-  if (!same_result(ours.ptr(), call.result.ptr())) {
+  if (!same_outcome(call, script_, ours, same_bits)) {
     turn.kind = Turn::Kind::Failed;
     turn.cause = other_bits();
     return;

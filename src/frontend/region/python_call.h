@@ -24,6 +24,8 @@ class PythonCall : public PlannedCall {
     result = invocation.run_python();
   }
 
+  void fall_back(FallbackReason, bool) override {}
+
   void unlocked(c10::function_ref<void()> work) override {
     const py::gil_scoped_release released;
     work();

@@ -18,8 +18,7 @@ std::optional<FallbackReason> obstacle() {
   if (const char* mode = blocking_mode()) return FallbackReason{mode, "", {}, true};
   if (is_debugged()) return FallbackReason{"a debugger or a coverage tool is tracing it", "", {}, true};
   if (!is_compiling()) return std::nullopt;
-  return FallbackReason{
-      "torch.compile is running it", "Leave out torch.compile; for generate(), pass disable_compile=True.", {}, true};
+  return FallbackReason{"torch.compile is running it", "Leave out torch.compile.", {}, true};
 }
 
 bool is_being_captured(const CallKey& key) {
@@ -59,6 +58,12 @@ class Region::Call final : public PythonCall {
       session.install_entries(py::handle(invocation.target), region_.session_);
     }
     if (starts_cooldown) region_.scripts_.forgive();
+    if (starts_cooldown && region_.unproven_effect_) {
+      if (!region_.scripts_.obstacle()) reason = *region_.unproven_effect_;
+      region_.unproven_effect_.reset();
+      region_.carried_.give_up();
+      region_.scripts_.drop_all();
+    }
     region_.report(invocation, std::move(reason));
   }
 
@@ -74,7 +79,7 @@ struct Region::Recorded {
   const ExecutedCode& expected;     // the code for which `state` was read before the call
   std::shared_ptr<Snapshot> state;  // null if no such code was known
   bool is_repeat;                   // a first recording has the call's key
-  const DictArguments& dicts;
+  std::vector<Edit> edits;
   std::optional<FallbackReason> effect;
   std::optional<MutationCheck> mutation_check;
   std::optional<std::vector<NumberSlot>> stored_numbers;  // if they are all of the effect
@@ -85,7 +90,7 @@ struct Region::Recorded {
   // The state can then be read again for only the code that ran this time.
   void narrow_state(const CallKey& key) {
     if (std::exchange(is_narrow_, true) || tracer.code().contains(expected)) return;
-    state = std::make_shared<Snapshot>(key.roots(), tracer.code());
+    state = std::make_shared<Snapshot>(key.roots(), tracer.code(), key.carried().slots());
     state->take_unsafe_functions();
   }
 
@@ -127,18 +132,19 @@ py::object Region::dispatch(const Invocation& invocation) {
     return run_with_parts(invocation);
   }
 
-  if (stored_keys_.empty()) {
-    std::optional<py::object> result = serve(invocation, in_cooldown);
-    return result ? std::move(*result) : run_with_parts(invocation);
-  }
-  DeferringCall deferring(invocation, stored_keys_);
-  const std::optional<py::object> returned = serve(deferring.invocation(), in_cooldown);
-  return returned ? deferring.finish(*returned) : run_with_parts(invocation);
+  std::optional<py::object> result = serve(invocation, in_cooldown);
+  return result ? std::move(*result) : run_with_parts(invocation);
 }
 
 // Nothing if the call is to run as Python, with its submodules.
 std::optional<py::object> Region::serve(const Invocation& invocation, bool in_cooldown) {
-  const CallKey key(invocation, *session_);
+  const CallKey key(invocation, *session_, carried_, generators_ == Generators::Unused);
+  if (carried_.drop_covered(key.arguments())) return serve(invocation, in_cooldown);
+  if (CarriedState nothing; key.arguments().fallback_reason && !carried_.empty() &&
+                            !CallKey(invocation, *session_, nothing, false).arguments().fallback_reason) {
+    carried_.give_up();
+    return serve(invocation, in_cooldown);
+  }
   Call call(*this, invocation, key);
   if (const auto& fallback_reason = key.arguments().fallback_reason) {
     if (!in_cooldown) plans_.penalize(call, *fallback_reason, Backoff::kLimit);
@@ -149,6 +155,7 @@ std::optional<py::object> Region::serve(const Invocation& invocation, bool in_co
       plans_.serve(call, !in_cooldown) ||
       scripts_.serve(call, plans_, may_warm_up() && !plans_.is_warming_up(), call.unchecked_scripts) ||
       (may_warm_up() && warm_up(call));
+  if (scripts_.took_last_call()) unproven_effect_.reset();
   return is_served ? std::optional(std::move(call.result)) : std::nullopt;
 }
 
@@ -171,7 +178,7 @@ bool Region::warm_up(Call& call) {
 
 bool Region::would_replay(const Invocation& call) {
   if (obstacle()) return false;
-  const CallKey key(call, *session_);
+  const CallKey key(call, *session_, carried_, generators_ == Generators::Unused);
   const auto takes = [&](const auto& plan) {
     return plan->is_verified() && plan->key() == key.signature() && plan->accepts(key);
   };
@@ -210,32 +217,32 @@ void Region::record(Call& call) {
     if (first.key == call.key()) expected.add(first.trace);
   }
   const bool is_repeat = !expected.members().empty();
-  if (!is_repeat) expected = scripts_.expected_code(call);
-  call.call_key.structure();  // as it is before the call
-  scripts_.find_varying_numbers(call, plans_);
+  if (learn_from_misses(call)) return call.run_eagerly();
+  if (!is_repeat || has_edited_) expected.add(scripts_.expected_code(call, has_edited_));
+  const CallKey& key = call.call_key;
   std::shared_ptr<Snapshot> before;
-  if (!expected.members().empty()) before = std::make_shared<Snapshot>(call.call_key.roots(), expected);
+  if (!expected.members().empty()) before = std::make_shared<Snapshot>(key.roots(), expected, key.carried().slots());
+  key.remember();
 
   Tracer tracer(call.inputs);
-  const DictArguments dicts(call.invocation.args, call.invocation.kwargs);
   call.result = tracer.run([&] { return call.invocation.run_python(); },
                            before ? before->take_unsafe_functions() : std::vector<py::object>());
   ++plans_.stats.recordings;
   plans_.stats.ops = tracer.recorder().op_count();
   first_line_ = tracer.code().entry();
   try {
-    Recorded recorded{tracer, expected, std::move(before), is_repeat, dicts};
+    Recorded recorded{tracer, expected, std::move(before), is_repeat};
     add_recording(call, recorded);
   } catch (FallbackReason& fallback_reason) {
     // A first call often imports, logs or builds something that later ones do not.
     const bool may_settle = plans_.stats.recordings == 1 && !fallback_reason.inherited;
     plans_.penalize(call, std::move(fallback_reason), may_settle ? Backoff::kFallback - 1 : Backoff::kFallback);
     const bool in_cooldown = plans_.backoff().in_cooldown();
-    retries_.note_fallback(in_cooldown, in_cooldown && call.call_key.change(*session_));
+    retries_.note_fallback(in_cooldown, in_cooldown && !key.edits(*session_));
   }
 }
 
-void Region::look_for_effects(Recorded& recorded) {
+void Region::look_for_effects(Recorded& recorded) const {
   Snapshot* state = recorded.state.get();
   if (state && recorded.tracer.cache_miss()) recorded.effect = recorded.tracer.cache_miss();
   if (!state || recorded.effect || state->holds()) return;
@@ -243,11 +250,65 @@ void Region::look_for_effects(Recorded& recorded) {
   recorded.effect = effect_of(state->change(), recorded.tracer.code());
   if (mutation_check && recorded.is_repeat) recorded.mutation_check = std::move(mutation_check);
   // A tracked run starts from the numbers as they were, which must take back nothing of another thread's.
+  const bool is_alone = session_->is_alone().cast<bool>();
   const auto is_own = [&](const NumberSlot& slot) {
-    return slot.name && recorded.tracer.code().may_assign(slot.name.ptr()) && (is_only_thread() || is_as_it_was(slot));
+    return slot.name && recorded.tracer.code().may_assign(slot.name.ptr()) && (is_alone || is_as_it_was(slot));
   };
   std::optional<std::vector<NumberSlot>> stored = state->changed_numbers();
   if (stored && std::ranges::all_of(*stored, is_own)) recorded.stored_numbers = std::move(stored);
+}
+
+// What a model with a memory is told between calls, such as the step or a reset, is carried along with that memory.
+bool Region::learn_from_misses(Call& call) {
+  bool has_learnt = false;
+  scripts_.look_at_misses(call, plans_, [&](Snapshot& state) {
+    has_learnt = has_learnt || (has_edited_ && session_->is_alone().cast<bool>() &&
+                                carried_.learn_places(state, CarriedState::Change::BetweenCalls));
+  });
+  if (has_learnt) scripts_.drop_all();
+  return has_learnt;
+}
+
+// Pipelines pass each image's new generator to calls that draw nothing. True if the next call will have another key.
+bool Region::learn_of_generators(const Call& call, const Recording& recording) {
+  if (!call.arguments().has_generators) return false;
+  if (!recording.given_generators.empty() || generators_ != Generators::Used)
+    generators_ = recording.given_generators.empty() ? Generators::Unused : Generators::Used;
+  return call.call_key.ignores_generators() != (generators_ == Generators::Unused);
+}
+
+// True if the next call of this kind will have another key. A change that comes once, as when a cache is filled, is
+// not worth that.
+bool Region::learn_from_effects(Call& call, Recorded& recorded) {
+  const CallKey& key = call.call_key;
+  const bool has_log = carried_.learn_logs(key.before(), recorded.edits, key.given());
+  if (has_log) plans_.penalize(call, cause_of_miss(call.key(), std::nullopt), Backoff::kMiss);
+  if (!recorded.effect || recorded.stored_numbers) return has_log;
+  const bool is_usual = std::exchange(has_changed_state_, true) || recorded.is_repeat || has_edited_;
+  if (!is_usual || recorded.tracer.script_obstacle() || !session_->is_alone().cast<bool>() ||
+      !carried_.learn_places(*recorded.state, CarriedState::Change::ByCall)) {
+    return has_log;
+  }
+  unproven_effect_ = recorded.effect;
+  has_edited_ = true;
+  scripts_.drop_all();
+  plans_.forget_first_recordings(call.key());
+  return true;
+}
+
+// A step cache has several ways through its code, and needs a script for each state in which it takes one.
+void Region::count_miss(Call& call, FallbackReason cause) {
+  constexpr int kFreeMisses = 8;
+  if (carried_.empty() || ++misses_with_state_ > kFreeMisses) plans_.penalize(call, std::move(cause), Backoff::kMiss);
+}
+
+// Only a script can make edits, or show that a log is not read. Throws FallbackReason.
+void Region::add_edits(Call& call, Recorded& recorded) {
+  retries_.note_plan();
+  if (add_script(call, recorded) || !recorded.is_covered())
+    return count_miss(call, cause_of_miss(call.key(), std::nullopt));
+  carried_.forget_logs(call.arguments().logs);
+  throw recorded.effect && !recorded.stored_numbers ? *recorded.effect : cause_of_miss(call.key(), std::nullopt);
 }
 
 bool Region::add_script(Call& call, Recorded& recorded) {
@@ -259,7 +320,7 @@ bool Region::add_script(Call& call, Recorded& recorded) {
   recorded.narrow_state(call.call_key);
   std::vector<NumberSlot> variables = recorded.stored_numbers.value_or(std::vector<NumberSlot>());
   for (const NumberSlot& slot : scripts_.varying_numbers(*recorded.state)) add_once(variables, slot);
-  return scripts_.add(call, recorded.tracer, recorded.state, std::move(variables));
+  return scripts_.add(call, recorded.tracer, recorded.state, std::move(variables), recorded.edits);
 }
 
 // Makes a plan of a recording that repeats a first one, and a script of one that differs from those of its structure.
@@ -268,22 +329,26 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   Tracer& tracer = recorded.tracer;
   Recorder& recorder = tracer.recorder();
   if (const auto& fallback_reason = recorder.fallback_reason()) throw FallbackReason(*fallback_reason);
-  if (const auto change = call.call_key.change(*session_)) {
-    if (stored_keys_.learn(recorded.dicts, tracer.code().attribute_names())) return;
-    throw FallbackReason(*change);
-  }
+  std::optional<std::vector<Edit>> edits = call.call_key.edits(*session_);
+  if (!edits) throw call.call_key.change(*session_).value_or(FallbackReason{"it changes an argument", "", {}});
+  recorded.edits = std::move(*edits);
+  has_edited_ |= !recorded.edits.empty();
   check_unread_attributes(call.arguments(), tracer.code(), recorded.state.get());
+  if (learn_of_generators(call, recorder.recording())) return;
   scripts_.note_code(call, tracer.code());
   if (scripts_.check(call, plans_, tracer, call.unchecked_scripts)) return;
   look_for_effects(recorded);
+  if (learn_from_effects(call, recorded)) return;
+  if (!recorded.edits.empty() || !call.arguments().logs.empty()) return add_edits(call, recorded);
 
   std::optional<Site> differs_at;
   const RegionPlans::FirstRecording* repeated = plans_.find_repeated(call.key(), recorder.recording(), differs_at);
   bool gets_plan = repeated && recorded.is_covered() && !recorded.effect;
   // A script also takes the calls while a model's plan is made in the background.
   const bool is_bridged = gets_plan && is_root_ && planning_for(*session_, recorder.recording().tape).in_background;
-  const bool has_script = (!gets_plan || is_bridged) && add_script(call, recorded);
-  gets_plan = gets_plan && !recorded.state->has_varying_numbers();
+  const bool is_branching = scripts_.is_branching(call);
+  const bool has_script = (!gets_plan || is_bridged || is_branching) && add_script(call, recorded);
+  gets_plan = gets_plan && !recorded.state->has_varying_numbers() && !(is_branching && has_script);
   FallbackReason cause = cause_of_miss(call.key(), differs_at && !gets_plan ? differs_at : plans_.diverged_at());
   if (gets_plan) {
     recorded.narrow_state(call.call_key);
@@ -296,7 +361,7 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   if (has_script) {
     retries_.note_plan();
     plans_.forget_first_recordings(call.key());
-    plans_.penalize(call, std::move(cause), Backoff::kMiss);
+    count_miss(call, std::move(cause));
   } else if (recorded.effect && recorded.is_repeat) {  // the first call of a kind may fill a cache
     if (recorded.mutation_check)
       retries_.note_mutation(call.key(), std::move(*recorded.mutation_check), *recorded.effect);
@@ -331,14 +396,15 @@ FallbackReason Region::cause_of_miss(const Signature& signature, std::optional<S
 void Region::report(const Invocation& call, FallbackReason cause) {
   if (cause.site.file < 0) cause.site = first_line_;
   plans_.stats.reason = cause;
-  if (session_->on_fallback.is_none()) return;
+  // The modules that a method calls answer for themselves.
+  if (session_->on_fallback.is_none() || call.method) return;
   session_->on_fallback(py::handle(call.target), cause.reason, cause.advice, describe(cause.site));
 }
 
 std::vector<std::shared_ptr<GuardedPlan>> Region::compiled_plans() const {
   std::vector<std::shared_ptr<GuardedPlan>> all = plans_.plans();
   for (const std::shared_ptr<GuardedScript>& script : scripts_.scripts()) {
-    std::ranges::copy(script->size_plans().plans(), std::back_inserter(all));
+    std::ranges::copy(script->plans(), std::back_inserter(all));
   }
   std::erase_if(all, [](const auto& plan) { return !plan->is_compiled(); });
   const auto last = std::ranges::find(all, scripts_.took_last_call() ? scripts_.last_plan() : nullptr);
@@ -349,13 +415,14 @@ std::vector<std::shared_ptr<GuardedPlan>> Region::compiled_plans() const {
 // A collection can start while a plan or a script is being erased, so any may be null.
 int Region::traverse(visitproc visit, void* arg) const {
   for (const py::object& entry : detached_.entries()) Py_VISIT(entry.ptr());
+  if (const int status = carried_.traverse(visit, arg)) return status;
   std::vector<const Snapshot*> states;  // which plans and scripts share
   std::vector<std::shared_ptr<GuardedPlan>> plans = plans_.plans();
   for (const std::shared_ptr<GuardedScript>& script : scripts_.scripts()) {
     if (!script) continue;
     add_once(states, &script->guards().state());
-    std::ranges::copy(script->size_plans().plans(), std::back_inserter(plans));
-    if (const int status = script->script().result->traverse(visit, arg)) return status;
+    std::ranges::copy(script->plans(), std::back_inserter(plans));
+    if (const int status = script->script().outcome->traverse(visit, arg)) return status;
   }
   for (const std::shared_ptr<GuardedPlan>& plan : plans) {
     if (!plan) continue;

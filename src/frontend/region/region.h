@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "frontend/region/deferred_stores.h"
 #include "frontend/region/detached_entries.h"
 #include "frontend/region/retry_filter.h"
 #include "frontend/region/script_cache.h"
@@ -51,7 +50,12 @@ class Region {
   void record(Call& call);
   struct Recorded;
   void add_recording(Call& call, Recorded& recorded);
-  static void look_for_effects(Recorded& recorded);
+  void look_for_effects(Recorded& recorded) const;
+  bool learn_of_generators(const Call& call, const Recording& recording);
+  bool learn_from_misses(Call& call);
+  bool learn_from_effects(Call& call, Recorded& recorded);
+  void count_miss(Call& call, FallbackReason cause);
+  void add_edits(Call& call, Recorded& recorded);
   bool add_script(Call& call, Recorded& recorded);
   FallbackReason cause_of_miss(const Signature& signature, std::optional<Site> value_read_at) const;
   py::object run_with_parts(const Invocation& call);
@@ -66,7 +70,13 @@ class Region {
   PartsTrial parts_trial_;    // of a root
   DetachedEntries detached_;  // of a root's submodules
   Site first_line_;
-  StoredKeys stored_keys_;
+  CarriedState carried_;
+  std::optional<FallbackReason> unproven_effect_;             // for which state is carried, until a script has replayed
+  enum class Generators : uint8_t { Unknown, Unused, Used };  // among the arguments
+  Generators generators_ = Generators::Unknown;
+  int64_t misses_with_state_ = 0;
+  bool has_edited_ = false;  // some recorded call
+  bool has_changed_state_ = false;
   bool last_audited_ = false;
 };
 

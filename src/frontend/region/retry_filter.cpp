@@ -20,8 +20,10 @@ bool RetryFilter::check_mutations(PythonCall& call, RegionPlans& plans) {
 }
 
 void RetryFilter::check_arguments(PythonCall& call, RegionPlans& plans) {
+  call.call_key.remember();
   call.result = call.invocation.run_python();
-  std::optional<FallbackReason> change = call.call_key.change(call.session);
+  std::optional<FallbackReason> change;
+  if (!call.call_key.edits(call.session)) change = call.call_key.change(call.session);
   changes_arguments_ = change.has_value();
   if (change) plans.penalize(call, std::move(*change), Backoff::kLimit);
 }

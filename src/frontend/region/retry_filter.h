@@ -8,7 +8,7 @@ namespace respool {
 // its submodules cannot replay during it.
 class RetryFilter {
  public:
-  // Call it after a recording that ended in a fallback.
+  // Call it after a recording that ended in a fallback. `changes_arguments` is for changes that are no edits.
   void note_fallback(bool starts_cooldown, bool changes_arguments);
   // The recording fell back because the call mutated the state that the check finds.
   void note_mutation(const Signature& signature, MutationCheck mutation_check, const FallbackReason& cause);

@@ -15,6 +15,10 @@ constexpr size_t kMaxVarying = 1 << 14;
 constexpr int64_t kRunsPerWasted = 4;
 constexpr int64_t kMaxWasted = 4 * kRunsPerWasted;
 
+bool is_truth(PyObject* object) {
+  return PyBool_Check(object) || std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy.bool");
+}
+
 // What the call does to a tensor through such an array is on no tape.
 void check_no_shared_arrays(const Snapshot& state, const Recording& recording, std::span<const Input> inputs) {
   if (!state.has_buffers()) return;
@@ -65,27 +69,46 @@ void ScriptCache::drop(const std::shared_ptr<GuardedScript>& script, PythonCall&
   plans.penalize(call, std::move(cause), Backoff::kLimit);
 }
 
+// A plan of the whole call would do the work before the branch in vain.
+void ScriptCache::note_late_branch(const PythonCall& call, RegionPlans& plans) {
+  constexpr int64_t kFreeBranches = 4;
+  if (++late_branches_ <= kFreeBranches) return;
+  for (const std::shared_ptr<GuardedScript>& script : scripts_) {
+    if (script->key() == call.call_key.structure().signature) script->expect_other_branches();
+  }
+  if (plans.diverged_at() && !call.session.budget) plans.retire(call.key());
+}
+
+bool ScriptCache::is_branching(const PythonCall& call) const {
+  return !call.session.budget && std::ranges::any_of(scripts_, [&](const std::shared_ptr<GuardedScript>& script) {
+    return script->is_branching() && script->key() == call.call_key.structure().signature;
+  });
+}
+
 bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, std::vector<Unchecked>& unchecked) {
   using enum GuardedScript::Turn::Kind;
+  std::unique_ptr<ScriptRun> stopped;  // at a branch
   // A copy, since other threads change the list whenever the GIL is released.
-  for (const std::shared_ptr<GuardedScript>& script : std::vector(scripts_)) {
-    if (script->key() != call.call_key.structure().signature || call.call_key.structure().shares_numbers) continue;
-    GuardedScript::Turn turn = script->serve(call, may_warm_up);
+  const std::vector scripts = scripts_;
+  std::shared_ptr<GuardedScript> wasteful;
+  const Instruction* wasted_at = nullptr;
+  for (const std::shared_ptr<GuardedScript>& script : scripts) {
+    if (script->key() != call.call_key.structure().signature) continue;
+    GuardedScript::Turn turn =
+        script->serve(call, may_warm_up, stopped && stopped->can_be_continued() ? stopped.get() : nullptr);
     if (turn.failed_guard && turn.failed_guard->kind == Instruction::Kind::Pin) {
       obstacle_ = {"a size or a number that keeps changing is used in a way that fixes it, as by range() or a dict",
                    "Pad inputs to a few shapes, and pass changing numbers as tensors.", turn.failed_guard->site};
     }
     if (turn.kind == NeedsTape) unchecked.push_back({script, std::move(turn.run)});
-    if (turn.kind == Contended) {
-      drop(script, call, plans,
-           {"it changes " + script->script().variables[0].slot.path + " beside other threads",
-            "Do that outside the forward.",
-            {}});
+    if (turn.kind == Wasted) {
+      wasteful = script;
+      wasted_at = turn.failed_guard;
     }
-    if (turn.kind == Wasted && (wasted_runs_ += kRunsPerWasted) > kMaxWasted) {
-      wasted_runs_ = 0;
-      drop(script, call, plans, changing_value(turn.failed_guard ? turn.failed_guard->site : Site{}));
-    }
+    const bool has_branched = turn.failed_guard && turn.failed_guard->is_branch && turn.run->has_got_far();
+    if (has_branched || (turn.kind == Replayed && plans.diverged_at() && script->has_late_branch()))
+      note_late_branch(call, plans);
+    if (turn.kind <= Wasted && turn.run && turn.run->can_be_continued()) stopped = std::move(turn.run);
     if (turn.kind < Replayed) continue;
 
     const auto place = std::ranges::find(scripts_, script);
@@ -98,6 +121,13 @@ bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, 
     took_last_call_ = true;
     last_plan_ = turn.plan;
     return true;
+  }
+  // A branch with two outcomes is about to get a script for the other.
+  const bool will_pay = may_warm_up && is_worth_trying() && scripts.size() < kMaxScripts && wasted_at &&
+                        wasted_at->is_branch && is_truth(wasted_at->result.constant.ptr());
+  if (wasteful && !will_pay && (wasted_runs_ += kRunsPerWasted) > kMaxWasted) {
+    wasted_runs_ = 0;
+    drop(wasteful, call, plans, changing_value(wasted_at ? wasted_at->site : Site{}));
   }
   return false;
 }
@@ -113,10 +143,11 @@ bool ScriptCache::check(PythonCall& call, RegionPlans& plans, Tracer& tracer, st
   return false;
 }
 
-ExecutedCode ScriptCache::expected_code(const PythonCall& call) const {
+ExecutedCode ScriptCache::expected_code(const PythonCall& call, bool of_any) const {
   ExecutedCode code;
-  const auto found = std::ranges::find(known_code_, call.call_key.structure().signature, &KnownCode::structure);
-  if (found != known_code_.end() && is_worth_trying()) code.add(found->code);
+  for (const KnownCode& known : known_code_) {
+    if (is_worth_trying() && (of_any || known.structure == call.call_key.structure().signature)) code.add(known.code);
+  }
   return code;
 }
 
@@ -130,10 +161,12 @@ void ScriptCache::note_code(const PythonCall& call, const ExecutedCode& code) {
   found->code.add(code);
 }
 
-void ScriptCache::find_varying_numbers(const PythonCall& call, const RegionPlans& plans) {
+void ScriptCache::look_at_misses(const PythonCall& call, const RegionPlans& plans,
+                                 c10::function_ref<void(Snapshot&)> visit) {
   const auto look_at = [&](Snapshot& state) {
     if (state.holds() || varying_.size() > kMaxVarying) return;
     for (NumberSlot& slot : state.changed_numbers().value_or(std::vector<NumberSlot>())) add_once(varying_, slot);
+    visit(state);
   };
   for (const std::shared_ptr<GuardedPlan>& plan : std::vector(plans.plans())) {
     if (plan->key() == call.key()) look_at(plan->state());
@@ -155,21 +188,27 @@ std::vector<NumberSlot> ScriptCache::varying_numbers(Snapshot& state) const {
 }
 
 bool ScriptCache::add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state,
-                      std::vector<NumberSlot> variables) {
-  const FlatArguments& structure = call.call_key.structure();
+                      std::vector<NumberSlot> variables, std::span<const Edit> edits) {
+  const CallKey& key = call.call_key;
+  const FlatArguments& structure = key.structure();
   if (Interception::is_taken()) return false;
   try {
     StateGuards guards(state, structure, [&](PyObject* object) { return tracer.has_identified(object); });
     guards.check_covers(tracer.recorder().recording(), call.session);
     check_no_shared_arrays(*state, tracer.recorder().recording(), call.inputs);
     if (!has_room_for_mock_run(call)) throw FallbackReason{"the budget has no room to write its script", "", {}};
-    const Invocation& invocation = call.invocation;
-    const auto are_arguments_unchanged = [&] { return !call.call_key.change(call.session); };
-    Script script = write_script({invocation.args, invocation.kwargs, invocation.call_python, structure, tracer,
-                                  std::move(variables), are_arguments_unchanged},
+    // The tracked run puts the carried state back to what it was.
+    if (!key.carried().empty() && !call.session.is_alone().cast<bool>())
+      throw FallbackReason{"another thread may be using it", "", {}};
+    const auto flatten = [&](const CallObjects& objects, FlatArguments::Options options) {
+      return key.flatten(objects, options);
+    };
+    Script script = write_script({key.objects(), call.invocation.call_python, key.before(), edits, key.carried(),
+                                  tracer, std::move(variables), flatten},
                                  *state);
     for (const Variable& variable : script.variables) add_once(varying_, variable.slot);
     auto made = std::make_shared<GuardedScript>(call, std::move(script), std::move(guards), tracer);
+    if (is_branching(call)) made->expect_other_branches();
     // One whose state has changed and that never ran has had its chance.
     const auto is_stale = [&](const std::shared_ptr<GuardedScript>& other) {
       return other->runs() == 0 && other->key() == made->key() && !other->guards().state().holds();
@@ -185,6 +224,10 @@ bool ScriptCache::add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Sn
     ++failures_;
     obstacle_ = {"its sizes or numbers keep changing, and " + fallback_reason.reason,
                  "Pad inputs to a few shapes, and pass changing numbers as tensors.", fallback_reason.site};
+    if (!edits.empty()) {
+      obstacle_ = {"it changes " + key.name_of(edits[0].object) + ", and " + fallback_reason.reason,
+                   fallback_reason.advice, fallback_reason.site};
+    }
     return false;
   }
 }

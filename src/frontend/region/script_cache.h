@@ -22,16 +22,23 @@ class ScriptCache {
   // True if one of them gives the recorded call.
   bool check(PythonCall& call, RegionPlans& plans, Tracer& tracer, std::vector<Unchecked>& unchecked);
 
-  // Before a recording: the code that calls of its structure have run, unless scripts keep failing.
-  ExecutedCode expected_code(const PythonCall& call) const;
+  // Before a recording: the code that calls of its structure have run, or with `of_any` those of any, unless scripts
+  // keep failing.
+  ExecutedCode expected_code(const PythonCall& call, bool of_any) const;
   void note_code(const PythonCall& call, const ExecutedCode& code);
-  // Before a recording: looks for numbers of the state by which a plan or a script has missed the call.
-  void find_varying_numbers(const PythonCall& call, const RegionPlans& plans);
+  // Before a recording: visits each state by which a plan or a script has missed the call, and notes its numbers that
+  // vary.
+  void look_at_misses(const PythonCall& call, const RegionPlans& plans, c10::function_ref<void(Snapshot&)> visit);
   // The slots that are known to vary and that the snapshot has, with their values now.
   std::vector<NumberSlot> varying_numbers(Snapshot& state) const;
 
   // Writes a script for the recorded call. False if there is none to be had.
-  bool add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state, std::vector<NumberSlot> variables);
+  bool add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Snapshot>& state, std::vector<NumberSlot> variables,
+           std::span<const Edit> edits);
+  // No call will have their structures again.
+  void drop_all() { const auto dropped = std::exchange(scripts_, {}); }
+  // True if calls of its structure take other branches late in their work.
+  bool is_branching(const PythonCall& call) const;
   bool is_worth_trying() const { return failures_ < kMaxFailures; }
   // After a cooldown there is one more try.
   void forgive() { failures_ = std::min(failures_, kMaxFailures - 1); }
@@ -54,6 +61,7 @@ class ScriptCache {
     ExecutedCode code;
   };
 
+  void note_late_branch(const PythonCall& call, RegionPlans& plans);
   void drop(const std::shared_ptr<GuardedScript>& script, PythonCall& call, RegionPlans& plans, FallbackReason cause);
 
   std::vector<std::shared_ptr<GuardedScript>> scripts_;
@@ -61,6 +69,7 @@ class ScriptCache {
   std::vector<NumberSlot> varying_;
   int failures_ = 0;  // to write a script, in a row
   int64_t wasted_runs_ = 0;
+  int64_t late_branches_ = 0;
   std::optional<FallbackReason> obstacle_;
   bool took_last_call_ = false;
   std::weak_ptr<GuardedPlan> last_plan_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "frontend/script/tracked_run.h"
+
 namespace respool {
 namespace {
 
@@ -16,10 +18,9 @@ class ScriptCall final : public PythonCall {
       : PythonCall(call.invocation, call.call_key, call.session), run_(run), way_(way) {}
 
   void run_eagerly() override {
-    if (!run_script(*this, run_, way_)) throw ScriptFailed();
+    run_script(*this, run_, way_);
+    result = run_.outputs();
   }
-
-  void fall_back(FallbackReason, bool) override {}
 
  private:
   ScriptRun& run_;
@@ -28,12 +29,9 @@ class ScriptCall final : public PythonCall {
 
 }  // namespace
 
-bool run_script(PythonCall& call, ScriptRun& run, const ScriptRun::Way& way) {
+void run_script(PythonCall& call, ScriptRun& run, const ScriptRun::Way& way) {
   if (call.invocation.before_eager_ops) call.invocation.before_eager_ops();
-  if (!run.run_body(way)) return false;
-  call.result = run.result();
-  run.commit(run.stores());
-  return true;
+  if (!run.run_body(way)) throw ScriptFailed();
 }
 
 SizePlans::~SizePlans() {
@@ -68,41 +66,52 @@ void SizePlans::drop(const Key& key, const std::shared_ptr<GuardedPlan>& plan) {
   const auto dropped = entries_.extract(found);  // freeing it can run Python
 }
 
+SizePlans::Result SizePlans::run(const Key& key, PythonCall& call, ScriptRun& run, const ScriptRun::Way& way,
+                                 const StateGuards& guards, Leave leave) {
+  if (auto plan = serve(key, call, run, way, leave)) return {std::move(*plan)};
+  if (!leave.to_warm_up || call.awaits_plan || !is_due(key)) {
+    run_script(call, run, way);
+    return {};
+  }
+  if (!record(key, call, run, guards)) throw ScriptFailed();
+  return {nullptr, true};
+}
+
 std::optional<std::shared_ptr<GuardedPlan>> SizePlans::serve(const Key& key, PythonCall& call, ScriptRun& run,
-                                                             const ScriptRun::Way& way, bool may_verify) {
+                                                             const ScriptRun::Way& way, Leave leave) {
   ++calls_;
   const auto found = entries_.find(key);
   if (found == entries_.end()) return std::nullopt;
   // Other threads run whenever the GIL is released, and may drop the entry.
   found->second.last_call = calls_;
   const std::shared_ptr<GuardedPlan> plan = found->second.plan;
-  std::vector<py::object> stores = run.stores();
-  for (size_t i = 0; i < stores.size(); ++i) stores[i] = stores[i] ? stores[i] : found->second.stores[i];
   const auto entry = [&] {
     const auto now = entries_.find(key);
     return now != entries_.end() && now->second.plan == plan ? &now->second : nullptr;
   };
-  if (!plan->accepts_arguments(call.call_key) || (!plan->is_verified() && !may_verify)) return std::nullopt;
+  if (!plan->accepts_arguments(call.call_key) || (!plan->is_verified() && !leave.to_warm_up)) return std::nullopt;
 
   ScriptCall by_script(call, run, way);
-  const auto served_by_script = [&] {
-    call.result = std::move(by_script.result);
-    return nullptr;
-  };
   try {
     if (!plan->is_compiled()) plan->take_program(call);
     if (!plan->is_compiled() || (!plan->is_verified() && !plan->accepts(call.call_key))) return std::nullopt;
+    const bool needs_quiet = plan->has_effects() && leave.effects != Effects::Allowed;
+    if (needs_quiet && (leave.effects == Effects::Forbidden || !is_only_thread() || !call.call_key.is_current() ||
+                        run.has_variable_moved())) {
+      return std::nullopt;
+    }
+    const Scoped quiet(CallContext::current().defers_signals, needs_quiet);
     if (!plan->is_verified()) {
       if (Entry* own = entry()) note_bytes(*own, usual_bytes_ = plan->program().bytes_held());
       const Verdict verdict = plan->verify(by_script);
       if (verdict.failure) drop(key, plan);
-      if (!verdict.has_diverged) return served_by_script();
+      if (!verdict.has_diverged) return nullptr;
     } else if (plan->payoff().wants_eager_time()) {
       plan->time_eager(by_script);
       if (plan->payoff().has_failed()) drop(key, plan);
-      return served_by_script();
+      return nullptr;
     } else if (const Outcome outcome = plan->replay(call); outcome.done()) {
-      run.commit(std::move(stores));
+      run.take_outputs(call.result);
       unrepaid_ -= plan->payoff().replays() == kReplaysThatRepayPlan;
       return plan;
     }
@@ -112,7 +121,10 @@ std::optional<std::shared_ptr<GuardedPlan>> SizePlans::serve(const Key& key, Pyt
   // Its ops depend on a value, which may be another in most calls.
   constexpr int64_t kFreeDivergences = 2;
   Entry* own = entry();
-  if (own && ++own->divergences > kFreeDivergences + plan->payoff().replays()) drop(key, plan);
+  if (own && ++own->divergences > kFreeDivergences + plan->payoff().replays()) {
+    has_diverged_ = true;
+    drop(key, plan);
+  }
   return std::nullopt;
 }
 
@@ -149,24 +161,19 @@ bool SizePlans::make_room(const Sightings& newcomer) {
 
 bool SizePlans::record(const Key& key, PythonCall& call, ScriptRun& run, const StateGuards& guards) {
   const Script& script = run.script();
-  const FlatArguments& structure = call.call_key.structure();
   Recorder recorder(
       call.inputs, [&] { return script.instructions[std::min(run.stopped_at(), script.instructions.size() - 1)].site; },
       nullptr, Recorder::Source::Script);
   if (call.invocation.before_eager_ops) call.invocation.before_eager_ops();
   if (!run.run_body({.recorder = &recorder})) return false;
   recorder.stop();
-  call.result = run.result();
-  Entry entry{.stores = run.stores(), .last_call = calls_};
-  run.commit(entry.stores);
+  call.result = run.outputs();
+  Entry entry{.last_call = calls_};
   ++unrepaid_;
   try {
     if (recorder.fallback_reason() || !guards.state().holds()) throw FallbackReason();
-    const auto is_identified = [&](PyObject* object) {
-      const int index = structure.index_of(object);
-      return index >= 0 && guards.identified()[index];
-    };
-    StateGuards own(guards.shared_state(), call.arguments(), is_identified);
+    // The script's guards see to the arguments' identities.
+    StateGuards own(guards.shared_state(), call.arguments(), [](PyObject*) { return false; });
     entry.plan = std::make_shared<GuardedPlan>(call, std::move(own), recorder, Extents::Variable);
   } catch (const FallbackReason&) {
     drop(key, nullptr);

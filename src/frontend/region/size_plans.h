@@ -9,14 +9,14 @@
 
 namespace respool {
 
-// Runs the body, gives the call its result and stores the variables. False if the body fails.
-bool run_script(PythonCall& call, ScriptRun& run, const ScriptRun::Way& way);
-
 // The body has failed, and cannot run again.
 struct ScriptFailed {};
 
-// The plans of one script, for the sizes that keep coming. Each is recorded from the script and verified against it,
-// with no Python.
+// With no plan. Throws ScriptFailed.
+void run_script(PythonCall& call, ScriptRun& run, const ScriptRun::Way& way);
+
+// The plans of one script, for the sizes that keep coming. Each stands for the script's body, or for one stretch of it,
+// from which it is recorded and against which it is verified, with no Python.
 class SizePlans {
  public:
   // What the size plans of one model may hold, on the host and on its devices, apart from their shared scratch.
@@ -31,25 +31,35 @@ class SizePlans {
   // After the run's head: the layouts of the arguments, and the numbers that the body needs.
   static Key key_of(const PythonCall& call, ScriptRun& run);
 
-  // Gives the call its result through the size's plan: by a replay, or by a run of the script that verifies or times
-  // it. Returns the plan if it has replayed, null if the script has run, and nothing if the call is not served.
-  // Throws ScriptFailed.
-  std::optional<std::shared_ptr<GuardedPlan>> serve(const Key& key, PythonCall& call, ScriptRun& run,
-                                                    const ScriptRun::Way& way, bool may_verify);
+  // A plan's effects cannot be undone once it has replayed.
+  enum class Effects : uint8_t {
+    Allowed,
+    IfUndisturbed,  // the script goes on to edit what it has read, so nothing else may change that meanwhile
+    Forbidden,
+  };
+  struct Leave {
+    bool to_warm_up;
+    Effects effects;
+  };
+  struct Result {
+    std::shared_ptr<GuardedPlan> plan;  // that has replayed, if any
+    bool has_recorded = false;
+  };
+  // Gives the run its outputs: through the size's plan, or else by running the body, which may record, verify or time
+  // one. Throws ScriptFailed.
+  Result run(const Key& key, PythonCall& call, ScriptRun& run, const ScriptRun::Way& way, const StateGuards& guards,
+             Leave leave);
 
   // Counts a call that no plan has taken.
   void count(const Key& key) { note_sighting(key); }
-  // Likewise. True if the size's calls so far would have repaid a plan.
-  bool is_due(const Key& key);
-  // Runs the body under a recorder, and makes a plan of that. False if the body fails.
-  bool record(const Key& key, PythonCall& call, ScriptRun& run, const StateGuards& guards);
+  // True once a plan has been dropped since the values that it reads keep changing.
+  bool has_diverged() const { return has_diverged_; }
 
   std::vector<std::shared_ptr<GuardedPlan>> plans() const;
 
  private:
   struct Entry {
     std::shared_ptr<GuardedPlan> plan;
-    std::vector<py::object> stores;  // of the recorded run; those that the head works out are not used
     int64_t bytes = 0;
     int64_t last_call = 0;
     int64_t divergences = 0;
@@ -60,6 +70,13 @@ class SizePlans {
     int64_t gap = 0;  // calls of the script between the last two
   };
 
+  // The plan if it has replayed, null if the script has run, and nothing if the call is not served.
+  std::optional<std::shared_ptr<GuardedPlan>> serve(const Key& key, PythonCall& call, ScriptRun& run,
+                                                    const ScriptRun::Way& way, Leave leave);
+  // Counts a call. True if the size's calls so far would have repaid a plan.
+  bool is_due(const Key& key);
+  // Runs the body under a recorder, and makes a plan of that. False if the body fails.
+  bool record(const Key& key, PythonCall& call, ScriptRun& run, const StateGuards& guards);
   void drop(const Key& key, const std::shared_ptr<GuardedPlan>& plan);
   const Sightings& note_sighting(const Key& key);
   bool make_room(const Sightings& newcomer);
@@ -73,6 +90,7 @@ class SizePlans {
   int64_t calls_ = 0;
   int64_t unrepaid_ = 0;  // plans that have not yet replayed often enough
   int64_t usual_bytes_ = 0;
+  bool has_diverged_ = false;
 };
 
 }  // namespace respool

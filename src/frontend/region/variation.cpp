@@ -16,7 +16,7 @@ void Variation::for_each_value(const FlatArguments& structure, ScriptRun& run, c
 
 Variation::Variation(const CallKey& key, ScriptRun& run) {
   const FlatArguments& structure = key.structure();
-  const std::vector<std::string> labels = key.labels();
+  const std::vector<std::string>& labels = key.labels();
   std::vector<std::string> names;
   for (size_t i = 0; i < labels.size(); ++i) {
     if (i >= structure.tensors.size()) names.push_back(labels[i]);

@@ -71,7 +71,9 @@ class OutputTemplate::Reader {
  private:
   void refuse(const std::string& what) {
     FallbackReason reason{
-        "it returns " + what + ", which respool cannot make again", "Return tensors in plain containers.", {}};
+        (recorder_ ? "it returns " : "it returns or stores ") + what + ", which respool cannot make again",
+        "Return tensors in plain containers.",
+        {}};
     if (!recorder_) throw FallbackReason(std::move(reason));
     recorder_->refuse(std::move(reason));
   }
@@ -155,7 +157,13 @@ class OutputTemplate::Reader {
   }
 
   void read_attributes(PyObject* object, Part& part, int depth) {
-    if (PyObject* attributes = dict_of(object)) read_entries(attributes, part.attributes, depth);
+    PyObject* attributes = dict_of(object);
+    if (!attributes) return;
+    if (arguments_.index_of(attributes) >= 0 || state_.index_of(attributes) >= 0 || ids_.contains(attributes) ||
+        !attribute_dicts_.insert(attributes).second) {
+      return refuse("an object that shares its __dict__");
+    }
+    read_entries(attributes, part.attributes, depth);
   }
 
   void read_object(PyObject* object, Part& part, int depth) {
@@ -165,6 +173,7 @@ class OutputTemplate::Reader {
     if ((!is_dict && !is_sequence && part.kind != ObjectKind::Plain) || type->tp_finalize) {
       return refuse(std::string("a new ") + type->tp_name);
     }
+    if (attribute_dicts_.contains(object)) return refuse("an object that shares its __dict__");
     part.source = Part::Source::New;
     part.constant = borrowed(as_object(type));
     if (part.kind == ObjectKind::Tuple) open_tuples_.insert(object);
@@ -186,6 +195,7 @@ class OutputTemplate::Reader {
   std::unordered_map<const void*, PyObject*> first_on_storage_;
   std::unordered_map<const void*, int> base_index_;
   std::unordered_set<PyObject*> open_tuples_;
+  std::unordered_set<PyObject*> attribute_dicts_;
 };
 
 class OutputTemplate::Builder {

@@ -4,14 +4,13 @@
 
 #include <algorithm>
 
-#include "frontend/guards/arguments.h"
-
 namespace respool {
 
 bool same_result(PyObject* ours, PyObject* theirs,
-                 const std::function<bool(const at::Tensor&, const at::Tensor&)>& same_tensor) {
-  FlatArguments a;
-  FlatArguments b;
+                 const std::function<bool(const at::Tensor&, const at::Tensor&)>& same_tensor,
+                 const FlatArguments* older) {
+  FlatArguments a({.older = older});
+  FlatArguments b({.older = older});
   a.add(ours);
   b.add(theirs);
   a.finish();

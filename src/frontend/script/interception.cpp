@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "base/forks.h"
+#include "base/names.h"
 #include "base/scoped.h"
 #include "frontend/cpython/errors.h"
 #include "frontend/script/call_roles.h"
-#include "frontend/script/exclusive_numbers.h"
+#include "frontend/script/exclusive_state.h"
 #include "frontend/script/script_writer.h"
 
 namespace respool {
@@ -95,6 +96,7 @@ py::object call_foreign(const Callee& callee, PyObject* callable, PyObject* argu
   if (writer && callee.role == CallRole::Foreign && (holds_tensor(arguments) || holds_tensor(keywords))) {
     writer->refuse("it gives a tensor to " + std::string(callee.name));
   }
+  if (writer && is_one_of(callee.name, {"_make_extobj", "seterrobj"})) writer->pins_floats = true;
   py::object result = call_pinned(call_directly, callable, arguments, keywords);
   // These give the device that was current, or -1.
   if (writer && callee.role == CallRole::Device && !result.equal(py::int_(-1)) &&
@@ -145,7 +147,7 @@ py::object intercept_call(PyObject* callable, PyObject* arguments, PyObject* key
 
 PyObject* on_any_call(PyObject* callable, PyObject* arguments, PyObject* keywords) {
   // C code that tests for an exact number, as json's does, is reached through some call.
-  ExclusiveNumbers::wait();
+  ExclusiveState::wait();
   if (intercepting_thread == 0) return call_directly(callable, arguments, keywords);
   return from_python([&] {
     return intercept_call(callable, arguments, keywords && PyDict_GET_SIZE(keywords) > 0 ? keywords : nullptr);

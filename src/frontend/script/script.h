@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "frontend/effects/edits.h"
 #include "frontend/guards/snapshot.h"
 #include "frontend/results/output_template.h"
 #include "frontend/script/call_mode.h"
@@ -78,6 +79,10 @@ struct Instruction {
   bool may_surprise = false;       // it did neither, but perhaps only since a tensor was empty or a rate was 0
   int32_t segment = -1;            // that starts here
   std::vector<Register> releases;  // the values that nothing after it needs
+  // A guard on what was read from a tensor. The script for another outcome can go on from here.
+  bool is_branch = false;
+  bool reads_data = false;      // it gives Python a value from a tensor
+  std::vector<Register> alive;  // at a branch: the tensors that Python still had, which that script may need
 
   bool is_guard() const { return result.kind == Pattern::Kind::Equal; }
 
@@ -106,6 +111,15 @@ struct Segment {
   std::vector<Register> outputs;  // what it makes and later instructions need
 };
 
+// The body is cut before and after each read of a tensor's value and each branch on one. What lies between can have a
+// plan of its own, which holds whatever is read.
+struct Stretch {
+  size_t end;  // one past its last instruction
+  bool may_have_plan = false;
+  std::vector<Register> inputs;   // but for the state
+  std::vector<Register> outputs;  // what it makes and later instructions need
+};
+
 // A number of the state that is a value of the script.
 struct Variable {
   NumberSlot slot;
@@ -118,17 +132,21 @@ struct Script {
   // The head comes first. It reads only numbers and the arguments' layouts, and runs no op.
   std::vector<Instruction> instructions;
   size_t head = 0;
-  std::vector<Register> passed_numbers;  // those of the head, and of the call, that anything after the head needs
+  std::vector<Register> passed_numbers;  // those of the head, and of the call, that the body needs
+  std::vector<Register> outputs;         // what the body makes for the outcome and the variables
   std::vector<bool> is_in_head;          // by register
 
   std::vector<std::pair<Register, PyObject*>> state;  // borrowed; alive while the guards hold
   std::vector<Variable> variables;
   std::vector<CallMode> modes;  // the first is the caller's
   std::vector<Segment> segments;
-  std::optional<OutputTemplate> result;
+  std::vector<Stretch> stretches;  // none if the body reads no value
+  std::vector<Edit> edits;
+  std::optional<OutputTemplate> outcome;  // see ObjectContents::outcome
   Register registers = 0;
   int64_t op_count = 0;
-  bool has_effects = false;  // the recorded call wrote to an argument or to state, or drew numbers
+  bool reads_floats = false;  // from tensors; those are seldom the same twice
+  bool has_effects = false;   // the recorded call wrote to an argument or to state, or drew numbers
 };
 
 // For the result of `tolist`: in a mock run, the values that were recorded.

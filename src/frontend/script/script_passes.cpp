@@ -34,13 +34,26 @@ void hoist_head(Script& script, Register inputs) {
   std::ranges::move(body, std::back_inserter(script.instructions));
 }
 
-// For each register, the last instruction that needs it: their count if the result or a store does, and -1 if nothing.
+// For each register, the last instruction that needs it: their count if it is an output, and -1 if nothing.
 std::vector<int64_t> find_last_uses(const Script& script) {
   std::vector<int64_t> last(script.registers, -1);
   const auto count = std::ssize(script.instructions);
-  for (int64_t i = 0; i < count; ++i)
-    script.instructions[i].for_each_source([&](Register source) { last[source] = i; });
-  for (const int source : script.result->values_used()) last[source] = count;
+  std::vector<Register> numbers;  // of the body, so far
+  for (int64_t i = 0; i < count; ++i) {
+    const Instruction& instruction = script.instructions[i];
+    const auto use = [&](Register source) { last[source] = i; };
+    instruction.for_each_source(use);
+    if (instruction.is_branch) {
+      std::ranges::for_each(instruction.alive, use);
+      std::ranges::for_each(numbers, use);
+    }
+    Pattern::for_each(instruction.result, [&](const Pattern& part) {
+      if (part.kind == Pattern::Kind::Number && !script.is_in_head[part.target]) numbers.push_back(part.target);
+    });
+  }
+  for (const int source : script.outcome->values_used()) {
+    if (!script.is_in_head[source]) last[source] = count;
+  }
   for (const Variable& variable : script.variables) {
     if (!variable.stored || variable.stored->source < 0 || script.is_in_head[variable.stored->source]) continue;
     last[variable.stored->source] = count;
@@ -52,7 +65,8 @@ void place_releases(Script& script, const std::vector<int64_t>& last) {
   const auto count = std::ssize(script.instructions);
   for (int64_t i = static_cast<int64_t>(script.head); i < count; ++i) {
     script.instructions[i].for_each_target([&](Register target) {
-      if (last[target] < count) script.instructions[std::max(i, last[target])].releases.push_back(target);
+      (last[target] < count ? script.instructions[std::max(i, last[target])].releases : script.outputs)
+          .push_back(target);
     });
   }
   for (Register source = 0; source < script.registers; ++source) {
@@ -92,7 +106,7 @@ class SegmentReader {
   // Any other constant counts by its address, which can only tell equal segments apart.
   void add_constant(const py::object& constant) {
     if (constant && is_number(constant.ptr())) {
-      words.insert(words.end(), {PyLong_CheckExact(constant.ptr()), bits_of_number(constant.ptr())});
+      words.insert(words.end(), {1, address(py::type::of(constant)), bits_of_number(constant.ptr())});
     } else if (constant && PyTuple_Check(constant.ptr())) {
       words.insert(words.end(), {2, address(py::type::of(constant)), Py_SIZE(constant.ptr())});
       for (const py::handle item : constant) add_constant(borrowed(item.ptr()));
@@ -153,6 +167,34 @@ void find_segments(Script& script, const std::vector<int64_t>& last) {
   }
 }
 
+Stretch read_stretch(const Script& script, size_t begin, size_t end, const std::vector<int64_t>& last) {
+  constexpr int32_t kOpsWorthPlan = 4;
+  SegmentReader reader;
+  int32_t ops = 0;
+  bool may_draw = false;
+  for (const Instruction& instruction : std::span(script.instructions).subspan(begin, end - begin)) {
+    reader.add(instruction);
+    ops += instruction.ops;
+    may_draw |= instruction.may_draw;
+  }
+  Stretch stretch{end, ops >= kOpsWorthPlan && !may_draw, std::move(reader.inputs), std::move(reader.made)};
+  std::vector<bool> is_state(script.registers);
+  for (const auto& [place, object] : script.state) is_state[place] = true;
+  std::erase_if(stretch.inputs, [&](Register place) { return is_state[place]; });
+  std::erase_if(stretch.outputs, [&](Register place) { return std::cmp_less(last[place], end); });
+  return stretch;
+}
+
+void find_stretches(Script& script, const std::vector<int64_t>& last) {
+  const std::vector<Instruction>& all = script.instructions;
+  const auto is_cut = [](const Instruction& each) { return each.reads_data || each.is_branch; };
+  if (std::ranges::none_of(all, is_cut)) return;
+  for (size_t begin = script.head, end = 0; begin < all.size(); begin = end) {
+    for (end = begin; end < all.size() && !is_cut(all[end]);) ++end;
+    script.stretches.push_back(end > begin ? read_stretch(script, begin, end, last) : Stretch{++end});
+  }
+}
+
 }  // namespace
 
 void finish_script(Script& script, Register inputs) {
@@ -160,6 +202,8 @@ void finish_script(Script& script, Register inputs) {
   const std::vector<int64_t> last = find_last_uses(script);
   place_releases(script, last);
   find_segments(script, last);
+  find_stretches(script, last);
+  for (Instruction& instruction : script.instructions) instruction.alive = std::vector<Register>();
 }
 
 }  // namespace respool

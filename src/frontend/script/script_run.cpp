@@ -30,7 +30,13 @@ py::object with_recorded_values(py::object list, const Recorder& recorder) {
 }
 
 ScriptRun::ScriptRun(const Script& script, const FlatArguments& arguments, bool as_recorded)
-    : script_(script), arguments_(arguments), values_(script.registers), held_(script.result->hold_state()) {
+    : script_(script),
+      arguments_(arguments),
+      values_(script.registers),
+      held_(script.outcome->hold_state()),
+      start_(script.head),
+      end_(script.instructions.size()),
+      outputs_(&script.outputs) {
   const auto numbers = std::ranges::transform(arguments.objects, values_.begin(), borrowed).out;
   std::ranges::transform(arguments.numbers, numbers, borrowed);
   for (const auto& [target, object] : script.state) values_[target] = borrowed(object);
@@ -69,14 +75,15 @@ bool ScriptRun::run_body(const Way& way) {
     throw;
   }
   const RecordingPause pause;
-  if (!is_done) backup_.restore(nullptr);
+  can_be_continued_ = !is_done && !has_raised_ && backup_.is_empty() && script_.instructions[next_].is_branch;
+  is_done ? void(start_ = end_) : backup_.restore(nullptr);
   return is_done;
 }
 
 bool ScriptRun::run_instructions(const Way& way) {
   const std::vector<Instruction>& all = script_.instructions;
   SignalPoll poll_signals(backup_, nullptr);
-  for (next_ = script_.head; next_ < all.size();) {
+  for (next_ = start_; next_ < end_;) {
     const Instruction& instruction = all[next_];
     if (instruction.ops > 0) {
       std::optional<RecordingPause> pause;
@@ -207,6 +214,22 @@ bool ScriptRun::execute(const Instruction& instruction, Recorder* recorder) {
   return false;
 }
 
+py::list ScriptRun::outputs() const {
+  py::list outputs;
+  for (const Register source : *outputs_) outputs.append(values_[source]);
+  return outputs;
+}
+
+void ScriptRun::take_outputs(const py::object& outputs) {
+  auto output = items_of(outputs.ptr()).begin();
+  for (const Register target : *outputs_) values_[target] = borrowed(*output++);
+  // The stretches before this one have left values.
+  for (size_t i = start_; outputs_ != &script_.outputs && i < end_; ++i) {
+    for (const Register place : script_.instructions[i].releases) values_[place] = {};
+  }
+  next_ = start_ = end_;
+}
+
 std::vector<py::object> ScriptRun::stores() const {
   std::vector<py::object> stores;
   stores.reserve(script_.variables.size());
@@ -216,7 +239,17 @@ std::vector<py::object> ScriptRun::stores() const {
   return stores;
 }
 
-void ScriptRun::commit(std::vector<py::object> stores) {
+bool ScriptRun::has_variable_moved() const {
+  const auto is_unmoved = [](const Variable& variable, const py::object& initial) {
+    return !variable.stored || PyDict_GetItem(variable.slot.dict, variable.slot.key.ptr()) == initial.ptr();
+  };
+  return !std::ranges::equal(script_.variables, initial_, is_unmoved);
+}
+
+void ScriptRun::commit(const py::object& outcome) {
+  auto contents = items_of(outcome.ptr()).begin();
+  for (const Edit& edit : script_.edits) make_edit(arguments_.objects[edit.object], edit.part, *++contents);
+  std::vector<py::object> stores = this->stores();
   const std::vector<Variable>& variables = script_.variables;
   const auto now = [&](size_t i) { return PyDict_GetItem(variables[i].slot.dict, variables[i].slot.key.ptr()); };
   const auto has_moved = [&](size_t i) { return stores[i] && now(i) != initial_[i].ptr(); };

@@ -14,13 +14,6 @@ namespace {
 
 thread_local ScriptWriter* writer_of_thread = nullptr;
 
-std::vector<PyObject*> contents_of_copy(PyObject* copy) {
-  Reading reading;
-  const ObjectKind kind = kind_of(copy);
-  read_part(copy, kind, kind == ObjectKind::Dict ? StatePart::Entries : StatePart::Contents, {}, {}, reading);
-  return std::move(reading.objects);
-}
-
 // Any other number that torch gives, such as a rank, is guarded.
 bool gives_sizes_or_data(std::string_view name) {
   return is_one_of(name, {"shape", "size", "stride", "numel", "nelement", "sym_size", "sym_numel", "nbytes", "item",
@@ -59,15 +52,25 @@ bool holds_tensor(PyObject* object, bool (*counts)(PyObject*), int depth) {
 }
 
 ScriptWriter::ScriptWriter(Tracer& tracer, const Recording& leader, const FlatArguments& arguments,
-                           const Snapshot& state)
+                           const Snapshot& state, TrackedNumbers& numbers)
     : tracer_(tracer),
       leader_(leader),
       arguments_(arguments),
       state_(state),
-      next_argument_(static_cast<Register>(arguments.objects.size())),
+      numbers_(numbers),
       default_device_(default_device()),
       function_modes_(function_modes()) {
-  script_.registers = next_argument_ + static_cast<Register>(arguments.numbers.size());
+  script_.registers = static_cast<Register>(arguments.objects.size());
+  for (PyObject* number : arguments.numbers) {
+    const Register source = script_.registers++;
+    if (is_tracked(number)) {
+      set_register_of_tracked(number, source);
+      continue;
+    }
+    add({.kind = Instruction::Kind::Pin,
+         .operands = {{.kind = Operand::Kind::Value, .source = source}},
+         .result = {Pattern::Kind::Equal, borrowed(number)}});
+  }
   script_.modes.push_back(CallMode::current());
   writer_of_thread = this;
 }
@@ -88,25 +91,35 @@ void ScriptWriter::refuse(const std::string& reason) {
   if (!problem_) problem_ = {reason, "", tracer_.locate()};
 }
 
-py::object ScriptWriter::track_argument(PyObject* argument) {
-  return arguments_.with_numbers(
-      argument, [&](PyObject* number) { return numbers_.make(number, next_argument_++); },
-      [&](PyObject* copy, int index) {
-        copies_.push_back({borrowed(copy), index, contents_of_copy(copy)});
-      });
-}
-
-bool ScriptWriter::are_copies_unchanged() const {
-  return std::ranges::all_of(copies_,
-                             [](const Copy& copy) { return contents_of_copy(copy.object.ptr()) == copy.contents; });
-}
-
 py::object ScriptWriter::track_variable(const NumberSlot& slot) {
   script_.variables.push_back({slot, script_.registers});
   return tracked_variables_.emplace_back(numbers_.make(slot.value.ptr(), script_.registers++));
 }
 
+void ScriptWriter::note_branch(Instruction& instruction) {
+  using enum Instruction::Kind;
+  bool is_from_data = instruction.kind == ToList || (instruction.kind == Call && instruction.ops > 0);
+  const bool is_read = is_from_data;
+  if (instruction.kind <= Compute)
+    instruction.for_each_source([&](Register source) { is_from_data |= from_data_.contains(source); });
+  if (!is_from_data) return;
+  Pattern::for_each(instruction.result, [&](const Pattern& part) {
+    if (part.kind != Pattern::Kind::Number) return;
+    from_data_.insert(part.target);
+    instruction.reads_data = is_read;
+    script_.reads_floats |= is_read && part.constant.ptr() == as_object(&PyFloat_Type);
+  });
+  instruction.may_join &= !instruction.reads_data;
+  if (!instruction.is_guard() || instruction.result.constant.is_none() || instruction.may_write || instruction.may_draw)
+    return;
+  instruction.is_branch = true;
+  instruction.may_join = false;
+  std::erase_if(maybe_alive_, [](const MadeTensor* tensor) { return tensor->pin.expired(); });
+  for (const MadeTensor* tensor : maybe_alive_) instruction.alive.push_back(tensor->place);
+}
+
 void ScriptWriter::add(Instruction instruction) {
+  note_branch(instruction);
   instruction.site = tracer_.locate();
   script_.instructions.push_back(std::move(instruction));
 }
@@ -123,10 +136,10 @@ void ScriptWriter::pin(PyObject* tracked) {
 
 py::object ScriptWriter::compute(PyObject* function, PyObject* arguments) {
   ScriptWriter* writer = current();
-  const auto is_float = [](PyObject* item) {
-    return PyFloat_CheckExact(is_tracked(item) ? value_of_tracked(item) : item);
+  const auto stands_for_float = [](PyObject* item) {
+    return is_float(is_tracked(item) ? value_of_tracked(item) : item);
   };
-  if (writer && !(writer->pins_floats && std::ranges::any_of(items_of(arguments), is_float))) {
+  if (writer && !(writer->pins_floats && std::ranges::any_of(items_of(arguments), stands_for_float))) {
     return writer->write_compute(function, arguments);
   }
   return owned(PyObject_Call(function, pinned(arguments).ptr(), nullptr));
@@ -227,7 +240,8 @@ py::object ScriptWriter::bind(py::object result, bool tracks_numbers, Pattern& p
     if (pattern.target >= 0) return result;
     pattern = {Pattern::Kind::NewTensor, {}, script_.registers++};
     const auto& impl = tensor_of(object).getIntrusivePtr();
-    tensors_.emplace(impl.get(), MadeTensor{decltype(MadeTensor::pin)(impl), pattern.target});
+    maybe_alive_.push_back(
+        &tensors_.emplace(impl.get(), MadeTensor{decltype(MadeTensor::pin)(impl), pattern.target}).first->second);
   } else if (PyTuple_Check(object) || PyList_Check(object)) {
     pattern = {Pattern::Kind::Sequence, py::type::of(result)};
     std::vector<py::object> items;
@@ -289,7 +303,7 @@ void ScriptWriter::note_effects(Instruction& instruction, const TorchCall& call,
   const auto has = [&](std::string_view part) { return call.name.find(part) != std::string_view::npos; };
   const bool takes_rate = has("dropout") || has("attention") || has("lstm") || has("gru") || has("rnn");
   const auto note = [&](PyObject* tracked) {
-    instruction.may_surprise |= takes_rate || (!is_plain_arithmetic && PyFloat_CheckExact(value_of_tracked(tracked)));
+    instruction.may_surprise |= takes_rate || (!is_plain_arithmetic && is_float(value_of_tracked(tracked)));
   };
   for (PyObject* given : {call.arguments, call.keywords}) {
     untracked(given, note);
@@ -337,16 +351,14 @@ py::object ScriptWriter::call(const TorchCall& call, c10::function_ref<PyObject*
   return result;
 }
 
-Script ScriptWriter::finish(PyObject* result, std::span<const py::object> left) {
+Script ScriptWriter::finish(PyObject* outcome, std::vector<Edit> edits, std::span<const py::object> left) {
   check_no_ops_since_last_call();
   for (size_t i = 0; i < script_.variables.size(); ++i) {
     if (!left[i].is(tracked_variables_[i])) script_.variables[i].stored = operand_of(left[i].ptr());
   }
   if (problem_) throw FallbackReason(*problem_);
-  script_.result.emplace(result, arguments_, state_, [&](PyObject* object) {
-    const auto copy = std::ranges::find(copies_, object, [](const Copy& each) { return each.object.ptr(); });
-    return copy != copies_.end() ? copy->index : made_register(object);
-  });
+  script_.edits = std::move(edits);
+  script_.outcome.emplace(outcome, arguments_, state_, [&](PyObject* object) { return made_register(object); });
   script_.op_count = ops_seen_;
   finish_script(script_, static_cast<Register>(arguments_.objects.size() + arguments_.numbers.size()));
   return std::move(script_);

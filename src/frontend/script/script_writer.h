@@ -15,8 +15,10 @@ bool holds_tensor(PyObject* object, bool (*counts)(PyObject*) = nullptr, int dep
 // Writes the script of one tracked run. Once it has met something that a script cannot hold, it only passes calls on.
 class ScriptWriter {
  public:
-  // `tracer` watches the run, which follows the recording `leader`.
-  ScriptWriter(Tracer& tracer, const Recording& leader, const FlatArguments& arguments, const Snapshot& state);
+  // `tracer` watches the run, which follows the recording `leader`. The arguments are those that the run gets. Any of
+  // their numbers that is not tracked is pinned.
+  ScriptWriter(Tracer& tracer, const Recording& leader, const FlatArguments& arguments, const Snapshot& state,
+               TrackedNumbers& numbers);
   ScriptWriter(const ScriptWriter&) = delete;
   ScriptWriter& operator=(const ScriptWriter&) = delete;
   ~ScriptWriter();
@@ -24,11 +26,7 @@ class ScriptWriter {
   // This thread's, while the thread runs the model's own code. Otherwise null.
   static ScriptWriter* current();
 
-  // A copy of an argument, whose numbers are tracked. Call it for each in order.
-  py::object track_argument(PyObject* argument);
   py::object track_variable(const NumberSlot& slot);
-  // True if each copy still has the tracked numbers that it was made with.
-  bool are_copies_unchanged() const;
 
   // These work on any thread, and write an instruction if it has a writer.
   static py::object compute(PyObject* function, PyObject* arguments);
@@ -52,12 +50,11 @@ class ScriptWriter {
   static Tracer* tracer_of_thread();
 
   // While it is set, a float that is added is pinned: `sum` adds exact floats with compensation, and others without.
+  // It stays set once the call has changed NumPy's error state, which a script would not have.
   bool pins_floats = false;
 
   // `left` has the number that the run has left in each variable. Throws FallbackReason.
-  Script finish(PyObject* result, std::span<const py::object> left);
-  // Turns the tracked numbers that are left into plain ones.
-  void end_tracking() { numbers_.end(); }
+  Script finish(PyObject* outcome, std::vector<Edit> edits, std::span<const py::object> left);
 
  private:
   struct MadeTensor {
@@ -74,6 +71,7 @@ class ScriptWriter {
   void note_effects(Instruction& instruction, const TorchCall& call, size_t first_op);
   int32_t mode_for(const TorchCall& call);
   void check_no_ops_since_last_call();
+  void note_branch(Instruction& instruction);
   void add(Instruction instruction);
 
   Tracer& tracer_;
@@ -82,17 +80,12 @@ class ScriptWriter {
   const Snapshot& state_;
   Script script_;
   std::optional<FallbackReason> problem_;
-  TrackedNumbers numbers_;
-  Register next_argument_;
-  struct Copy {
-    py::object object;
-    int index;
-    std::vector<PyObject*> contents;
-  };
-  std::vector<Copy> copies_;
+  TrackedNumbers& numbers_;
   std::vector<py::object> tracked_variables_;
   std::unordered_map<const c10::TensorImpl*, MadeTensor> tensors_;
   std::unordered_map<PyObject*, Register> state_registers_;
+  std::vector<const MadeTensor*> maybe_alive_;
+  std::unordered_set<Register> from_data_;  // the numbers that depend on tensors' values
   std::unordered_set<Register> pinned_;
   std::map<std::vector<int64_t>, py::object> computed_;  // by function and operands
   int64_t ops_seen_ = 0;

@@ -56,7 +56,7 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
   for (const Register source : segment.inputs) {
     PyObject* value = run.values()[source].ptr();
     if (is_number(value)) {
-      key.insert(key.end(), {PyLong_CheckExact(value), bits_of_number(value)});
+      key.insert(key.end(), {reinterpret_cast<int64_t>(Py_TYPE(value)), bits_of_number(value)});
       continue;
     }
     if (!is_tensor_type(Py_TYPE(value)) || unsupported_kind(tensor_of(value)) || is_paged(tensor_of(value)))

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "frontend/cpython/errors.h"
+#include "frontend/script/numpy_calls.h"
 #include "frontend/script/script_writer.h"
 
 namespace respool {
@@ -25,7 +26,7 @@ TrackedObject& as_tracked(PyObject* object) { return *reinterpret_cast<TrackedOb
 
 // The bytes of a number's object after its header.
 size_t bytes_of_number(PyObject* number) {
-  if (PyFloat_CheckExact(number)) return sizeof(double);
+  if (is_float(number)) return sizeof(double);
   const int64_t value = PyLong_AsLongLong(number);
   const auto bits = static_cast<size_t>(std::bit_width(value < 0 ? 0 - static_cast<uint64_t>(value) : value));
   const size_t digits = std::max<size_t>(1, (bits + PyLong_SHIFT - 1) / PyLong_SHIFT);
@@ -35,16 +36,19 @@ size_t bytes_of_number(PyObject* number) {
 // Calls a function of Python's `operator` module, as an instruction if this thread is writing a script.
 py::object apply(PyObject* function, std::initializer_list<PyObject*> operands) {
   const auto is_plain = [](PyObject* operand) {
-    return is_tracked(operand) || PyLong_CheckExact(operand) || PyFloat_CheckExact(operand) || PyBool_Check(operand);
+    return is_tracked(operand) || PyLong_CheckExact(operand) || is_float(operand) || PyBool_Check(operand);
   };
   std::vector<py::object> held(operands.size());
   std::ranges::transform(operands, held.begin(), borrowed);
   const py::object arguments = make_sequence(&PyTuple_Type, held);
   if (std::ranges::all_of(operands, is_plain)) return ScriptWriter::compute(function, arguments.ptr());
   // A number would leave the operation to the other operand. A tensor, a sequence or a Python class then gets it.
-  const auto takes_over = [](PyObject* operand) {
+  // NumPy's would make an array of any but a tensor.
+  const bool is_numpys = std::ranges::any_of(
+      operands, [](PyObject* operand) { return is_tracked(operand) && is_numpy_float(value_of_tracked(operand)); });
+  const auto takes_over = [&](PyObject* operand) {
     const PyNumberMethods* own = native_base(Py_TYPE(operand))->tp_as_number;
-    return !is_tracked(operand) && (is_tensor_type(Py_TYPE(operand)) || !own || !own->nb_add);
+    return !is_tracked(operand) && (is_tensor_type(Py_TYPE(operand)) || (!is_numpys && (!own || !own->nb_add)));
   };
   if (std::ranges::any_of(operands, takes_over)) return borrowed(Py_NotImplemented);
   return owned(PyObject_Call(function, pinned(arguments.ptr()).ptr(), nullptr));
@@ -120,16 +124,6 @@ PyObject* forward(PyObject* self, PyObject* arguments) {
   });
 }
 
-// NumPy would otherwise make an array of objects. The arguments are a ufunc, the name of its method, and its inputs.
-PyObject* array_ufunc(PyObject*, PyObject* arguments, PyObject* keywords) {
-  return from_python([&] {
-    const py::tuple all = pinned(arguments);
-    const py::object inputs = owned(PyTuple_GetSlice(all.ptr(), 2, PY_SSIZE_T_MAX));
-    const py::object method = all[0].attr(all[1]);
-    return owned(PyObject_Call(method.ptr(), inputs.ptr(), pinned(keywords).ptr()));
-  });
-}
-
 void define(PyTypeObject& type, const char* name, PyNumberMethods* operators) {
   static PyMethodDef methods[] = {
       {"__format__", forward<"__format__">, METH_VARARGS, nullptr},
@@ -139,6 +133,7 @@ void define(PyTypeObject& type, const char* name, PyNumberMethods* operators) {
       {"__ceil__", forward<"__ceil__">, METH_VARARGS, nullptr},
       {"__array_ufunc__", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(array_ufunc)),
        METH_VARARGS | METH_KEYWORDS, nullptr},
+      {"__array_function__", array_function, METH_VARARGS, nullptr},
       {}};
   Py_SET_REFCNT(&type, 1);
   type.tp_name = name;
@@ -227,10 +222,12 @@ PyObject* value_of_tracked(PyObject* tracked) { return as_tracked(tracked).value
 
 Register register_of_tracked(PyObject* tracked) { return as_tracked(tracked).source; }
 
+void set_register_of_tracked(PyObject* tracked, Register source) { as_tracked(tracked).source = source; }
+
 py::object TrackedNumbers::make(PyObject* number, Register source) {
   if (!(tracked_float_type.tp_flags & Py_TPFLAGS_READY)) define_types();
   made_.reserve(std::bit_ceil(made_.size() + 1));
-  py::object made = owned(PyType_GenericAlloc(PyFloat_CheckExact(number) ? &tracked_float_type : &tracked_int_type, 0));
+  py::object made = owned(PyType_GenericAlloc(is_float(number) ? &tracked_float_type : &tracked_int_type, 0));
   TrackedObject& tracked = as_tracked(made.ptr());
   std::memcpy(tracked.number.data(), number + 1, bytes_of_number(number));
   tracked.value = Py_NewRef(number);

@@ -11,6 +11,7 @@ namespace respool {
 bool is_tracked(PyObject* object);
 PyObject* value_of_tracked(PyObject* tracked);
 Register register_of_tracked(PyObject* tracked);
+void set_register_of_tracked(PyObject* tracked, Register source);
 
 // Makes tracked numbers. When it ends, each that is still held anywhere turns into the number that it stood for.
 class TrackedNumbers {

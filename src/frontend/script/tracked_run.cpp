@@ -9,7 +9,8 @@
 #include "engine/profile/profile.h"
 #include "frontend/cpython/errors.h"
 #include "frontend/guards/object_backup.h"
-#include "frontend/script/exclusive_numbers.h"
+#include "frontend/script/call_copy.h"
+#include "frontend/script/exclusive_state.h"
 #include "frontend/script/interception.h"
 #include "frontend/script/script_writer.h"
 
@@ -23,7 +24,6 @@ void check_can_be_tracked(const RecordedCall& call) {
   if (const auto& obstacle = call.tracer.script_obstacle()) throw FallbackReason(*obstacle);
   if (const auto site = call.tracer.code().number_identity_test()) refuse("it compares a number with `is`", *site);
   if (call.tracer.recorder().has_reshaped_older()) refuse("it changes the layout of an argument or a weight in place");
-  if (call.structure.shares_numbers) refuse("its arguments hold one container of numbers twice");
   if (modes.size() > 1 || (modes.size() == 1 && Py_TYPE(modes[0]) != default_device))
     refuse("a TorchFunctionMode is active");
 }
@@ -35,9 +35,10 @@ class TrackedRun {
       : call_(call),
         state_(state),
         variables_(variables),
-        backup_(state, call.structure),
-        tracer_(call.structure.inputs, call.tracer),
-        writer_(tracer_, call.tracer.recorder().recording(), call.structure, state) {}
+        copy_(call, state, numbers_),
+        backup_(state, copy_.structure()),
+        tracer_(call.before.arguments().inputs, call.tracer),
+        writer_(tracer_, call.tracer.recorder().recording(), copy_.structure(), state, numbers_) {}
   TrackedRun(const TrackedRun&) = delete;
   TrackedRun& operator=(const TrackedRun&) = delete;
 
@@ -50,22 +51,18 @@ class TrackedRun {
   }
 
   py::object run() {
-    std::vector<py::object> positional;
-    for (const py::handle argument : py::handle(call_.args))
-      positional.push_back(writer_.track_argument(argument.ptr()));
-    const py::object args = make_sequence(&PyTuple_Type, positional);
-    const py::dict kwargs;
-    if (call_.kwargs) {
-      for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(call_.kwargs))
-        kwargs[name] = writer_.track_argument(value.ptr());
-    }
     const auto tracked_call = [&] {
-      if (Interception::is_taken() || ExclusiveNumbers::is_others())
+      if (Interception::is_taken() || ExclusiveState::is_others())
         throw FallbackReason{"another thread is writing a script", "", {}};
       const Interception interception;
-      const auto untrack = c10::make_scope_exit([&] { untrack_variables(); });  // while other threads still wait
+      const auto untrack = c10::make_scope_exit([&] {  // while other threads still wait
+        const py::error_scope pending;
+        untrack_variables();
+        take_back_carried();
+      });
       track_variables();
-      return call_.call_python(args.ptr(), call_.kwargs ? kwargs.ptr() : nullptr);
+      lend_carried();
+      return call_.call_python(copy_.objects().args, copy_.objects().kwargs);
     };
     // A run that is cut short leaves no mode and no ContextVar set.
     const py::object outer = owned(PyContext_CopyCurrent());
@@ -84,6 +81,7 @@ class TrackedRun {
       tracer_.recorder().refuse(
           {std::string("with its sizes tracked it raises ") + Py_TYPE(error.value().ptr())->tp_name, "", {}});
     }
+    if (copy_.has_read_a_log()) throw FallbackReason{"it reads a list that keeps growing", "", {}};
     if (const auto& fallback_reason = tracer_.recorder().fallback_reason()) throw FallbackReason(*fallback_reason);
     if (const auto site = difference(call_.tracer.recorder().recording(), tracer_.recorder().recording())) {
       throw FallbackReason{"a second run of the same call has other ops", "", *site};
@@ -102,9 +100,11 @@ class TrackedRun {
     const auto counts = [](PyObject* object) { return is_tracked(object) || is_number(object); };
     std::optional<std::vector<NumberSlot>> changed = state_.changed_numbers(counts);
     if (!changed) throw FallbackReason{"it keeps a size or a number in " + state_.change().path, "", {}};
-    if (!writer_.are_copies_unchanged() || !call_.are_arguments_unchanged()) {
-      throw FallbackReason{"it keeps a size or a number in an argument", "", {}};
-    }
+    std::optional<std::vector<Edit>> edits = copy_.edits();
+    has_ended_well_ = edits.has_value();
+    if (!edits) throw FallbackReason{"it keeps a size or a number in an argument that cannot be copied", "", {}};
+    if (!has_kept_order_) throw FallbackReason{"it deletes an attribute and sets it again", "", {}};
+    edits_ = std::move(*edits);
     return std::move(*changed);
   }
 
@@ -113,12 +113,12 @@ class TrackedRun {
       if (same_value(untracked(left_[i].ptr()).ptr(), after_[i].ptr())) continue;
       throw FallbackReason{variables_[i].path + " changed during the call", "", {}};
     }
-    return writer_.finish(result, left_);
+    return writer_.finish(copy_.outcome(result, edits_).ptr(), edits_, left_);
   }
 
  private:
   void track_variables() {
-    if (!variables_.empty()) exclusive_.emplace();
+    if (!variables_.empty() || !call_.carried.empty()) exclusive_.emplace();
     for (const NumberSlot& slot : variables_) {
       PyObject* now = PyDict_GetItem(slot.dict, slot.key.ptr());
       if (!now || !is_number(now)) throw FallbackReason{slot.path + " changed during the call", "", {}};
@@ -135,8 +135,27 @@ class TrackedRun {
     }
   }
 
+  void lend_carried() {
+    if (call_.carried.empty()) return;
+    real_carried_ = call_.carried.read();
+    call_.carried.write(copy_.objects().carried);
+    order_ = call_.carried.order();
+  }
+
+  // What the run has left in the slots goes into the copy's list.
+  void take_back_carried() noexcept {
+    if (!real_carried_) return;
+    try {
+      make_edit(copy_.objects().carried, Edit::Part::Items, call_.carried.read().ptr());
+      has_kept_order_ = !order_.empty() && call_.carried.has_kept(order_);
+      call_.carried.write(real_carried_.ptr());
+    } catch (const std::exception&) {  // only a lack of memory comes here
+      has_kept_order_ = false;
+    }
+  }
+
   void put_back() {
-    const auto end = c10::make_scope_exit([&] { writer_.end_tracking(); });
+    const auto end = c10::make_scope_exit([&] { numbers_.end(); });
     if (has_ended_well_) return;
     // A change by another thread or by a signal's handler may be why the run has strayed, and must stay.
     const bool is_alone = is_only_thread() && !tracer_.has_run_signal_handler();
@@ -150,7 +169,13 @@ class TrackedRun {
   const std::vector<NumberSlot>& variables_;
   std::vector<py::object> after_;  // what the recorded call left in those
   std::vector<py::object> left_;   // and what this run did
-  std::optional<ExclusiveNumbers> exclusive_;
+  py::object real_carried_;        // what the recorded call left in the carried slots
+  CarriedSlots::Order order_;
+  bool has_kept_order_ = true;
+  std::vector<Edit> edits_;
+  std::optional<ExclusiveState> exclusive_;
+  TrackedNumbers numbers_;
+  CallCopy copy_;
   ObjectBackup backup_;
   Tracer tracer_;
   ScriptWriter writer_;

@@ -2,22 +2,25 @@
 
 #include <functional>
 
+#include "frontend/effects/carried_state.h"
 #include "frontend/script/script.h"
 #include "frontend/trace/tracer.h"
 
 namespace respool {
 
-// A call that has just been recorded, and has changed nothing but tensors' values and the numbers among `variables`.
+// A call that has just been recorded. Beyond its edits it has changed only tensors' values and the numbers among
+// `variables`.
 struct RecordedCall {
-  PyObject* args;
-  PyObject* kwargs;  // may be null
+  CallObjects given;
   const std::function<py::object(PyObject*, PyObject*)>& call_python;
-  const FlatArguments& structure;
+  const ObjectContents& before;  // of its structure
+  std::span<const Edit> edits;
+  const CarriedSlots& carried;
   Tracer& tracer;
   // The numbers of the state to track, with the values that they had before the call.
   std::vector<NumberSlot> variables;
-  // Whether the arguments are as they were.
-  c10::function_ref<bool()> are_arguments_unchanged;
+  // Takes other objects apart as the call's structure was.
+  c10::function_ref<FlatArguments(const CallObjects&, FlatArguments::Options)> flatten;
 };
 
 // Runs the call's Python once more, with tracked numbers and as a mock run, and returns what it did as a script. The
@@ -25,10 +28,10 @@ struct RecordedCall {
 // `state` is told to let the script's variables vary. Throws FallbackReason.
 Script write_script(const RecordedCall& call, Snapshot& state);
 
-// Python's `self.count += 1` takes no time, and a script's takes the whole call, in which another thread could count or
-// reset too. So beside other threads a script may store only floats that the call has changed and then changed back,
-// but for rounding. Those race in Python as well.
 bool is_only_thread();
+
+// True for a float that the call has changed and then changed back, but for rounding. Such stores race in Python as
+// well, so neither a tracked run nor a replay has to keep other threads from them.
 bool is_as_it_was(const NumberSlot& slot);
 
 }  // namespace respool

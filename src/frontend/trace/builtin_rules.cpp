@@ -81,7 +81,8 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   if (type == "torch._C._FunctionBase") return name == "apply";
   if (type.starts_with("torch._C.DisableTorchFunction")) return true;
   if (type.starts_with("_thread.")) return false;
-  if (type == "numpy.ndarray") return !is_one_of(name, {"tofile", "dump"});
+  if (type.starts_with("numpy.") && is_one_of(name, {"tofile", "dump"})) return false;
+  if (type == "numpy.ndarray") return true;
   if (type.find('.') == std::string_view::npos) return name != "__subclasses__";  // one of Python's own
   if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
     return true;
@@ -151,7 +152,8 @@ std::optional<FallbackReason> fallback_for_new(PyObject* made) {
   // Python's own types have no module in their names. Torch's are scopes, or do nothing until a method is called.
   if (type.find('.') == std::string_view::npos ||
       starts_with_one_of(type, {"torch.", "respool.", "itertools.", "operator.", "functools.", "collections.", "types.",
-                                "_collections.", "_json.", "_struct.", "numpy.broadcast", "numpy.nditer"})) {
+                                "_collections.", "_json.", "_struct.", "numpy.broadcast", "numpy.nditer",
+                                "numpy._core._multiarray_umath._array_converter"})) {
     return std::nullopt;
   }
   return FallbackReason{"it makes a " + std::string(type) + ", which may read what respool cannot see",

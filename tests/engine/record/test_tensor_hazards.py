@@ -261,14 +261,12 @@ class Skipper(nn.Module):
         return x + self.residual
 
 
-def test_the_blocks_under_a_step_skipping_cache_replay(device):
+def test_a_step_skipping_cache_replays(device):
     twins = Twins(Skipper().to(device))
     x = torch.randn(4, 8, device=device)
     for step in range(29):
         twins(x + step / 10)
-    modes = {region["module"]: region["mode"] for region in summary(twins.fast)["regions"]}
-    assert modes[""] == "eager"
-    assert modes["blocks"] in ("steps", "graph")
+    assert twins.replayed >= 18, str(respool.explain(twins.fast))
 
 
 def test_a_value_that_never_repeats_is_blamed_on_its_line():

@@ -68,7 +68,7 @@ def test_an_attribute_of_an_ordered_dict_that_is_an_argument():
     fast, options = respool.accelerate(lambda x, options: x * options.scale + 1), OrderedDict()
     for options.scale in [2.0] * CALLS + [3.0] * CALLS:
         assert_same(fast(torch.ones(4), options), torch.full((4,), options.scale + 1))
-    assert summary(fast)["replayed_calls"] == 2 * (CALLS - WARM_UP)
+    assert summary(fast)["replayed_calls"] == 2 * (CALLS - WARM_UP) + 1  # a script takes the second scale
 
 
 FIELDS = {

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize, prune
 
 import respool
 from respool._model.entries import entry_of
-from tests.support.twins import Twins, assert_same, summary
+from tests.support.twins import Twins, assert_same
 
 
 class Block(nn.Module):
@@ -325,13 +325,13 @@ def test_a_patch_of_torch(owner, name, replacement, monkeypatch):
     twins.settle(make_args)
 
 
-def test_pruning_leaves_the_other_blocks_replaying():
+def test_a_pruned_model_replays():
     twins, make_args = warm()
     twins.edit(lambda model: prune.l1_unstructured(first(model), "weight", 0.5))
     for _ in range(14):
         twins(*make_args())
-    modes = {region["module"]: region["mode"] for region in summary(twins.fast)["regions"]}
-    assert [modes[name] for name in ("", "blocks.1", "blocks.2")] == ["eager", "steps", "steps"]
+    twins.settle(make_args, calls=1)
+    assert_same(first(twins.fast).weight, first(twins.plain).weight)
 
 
 def test_an_attention_processor(device):

@@ -242,9 +242,10 @@ def test_an_effect_on_the_module_happens_once_a_call(effect, device):
     for _ in range(12):
         twins(torch.randn(2, 8, device=device))
         assert_same(twins.fast.state, twins.plain.state)
-    # A process with no other thread replays counters too.
-    if effect not in ("counter", "Counter", "defaultdict") or twins.replayed == 0:
+    if effect in ("set", "bytearray", "numpy", "data"):
         assert_only_children_replay(twins.fast, "state", step)
+    else:
+        assert twins.replayed >= 5, str(respool.explain(twins.fast))
 
 
 def test_effects_outside_the_module(monkeypatch):
@@ -285,8 +286,7 @@ def test_effects_outside_the_module(monkeypatch):
         for _ in range(8):
             fast(torch.ones(4))
         counted[name] = total(), summary(fast)["regions"][0]["mode"]
-    assert counted.pop("global")[0] == 8  # which replays in a process with no other thread
-    assert set(counted.values()) == {(8, "eager")}
+    assert counted == {name: (8, "steps" if name in ("global", "cell") else "eager") for name in effects}
 
 
 def test_a_store_of_the_same_value_replays_and_is_redone_when_undone():
@@ -310,7 +310,7 @@ def test_an_argument_that_is_filled():
     for _ in range(8):
         x, out = torch.randn(4), {}
         assert_same((fast(x, out), out), (x + 1, {"doubled": x * 2}))
-    assert summary(fast)["replayed_calls"] == 8 - WARM_UP - 1
+    assert summary(fast)["replayed_calls"] == 8 - WARM_UP
 
 
 def test_an_argument_that_is_emptied():
@@ -318,7 +318,7 @@ def test_an_argument_that_is_emptied():
     for _ in range(8):
         x, given = torch.randn(4), {"bias": 2}
         assert_same((fast(x, given), given), (x + 2, {}))
-    assert "changes an object" in summary(fast)["regions"][0]["reason"]
+    assert summary(fast)["replayed_calls"] == 8 - WARM_UP
 
 
 def test_a_tag_on_an_argument_or_a_result():
@@ -411,7 +411,7 @@ def test_a_hook_that_collects_activations(device):
         twins(torch.randn(2, 8, device=device))
     assert len(twins.fast.seen) == 12
     assert_same(twins.fast.seen, twins.plain.seen)
-    assert_only_children_replay(twins.fast, "seen")
+    twins.settle(lambda: (torch.randn(2, 8, device=device),), calls=1)
 
 
 class Table(nn.Module):

@@ -327,7 +327,7 @@ def test_a_submodule_that_long_ago_gave_up_is_explained_and_tries_again():
     assert len(twins.fast[0].calls) == 100
 
 
-LOG = []
+LOG = set()
 COUNT = ""
 
 
@@ -338,9 +338,9 @@ def count_in_a_global(module):
 
 EFFECTS = {
     "attribute": lambda module: setattr(module, "calls", module.calls + 1),
-    "nested list": lambda module: module.notes["rows"][0].append(0),
+    "nested set": lambda module: module.notes["rows"][0].add(len(module.notes["rows"][0])),
     "class": lambda module: setattr(type(module), "calls", type(module).calls + 1),
-    "global list": lambda module: LOG.append(0),
+    "global set": lambda module: LOG.add(len(LOG)),
     "global": count_in_a_global,
 }
 
@@ -356,7 +356,7 @@ def test_a_retry_records_nothing_until_the_effect_has_stopped(effect):
             return super().forward(x).relu()
 
     model = Affecting(4, 4)
-    model.notes = {"rows": [[]]}
+    model.notes = {"rows": [set()]}
     respool.accelerate(model)
     x = torch.randn(4)
     for _ in range(10):

@@ -403,7 +403,7 @@ def test_results_that_are_put_into_a_dict_argument(make, sizes):
         ours, theirs = make(x=x, name="text"), make(x=x, name="text")
         assert fast(ours) is ours
         assert_same(ours, forward(theirs))
-    assert summary(fast)["replayed_calls"] == 8 - SCRIPT_WARM_UP - 1
+    assert summary(fast)["replayed_calls"] == 8 - SCRIPT_WARM_UP
 
 
 def reorder(given):
@@ -418,7 +418,7 @@ def test_a_dict_argument_keeps_eagers_order():
         x = torch.randn(3)
         ours, theirs = {"x": x}, {"x": x}
         assert_same((fast(ours), ours), (reorder(theirs), theirs))
-    assert "changes an object that it is given" in str(respool.explain(fast))
+    assert summary(fast)["replayed_calls"] == 8 - SCRIPT_WARM_UP
 
 
 def test_a_dict_argument_that_is_another_arguments_attributes():

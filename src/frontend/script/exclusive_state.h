@@ -10,9 +10,9 @@
 
 namespace respool {
 
-// While it lives, some model's state holds tracked numbers, and other threads wait where they come by `wait`. The GIL
-// guards this.
-class ExclusiveNumbers {
+// While it lives, some model's state holds what only a tracked run may see, and other threads wait where they come by
+// `wait`. The GIL guards this.
+class ExclusiveState {
  public:
   // It gives up after a while, since the waiting thread may hold what a finalizer on the other one needs.
   static void wait() {
