@@ -5,7 +5,7 @@ warm-up   what set-up and the first two requests take beyond two warm ones; eage
 tokens    against eager's, over all requests, each with its own prompt
 logits    the raw bytes of each request's last step against eager's
 
-The exit status is 1 if respool differs from eager, or does not replay every warm decode step with a static cache.
+The exit status is 1 if respool differs from eager, or does not replay every warm decode step.
 """
 
 import argparse
@@ -38,7 +38,7 @@ class Runner:
 
     def __init__(self, name: str, model: Any, cache: str, tokens: int) -> None:
         self.name, self.model, self.cache, self.new_tokens = name, model, cache, tokens
-        self.options: dict[str, Any] = dict(disable_compile=name != "compile")
+        self.options: dict[str, Any] = dict(disable_compile=name == "eager")
         if cache == "static":
             self.options["cache_implementation"] = "static"
         if name == "compile" and model.device.type == "cpu":
@@ -90,11 +90,12 @@ class Runner:
 
         explanation = respool.explain(self.model)
         whole = self.replayed[-1] - self.replayed[WARM_UP_REQUESTS - 1]
-        steps = (len(self.seconds) - WARM_UP_REQUESTS) * (self.new_tokens - 1)
+        requests = len(self.seconds) - WARM_UP_REQUESTS
+        steps = requests * (self.new_tokens - 1)
         share = explanation.to_dict()["replayed_op_share"]
-        replay = f"{whole}/{steps} warm decode steps whole, {share:.0%} of the last one's ops"
+        replay = f"{whole}/{steps + requests} warm calls whole, {share:.0%} of the last one's ops"
         print(LAYOUT.format(*cells, replay), explanation, sep="\n", flush=True)
-        return all(same) and (self.cache != "static" or whole >= steps)
+        return all(same) and whole >= steps
 
 
 def parse_arguments() -> argparse.Namespace:

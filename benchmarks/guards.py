@@ -86,14 +86,14 @@ def measure_guards(build: Callable[[torch.device], zoo.Workload], device: torch.
 
 
 def count_call(module: Any, args: object) -> None:
-    module.calls += 1
+    module.calls = str(int(module.calls) + 1)  # a number would replay
 
 
 def measure_fallback(device: torch.device, calls: int) -> bool:
     torch.manual_seed(0)
     eager = nn.Sequential(*(Block(32) for _ in range(16))).to(device).eval()
     for module in eager.modules():
-        module.calls = 0
+        module.calls = "0"
         module.register_forward_pre_hook(count_call)
     eager, fast = copy.deepcopy(eager), copy.deepcopy(eager)  # two copies lie alike in memory
     respool.accelerate(fast, background=False)

@@ -34,6 +34,10 @@ class Job:
     model: torch.nn.Module
     calls: list[Inputs]
     later: int  # the call with which the part after warm-up starts
+    loop: Callable[[Any, Inputs], torch.Tensor] | None = None  # makes a call of many of the model's
+
+    def run(self, model: Any, inputs: Inputs) -> torch.Tensor:
+        return self.loop(model, inputs) if self.loop else model(**inputs)[0]
 
 
 def _texts(device: str, small: bool, count: int) -> Job:
@@ -77,11 +81,13 @@ def _sdxl(device: str, small: bool, sizes: Sequence[tuple[int, int]], steps: int
     return Job(model, calls, steps)
 
 
-def _flux(device: str, small: bool) -> Job:
+def _flux(device: str, small: bool, kind: Any = None) -> Job:
     from diffusers import FluxTransformer2DModel
 
     with torch.device(device):
-        model = FluxTransformer2DModel(num_layers=2, num_single_layers=4, num_attention_heads=2 if small else 24)
+        model = (kind or FluxTransformer2DModel)(
+            num_layers=2, num_single_layers=4, num_attention_heads=2 if small else 24
+        )
     model = _ready(model, device)
     image, text = (64, 16) if small else (1024, 512)
     calls = [
@@ -99,6 +105,43 @@ def _flux(device: str, small: bool) -> Job:
     return Job(model, calls, 20)
 
 
+def _cached_flux(device: str, small: bool, is_tea: bool) -> Job:
+    """Eight images, of which the last four are warm."""
+    from benchmarks import step_caches
+
+    job = _flux(device, small, step_caches.TeaFlux if is_tea else None)
+    set_threshold = step_caches.set_tea_threshold if is_tea else step_caches.set_first_block_threshold
+    step_caches.skip_half(job.model, set_threshold, job.calls[0])
+    return Job(job.model, job.calls[:8], 4, step_caches.denoise)
+
+
+def _generate(model: Any, inputs: Inputs) -> torch.Tensor:
+    return torch.cat(
+        model.generate(**inputs, max_new_tokens=48, return_dict_in_generate=True, output_logits=True).logits
+    )
+
+
+def _chat(device: str, small: bool) -> Job:
+    """generate() with its default cache, on a model with the shape of Qwen3-0.6B."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    width = 32 if small else 1024
+    config = Qwen3Config(
+        vocab_size=500 if small else 151936,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=width // 8,
+        tie_word_embeddings=True,
+    )
+    with torch.device(device):
+        model = _ready(Qwen3ForCausalLM(config), device)
+        prompts = [torch.randint(config.vocab_size, (1, length)) for length in (24, 88, 37, 62, 50, 75)]
+    return Job(model, [dict(input_ids=ids, attention_mask=torch.ones_like(ids)) for ids in prompts], 2, _generate)
+
+
 _SDXL_SIZES = ((1024, 1024), (1152, 896), (832, 1216), (768, 1344))
 
 JOBS: dict[str, Callable[[str, bool], Job]] = {
@@ -107,6 +150,9 @@ JOBS: dict[str, Callable[[str, bool], Job]] = {
     "sdxl": lambda device, small: _sdxl(device, small, _SDXL_SIZES[:1] * 2, 20),
     "sdxl_sizes": lambda device, small: _sdxl(device, small, _SDXL_SIZES, 4),
     "flux": _flux,
+    "first_block_cache": lambda device, small: _cached_flux(device, small, False),
+    "tea_cache": lambda device, small: _cached_flux(device, small, True),
+    "chat": _chat,
 }
 
 
@@ -115,14 +161,14 @@ class Pass:
 
     def __init__(self, model: Callable[..., Any], job: Job, device: str, sizes: Sequence[int]) -> None:
         every = math.ceil(len(job.calls) / MOST_COMPARED)
-        weight = next(job.model.parameters())
-        self.results = torch.empty(sum(sizes[::every]), device=device, dtype=weight.dtype)
+        dtype = torch.float32 if job.loop else next(job.model.parameters()).dtype
+        self.results = torch.empty(sum(sizes[::every]), device=device, dtype=dtype)
         places = iter(self.results.split(list(sizes[::every])))
         times = [_now(device)]
         for index, inputs in enumerate(job.calls):
             if index == job.later:
                 times.append(_now(device))
-            result = model(**inputs)[0]
+            result = job.run(model, inputs)
             if index % every == 0:
                 next(places).view(result.shape).copy_(result)
         times.append(_now(device))
@@ -144,7 +190,7 @@ def _warm_libraries(job: Job, device: str) -> tuple[list[int], float]:
     for inputs in job.calls:
         shape = tuple(value.shape for value in inputs.values() if isinstance(value, torch.Tensor))
         if shape not in by_shape:
-            by_shape[shape] = job.model(**inputs)[0].numel()
+            by_shape[shape] = job.run(job.model, inputs).numel()
         sizes.append(by_shape[shape])
     return sizes, _now(device) - start
 
@@ -171,7 +217,9 @@ def measure(name: str, device: str, small: bool, with_compile: bool) -> dict[str
             if torch.equal(ours.results.view(torch.uint8), eager.results.view(torch.uint8))
             else "differ",
         }
-        if with_compile:
+        if with_compile and job.loop:
+            row |= dict.fromkeys(("torch.compile", "torch.compile, warm"), "")
+        elif with_compile:
             varies = len(set(sizes)) > 1
             compiled = torch.compile(respool.restore(job.model), dynamic=True if varies else None)
             for column in ("torch.compile", "torch.compile, warm"):

@@ -100,11 +100,11 @@ class Trial:
         self._device = device
         self._inputs = (make_inputs(Draw(seed, device, dtype)) for seed in itertools.count())
         self._grown = (make_inputs(Draw(growth, device, dtype, growth)) for growth in itertools.count(1))
-        self._fast = getattr(model, architecture.method)
-        _calibrate(model, lambda: self._fast(**next(self._inputs)))
+        _calibrate(model, lambda: getattr(model, architecture.method)(**next(self._inputs)))
         self._plain = getattr(copy.deepcopy(model), architecture.method)
         self._check_outputs()
         self._model = respool.accelerate(model, background=False)
+        self._fast = getattr(model, architecture.method)
         self._verdicts: set[str] = set()
 
     def _check_outputs(self) -> None:
