@@ -24,7 +24,6 @@ class Coder(nn.Module):
     def encode(self, x):
         return nn.functional.gelu(self.up(x))
 
-    @torch.jit.export
     def decode(self, x, scale: float = 2.0):
         return self.down(x) * scale + 1
 
@@ -85,13 +84,13 @@ def test_a_copy_uses_its_own_weights(duplicate):
     assert twins.replayed > 0
 
 
-def test_torchscript_and_dynamo_see_the_plain_method():
+def test_dynamo_sees_the_plain_method():
     twins = decode(Twins(Coder()))
     x = torch.randn(2, 4)
-    assert_same(torch.jit.script(twins.fast)(x), twins.plain(x))
     heirs = decode(Twins(Drawing()))  # which inherits `encode`
     for plain in (twins.plain, heirs.plain):
         assert_same(torch.compile(plain, backend="eager", fullgraph=True)(x), plain(x))
+    assert_same(torch.export.export(twins.fast, (x,), strict=True).module()(x), twins.plain(x))
 
 
 def test_calls_through_a_class_reach_that_classs_method():
@@ -113,16 +112,17 @@ def test_calls_through_a_class_reach_that_classs_method():
         assert twins.fast.encode(x) == 3
 
 
-def test_torchscript_finds_a_methods_closure_and_export_follows_it():
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_finds_a_methods_globals_and_closure():
     activation = torch.tanh
 
     class Closing(Coder):
         def encode(self, x):
             return activation(self.up(x))
 
-    twins, x = decode(Twins(Closing())), torch.randn(2, 4)
-    assert_same(torch.jit.script(twins.fast)(x), twins.plain(x))
-    assert_same(torch.export.export(twins.fast, (x,), strict=True).module()(x), twins.plain(x))
+    for twins in (decode(Twins(Coder())), decode(Twins(Closing()))):
+        x = torch.randn(2, 4)
+        assert_same(torch.jit.script(twins.fast)(x), twins.plain(x))
 
 
 def test_a_model_that_its_class_holds_is_freed():

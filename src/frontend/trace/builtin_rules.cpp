@@ -82,7 +82,7 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   if (type.starts_with("torch._C.DisableTorchFunction")) return true;
   if (type.starts_with("_thread.")) return false;
   if (type.starts_with("numpy.") && is_one_of(name, {"tofile", "dump"})) return false;
-  if (type == "numpy.ndarray") return true;
+  if (is_one_of(type, {"numpy.ndarray", "numpy._core._multiarray_umath._array_converter"})) return true;
   if (type.find('.') == std::string_view::npos) return name != "__subclasses__";  // one of Python's own
   if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
     return true;
