@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from respool._accelerate.api import FallbackError, accelerate, explain, register_key, restore
     from respool._accelerate.budget import BudgetError
     from respool._accelerate.explain import Explanation
+    from respool._accelerate.operators import vouch
     from respool._common.holders import take
     from respool._devices.audit import DeviceAudit, FactorySite, audit_default_device
     from respool._devices.default import default_device, keep_default_device
@@ -47,6 +48,7 @@ __all__ = [
     "signpost",
     "take",
     "to_meta",
+    "vouch",
 ]
 
 # The module of each name that is not in `_accelerate.api`.
@@ -72,6 +74,7 @@ _HOMES = {
     "signpost": "_profile.signposts",
     "take": "_common.holders",
     "to_meta": "_weights.meta",
+    "vouch": "_accelerate.operators",
 }
 
 

@@ -1,6 +1,7 @@
 #include "engine/aten/op_rules.h"
 
 #include <algorithm>
+#include <sstream>
 
 #include "base/names.h"
 
@@ -31,9 +32,11 @@ bool indexes_by_mask(const Op& op) {
 
 }  // namespace
 
+bool is_of_aten(const c10::OperatorHandle& handle) { return handle.operator_name().name.starts_with("aten::"); }
+
 std::string_view base_name(const c10::OperatorHandle& handle) {
   const std::string_view name = handle.operator_name().name;
-  return name.substr(name.find("::") + 2);
+  return is_of_aten(handle) ? name.substr(name.find("::") + 2) : name;
 }
 
 const c10::IValue* argument(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments,
@@ -61,6 +64,17 @@ bool decomposes(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
   // On the CPU this one runs a kernel of its own.
   if (base_name(handle) == "max_pool1d" && keys.has(c10::DispatchKey::CPU)) return false;
   return !has_device_kernel(handle, keys);
+}
+
+// The dispatcher says this only in its listing, which has a line for each kernel and where it was registered.
+bool has_only_python_kernels(const c10::OperatorHandle& handle) {
+  if (is_of_aten(handle)) return false;
+  std::istringstream listing(handle.dumpState());
+  for (std::string line; std::getline(listing, line);) {
+    const size_t end = line.find(" :: ");
+    if (end != std::string::npos && line.rfind(".py:", end) == std::string::npos) return false;
+  }
+  return true;
 }
 
 bool reads_values_unseen(const c10::OperatorHandle& handle) {
@@ -103,6 +117,8 @@ bool resizes_by_values(const Op& op) {
 Traits traits_of(const Op& op) {
   const AtenCall& call = aten_call(op);
   const c10::OperatorHandle& handle = call.handle;
+  // Its results' shapes may depend on values, and its kernel may not launch on the stream that is captured.
+  if (!is_of_aten(handle)) return {.host_read = true, .may_raise = true, .syncs = true};
   const std::string_view name = base_name(handle);
   const auto takes = [&](const char* parameter) { return argument(handle, call.arguments, parameter) != nullptr; };
   const bool masked = indexes_by_mask(op);

@@ -8,6 +8,13 @@
 #include <sys/mman.h>
 
 namespace respool {
+namespace {
+
+struct DeviceField : c10::TensorImpl {
+  static const std::optional<c10::Device>& in(const TensorImpl& impl) { return impl.*&DeviceField::device_opt_; }
+};
+
+}  // namespace
 
 Device device_of(c10::Device device) {
   Device::Kind kind = device.is_cpu() ? Device::Kind::Cpu : Device::Kind::Other;
@@ -72,14 +79,15 @@ const char* unsupported_kind(const at::TensorBase& tensor) {
 void append_layout(const c10::TensorImpl& impl, std::vector<int64_t>& key) {
   const c10::DispatchKeySet keys = impl.key_set();
   key.push_back(static_cast<int64_t>(keys.raw_repr()));
-  // A subclass would answer the other questions with Python code.
-  if (keys.has(c10::DispatchKey::Python) || impl.is_nested()) return;
-  const int64_t device = impl.device().index() & 0xff;
-  key.push_back(impl.dim() << 32 | static_cast<int64_t>(impl.dtype().toScalarType()) << 16 | device << 8 |
-                static_cast<int64_t>(impl.requires_grad()));
-  for (const int64_t size : impl.sizes()) key.push_back(size);
+  if (impl.is_nested() || impl.has_symbolic_sizes_strides()) return;
+  // A subclass could answer the usual questions with Python code.
+  const std::optional<c10::Device>& place = DeviceField::in(impl);
+  const int64_t device = place ? place->index() & 0xff : 0;
+  key.push_back(std::ssize(impl.sizes_default()) << 32 | static_cast<int64_t>(impl.dtype().toScalarType()) << 16 |
+                device << 8 | static_cast<int64_t>(impl.requires_grad()));
+  for (const int64_t size : impl.sizes_default()) key.push_back(size);
   if (!keys.has(c10::DispatchKey::Dense)) return;
-  for (const int64_t stride : impl.strides()) key.push_back(stride);
+  for (const int64_t stride : impl.strides_default()) key.push_back(stride);
 }
 
 at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& view) {

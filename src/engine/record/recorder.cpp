@@ -6,6 +6,8 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "base/names.h"
 #include "base/scoped.h"
 #include "engine/aten/cached_casts.h"
@@ -15,6 +17,7 @@
 #include "engine/aten/private_generators.h"
 #include "engine/aten/recording_pause.h"
 #include "engine/aten/tensors.h"
+#include "engine/aten/vouched_ops.h"
 #include "engine/launch/op_backup.h"
 #include "engine/record/mock_kernels.h"
 
@@ -61,7 +64,16 @@ class Recorder::Impl {
     // A named kernel is recorded as the ops that it calls.
     if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"})) return run();
     if (is_casting_ && base_name(handle) == "_to_copy" && take_cached_cast(handle, stack)) return;
-    if (!decomposes(handle, keys)) return record(handle, stack, run);
+    const bool is_in_python = follows_python && is_left_to_python(handle, keys, stack);
+    PythonOp op{handle, keys.has(c10::DispatchKey::Python)};
+    const Scoped python(op_in_python, is_in_python ? &op : op_in_python);
+    const bool is_composite = decomposes(handle, keys);
+    if (!is_composite && !is_in_python) return record(handle, stack, run);
+    if (is_in_python && (!is_composite || (!has_autocast_kernel(handle, keys) && has_only_python_kernels(handle)))) {
+      run();
+      if (!op.is_accounted_for) attempt([&] { throw unknown_operator(handle); });
+      return;
+    }
 
     // With its cache off, autocast shows each cast, also one that the cache holds.
     std::optional<AutocastCache> cache;
@@ -77,6 +89,23 @@ class Recorder::Impl {
     const auto results = torch::jit::last(stack, handle.schema().returns().size());
     attempt([&] { writer.finish_composite(handle, results); });
     if (on_results) attempt([&] { on_results(results); });
+  }
+
+  // Autograd would know of such an op, and of none that its Python calls. It also counts the writes to a subclass.
+  static bool is_left_to_python(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                                const torch::jit::Stack& stack) {
+    if (!keys.has(c10::DispatchKey::Python) &&
+        (is_of_aten(handle) || is_vouched(handle.operator_name().name) || !has_only_python_kernels(handle)))
+      return false;
+    if (keys.has(c10::DispatchKey::Python) && handle.schema().is_mutable()) return false;
+    const auto needs_grad = [](const c10::IValue& value) {
+      return value.isTensor() && value.toTensor().requires_grad();
+    };
+    const auto any_needs_grad = [&](const c10::IValue& value) {
+      return value.isList() ? std::ranges::any_of(value.toListRef(), needs_grad) : needs_grad(value);
+    };
+    return !c10::GradMode::is_enabled() ||
+           std::ranges::none_of(torch::jit::last(stack, handle.schema().arguments().size()), any_needs_grad);
   }
 
   // Most ops are these. They leave nothing on the tape, and their results are looked at where they are used.
@@ -171,6 +200,8 @@ class Recorder::Impl {
   std::function<void(c10::ArrayRef<c10::IValue>)> on_results;
   const bool cache_outlives_call = autocast_cache_outlives_call();
   bool in_composite = false;
+  bool follows_python = false;
+  PythonOp* op_in_python = nullptr;
   std::optional<FallbackReason> fallback_reason;
   int64_t op_count = 0;
   std::optional<c10::impl::IncludeDispatchKeyGuard> included;
@@ -295,6 +326,15 @@ bool Recorder::inside_op() const { return impl_->is_paused(); }
 bool Recorder::inside_composite_op() const { return impl_->in_composite; }
 
 bool Recorder::shares_autocast_cache() const { return impl_->cache_outlives_call; }
+
+void Recorder::follow_into_python() { impl_->follows_python = true; }
+
+// Torch switches off every key above Python's before it calls a subclass, and puts them back afterwards.
+void Recorder::enter_python() {
+  if (impl_->op_in_python) c10::impl::tls_set_dispatch_key_excluded(compat::kRecorderKey, false);
+}
+
+Recorder::PythonOp* Recorder::op_in_python() const { return impl_->op_in_python; }
 
 void Recorder::watch_results(std::function<void(c10::ArrayRef<c10::IValue>)> watcher) {
   impl_->on_results = std::move(watcher);

@@ -65,6 +65,18 @@ class Recorder {
   // True if the call found autocast's cache in use, and leaves its casts there.
   bool shares_autocast_cache() const;
 
+  // From now on an op that Python carries out, as a tensor subclass or a kernel of torch.library's does, is recorded as
+  // the ops which that Python calls. The caller has to trace it, and to call `enter_python` at each of its frames.
+  void follow_into_python();
+  void enter_python();
+  struct PythonOp {
+    const c10::OperatorHandle& handle;
+    // It is refused unless the caller sets this, once it has seen the kernel: Python can register any callable.
+    bool is_accounted_for;
+  };
+  // The innermost such op that is running, or null.
+  PythonOp* op_in_python() const;
+
   // The watcher gets the results of each op from now on.
   void watch_results(std::function<void(c10::ArrayRef<c10::IValue>)> watcher);
 

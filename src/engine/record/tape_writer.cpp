@@ -8,6 +8,7 @@
 #include "base/add_once.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensors.h"
+#include "engine/aten/vouched_ops.h"
 
 namespace respool {
 namespace {
@@ -23,9 +24,8 @@ const c10::OperatorHandle& clone_handle() {
 
 void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = handle.operator_name().name;
-  if (!name.starts_with("aten::")) {
-    throw FallbackReason{"it calls " + name + ", an operator from outside ATen that may have effects of its own",
-                         "Move the call into a small module of its own: the modules around it then replay."};
+  if (!is_of_aten(handle) && (!is_vouched(name) || handle.hasTag(at::Tag::nondeterministic_seeded))) {
+    throw unknown_operator(handle);
   }
   const c10::IValue* pinned = argument(handle, arguments, "pin_memory");
   if (name == "aten::_pin_memory" || (pinned && pinned->isBool() && pinned->toBool())) {
@@ -37,6 +37,12 @@ void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue
 }
 
 }  // namespace
+
+FallbackReason unknown_operator(const c10::OperatorHandle& handle) {
+  return {
+      "it calls " + handle.operator_name().name + ", an operator from outside ATen that may have effects of its own",
+      "If it has none, give it to respool.vouch."};
+}
 
 int TapeWriter::add_argument(Pending& pending, const at::Tensor& tensor, bool written) {
   if (!tensor.defined()) return -1;

@@ -10,6 +10,8 @@
 
 namespace respool {
 
+FallbackReason unknown_operator(const c10::OperatorHandle& handle);
+
 // Turns calls of ATen ops into the ops of a recording. Throws FallbackReason.
 class TapeWriter {
  public:

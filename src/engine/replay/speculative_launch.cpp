@@ -15,7 +15,7 @@ bool is_harmless(const Step& step, const Tape& tape) {
   if (step.on_host) return false;
   if (step.kernel) return true;
   const Op& op = tape.ops[step.op];
-  if (op.traits.may_raise || !aten_call(op).handle.operator_name().name.starts_with("aten::")) return false;
+  if (op.traits.may_raise) return false;
   return op.traits.pointwise || is_one_of(op.name, {"_to_copy", "copy_", "clone", "cat"}) ||
          std::ranges::all_of(op.args, [&](const View& view) {
            return is_float(view.dtype) || tape.buffers[view.buffer].kind == Buffer::Kind::Constant;

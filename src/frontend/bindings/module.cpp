@@ -6,6 +6,7 @@
 #include "cuda/nvrtc.h"
 #include "engine/aten/errors.h"
 #include "engine/aten/modes.h"
+#include "engine/aten/vouched_ops.h"
 #include "engine/record/recorder.h"
 #include "frontend/bindings/devices.h"
 #include "frontend/bindings/entry.h"
@@ -83,6 +84,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def_submodule("calls").def("is_in_call", &Region::is_in_call).def("is_under_an_observer", [] {
     return blocking_mode() != nullptr;
   });
+  module.def("vouch_for", &vouch_for);
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);
 }

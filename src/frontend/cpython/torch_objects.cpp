@@ -41,6 +41,8 @@ bool has_plain_functions(PyObject* tensor) {
   return is_exactly_tensor(tensor) || _PyType_Lookup(Py_TYPE(tensor), name) == disabled;
 }
 
+bool has_own_dispatch(PyObject* tensor) { return impl_of(tensor).is_python_dispatch(); }
+
 PyTypeObject* size_type() {
   static PyTypeObject* const type = type_named("torch", "Size");
   return type;

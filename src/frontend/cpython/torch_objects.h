@@ -21,6 +21,8 @@ bool is_tensor_type(PyTypeObject* type);
 bool is_exactly_tensor(PyObject* object);
 // A tensor whose class has no `__torch_function__` of its own, as a Parameter.
 bool has_plain_functions(PyObject* tensor);
+// True if its class has a __torch_dispatch__, which carries out its ops.
+bool has_own_dispatch(PyObject* tensor);
 PyTypeObject* size_type();
 bool is_generator_type(PyTypeObject* type);
 bool is_module_type(PyTypeObject* type);

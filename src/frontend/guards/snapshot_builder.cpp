@@ -6,6 +6,7 @@
 #include "frontend/guards/fields.h"
 #include "frontend/guards/snapshot.h"
 #include "frontend/trace/builtin_rules.h"
+#include "frontend/trace/python_kernels.h"
 
 namespace respool {
 namespace {
@@ -77,6 +78,7 @@ class SnapshotBuilder {
     static PyTypeObject* const tensor = type_named("torch", "Tensor");  // which a factory can give from nothing
     follow(-1, as_object(tensor), {-1, py::str("Tensor"), true}, true);
     add_globals();
+    add_operators();
     // What the code names is visited first, so that an object counts as named if any way to it is.
     while ((!named_.empty() || !unnamed_.empty()) && out_.nodes_.size() < kMaxNodes) {
       std::deque<Visit>& queue = named_.empty() ? unnamed_ : named_;
@@ -170,6 +172,18 @@ class SnapshotBuilder {
     if (!object || is_value(object) || out_.index_.contains(object)) return;
     alive_.push_back(borrowed(object));
     (named ? named_ : unnamed_).push_back({object, std::move(origin), named, use, holder});
+  }
+
+  // The dispatcher holds their kernels, where no name leads.
+  void add_operators() {
+    if (code_.operators().empty()) return;
+    add_answer(borrowed(kernel_registrations_getter()));
+    for (const py::handle name : code_.operators()) {
+      const py::object definition = definition_of_operator(name);
+      if (definition.is_none()) continue;
+      out_.held_.push_back(definition);
+      follow(-1, definition.ptr(), {-1, borrowed(name.ptr()), true}, true);
+    }
   }
 
   // C code can call a function that no name leads to. One that the call itself has made needs no guard.

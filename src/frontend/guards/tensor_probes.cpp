@@ -53,8 +53,9 @@ bool TensorProbes::add(PyObject* tensor) {
   const c10::TensorImpl& impl = *handle.unsafeGetTensorImpl();
   PyObject** dict = _PyObject_GetDictPtr(tensor);
   // Whether a view requires grad depends on its base.
-  if (!dict || !impl.key_set().has(c10::DispatchKey::Dense) || impl.is_python_dispatch() || handle.is_nested() ||
-      handle.is_view() || !impl.has_storage() || TensorFields::autograd_in(impl) != impl.autograd_meta()) {
+  if (!dict || !impl.key_set().has(c10::DispatchKey::Dense) || impl.has_symbolic_sizes_strides() ||
+      handle.is_nested() || handle.is_view() || !impl.has_storage() ||
+      TensorFields::autograd_in(impl) != impl.autograd_meta()) {
     return false;
   }
   const auto& shape = TensorFields::shape_in(impl);

@@ -104,6 +104,8 @@ py::object Region::call(const Invocation& call) {
   ++stats.calls;
   const int64_t replayed_before = context.replayed_ops;
   const Scoped depth(context.depth, context.depth + 1);
+  std::optional<RecastScope> recasts;
+  if (session_->recast_weights.are_planned || session_->budget) recasts.emplace(session_->recast_weights);
   py::object result = dispatch(call);
   if (stats.last_replayed) context.replayed_ops += stats.ops;
   if (is_root_ || context.depth == 1) {
@@ -225,14 +227,21 @@ void Region::record(Call& call) {
   key.remember();
 
   Tracer tracer(call.inputs);
+  const RecastScope recasts(session_->recast_weights, &tracer.recorder());
   call.result = tracer.run([&] { return call.invocation.run_python(); },
                            before ? before->take_unsafe_functions() : std::vector<py::object>());
   ++plans_.stats.recordings;
   plans_.stats.ops = tracer.recorder().op_count();
   first_line_ = tracer.code().entry();
+  if (recasts.has_recorded_any() && !tracer.recorder().fallback_reason()) {
+    tracer.code().add_getter(session_->recast_weights.sharing_getter().ptr());
+    if (!recasts.are_lossless(tracer.recorder().recording().tape))
+      tracer.recorder().refuse({"it changes a weight between two casts", "", {}});
+  }
   try {
     Recorded recorded{tracer, expected, std::move(before), is_repeat};
     add_recording(call, recorded);
+    session_->recast_weights.are_planned |= recasts.has_recorded_any() && !plans_.plans().empty();
   } catch (FallbackReason& fallback_reason) {
     // A first call often imports, logs or builds something that later ones do not.
     const bool may_settle = plans_.stats.recordings == 1 && !fallback_reason.inherited;

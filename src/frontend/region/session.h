@@ -8,6 +8,8 @@
 #include "frontend/region/cuda_pools.h"
 #include "plan/plan.h"
 
+#include "frontend/effects/recasts.h"
+
 namespace respool {
 
 class ModelBudget;
@@ -24,8 +26,9 @@ struct Session {
 
   py::object keys;             // the list of callables from `register_key`
   py::object install_entries;  // (module, session): gives entries to the submodules that have none
-  py::object is_alone;         // (): false if another thread may be using a model
-  py::object on_fallback;      // (module or function, reason, advice, where), or None
+  RecastWeights recast_weights;
+  py::object is_alone;     // (): false if another thread may be using a model
+  py::object on_fallback;  // (module or function, reason, advice, where), or None
   PlanOptions plan_options;
   std::optional<Precision> precision;  // for the named kernels, in place of the caller's
   std::optional<bool> background;      // whether plans are made beside the calls; by default, those for CUDA

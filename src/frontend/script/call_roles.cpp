@@ -29,7 +29,9 @@ CallRole role_of_function(std::string_view module, std::string_view name) {
   }
   if (module.starts_with("respool.")) return Own;
   if (!module.starts_with("torch")) return Foreign;
-  if (name.starts_with("_has_torch_function")) return Generic;
+  if (name.starts_with("_has_torch_function") || name == "_disabled_torch_function_impl") return Generic;
+  // These check a custom operator, or go on to its Python kernel.
+  if (is_one_of(name, {"_any_requires_grad", "redispatch_boxed"})) return Generic;
   return is_one_of(name, {"_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"}) ? Device : Torch;
 }
 

@@ -22,6 +22,7 @@ ternaryfunc original_function_call = nullptr;
 ternaryfunc original_class_call = nullptr;
 ternaryfunc original_cache_call = nullptr;
 ternaryfunc original_wrapper_call = nullptr;
+ternaryfunc original_bound_wrapper_call = nullptr;
 descrgetfunc original_property = nullptr;
 PyMappingMethods original_items{};
 
@@ -185,6 +186,20 @@ PyObject* on_property(PyObject* descriptor, PyObject* owner, PyObject* type) {
   });
 }
 
+// A subclass's __torch_function__ is given a property as its bound `__get__`, which does not go through the slot.
+PyObject* on_bound_wrapper_call(PyObject* wrapper, PyObject* arguments, PyObject* keywords) {
+  PyObject* owner = Py_SIZE(arguments) > 0 ? PyTuple_GET_ITEM(arguments, 0) : Py_None;
+  if (!is_tensor_type(Py_TYPE(owner)) || !ScriptWriter::current())
+    return original_bound_wrapper_call(wrapper, arguments, keywords);
+  return from_python([&] {
+    const py::object self = py::handle(wrapper).attr("__self__");
+    const bool is_getter = Py_IS_TYPE(self.ptr(), &PyGetSetDescr_Type) &&
+                           text_of(py::object(py::handle(wrapper).attr("__name__")).ptr()) == "__get__";
+    return owned(is_getter ? on_property(self.ptr(), owner, as_object(Py_TYPE(owner)))
+                           : original_bound_wrapper_call(wrapper, arguments, keywords));
+  });
+}
+
 py::object use_item(Kind kind, const py::tuple& operands) {
   const auto run = [&](PyObject* plain, PyObject*) {
     PyObject** items = PySequence_Fast_ITEMS(plain);
@@ -223,6 +238,7 @@ void intercept_calls_of(PyTypeObject& type, ternaryfunc& original, bool is_set) 
 void set_interception(bool is_set) {
   static ternaryfunc original_method_call = nullptr;
   static PyTypeObject* const cache = type_named("functools", "_lru_cache_wrapper");
+  static PyTypeObject* const bound_wrapper = type_named("types", "MethodWrapperType");
   static const std::array tensor_types = {type_named("torch", "Tensor"), type_named("torch.nn", "Parameter")};
   intercepting_thread = is_set ? current_thread() : 0;
   intercept_calls_of(PyCFunction_Type, original_function_call, is_set);
@@ -230,6 +246,7 @@ void set_interception(bool is_set) {
   intercept_calls_of(PyType_Type, original_class_call, is_set);
   swap_slot(cache->tp_call, on_cache_call, original_cache_call, is_set);
   swap_slot(PyWrapperDescr_Type.tp_call, on_wrapper_call, original_wrapper_call, is_set);
+  swap_slot(bound_wrapper->tp_call, on_bound_wrapper_call, original_bound_wrapper_call, is_set);
   swap_slot(PyGetSetDescr_Type.tp_descr_get, on_property, original_property, is_set);
   for (PyTypeObject* type : tensor_types) {
     // A class whose indexing is not Tensor's is left alone, and a run that indexes it gets no script.

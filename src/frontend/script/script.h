@@ -37,7 +37,7 @@ struct Pattern {
   enum class Kind : uint8_t {
     Equal,       // to the constant
     Number,      // of the constant's type
-    NewTensor,   // that is none of the operands, since Python could have asked with `is`
+    NewTensor,   // of the constant's type and none of the operands, since Python could have asked with `is`
     SameTensor,  // as the register has
     Sequence,    // of the constant's type, with as many items
   };
@@ -77,6 +77,7 @@ struct Instruction {
   bool may_write = false;   // to one of its tensors
   bool may_draw = false;
   bool may_surprise = false;       // it did neither, but perhaps only since a tensor was empty or a rate was 0
+  bool needs_mode = false;         // even to read a layout
   int32_t segment = -1;            // that starts here
   std::vector<Register> releases;  // the values that nothing after it needs
   // A guard on what was read from a tensor. The script for another outcome can go on from here.

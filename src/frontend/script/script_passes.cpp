@@ -23,8 +23,8 @@ void hoist_head(Script& script, Register inputs) {
   std::vector<Instruction> head;
   std::vector<Instruction> body;
   for (Instruction& instruction : script.instructions) {
-    bool is_early =
-        instruction.kind <= Instruction::Kind::Property && instruction.ops == 0 && !gives_tensor(instruction);
+    bool is_early = instruction.kind <= Instruction::Kind::Property && instruction.ops == 0 &&
+                    !gives_tensor(instruction) && !instruction.needs_mode;
     instruction.for_each_source([&](Register source) { is_early = is_early && script.is_in_head[source]; });
     instruction.for_each_target([&](Register target) { script.is_in_head[target] = is_early; });
     (is_early ? head : body).push_back(std::move(instruction));

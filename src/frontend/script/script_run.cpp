@@ -8,6 +8,7 @@
 #include "engine/aten/recording_pause.h"
 #include "engine/launch/op_backup.h"
 #include "engine/profile/profile.h"
+#include "frontend/budget/raw_access.h"
 #include "frontend/cpython/errors.h"
 #include "frontend/script/segment_programs.h"
 
@@ -185,7 +186,7 @@ bool ScriptRun::bind(const Instruction& instruction, const Pattern& pattern, PyO
       if (as_object(Py_TYPE(result)) != pattern.constant.ptr() || !is_number(result)) return false;
       break;
     case Pattern::Kind::NewTensor: {
-      bool is_new = is_exactly_tensor(result);
+      bool is_new = as_object(Py_TYPE(result)) == pattern.constant.ptr();
       for (const Operand& operand : instruction.operands) {
         Operand::for_each_source(operand, [&](Register source) { is_new = is_new && values_[source].ptr() != result; });
       }
@@ -199,8 +200,10 @@ bool ScriptRun::bind(const Instruction& instruction, const Pattern& pattern, PyO
 bool ScriptRun::execute(const Instruction& instruction, Recorder* recorder) {
   std::optional<Profile::ScriptedCall> scopes;
   std::optional<OpBackup> backup;
+  std::optional<RawAccessScope> raw_access;  // the kernel of an operator that is vouched for may take pointers
+  if (!instruction.may_join) raw_access.emplace();
   const auto is_older_storage = [&](const c10::StorageImpl* storage) { return is_older(storage); };
-  if (instruction.kind > Instruction::Kind::Layout && next_ >= script_.head) {
+  if ((instruction.kind > Instruction::Kind::Layout || instruction.needs_mode) && next_ >= script_.head) {
     enter_mode(instruction.mode);
     if (Profile* profile = Profile::current()) scopes.emplace(*profile, instruction.site);
     // A mock run writes nothing.

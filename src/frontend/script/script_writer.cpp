@@ -40,6 +40,12 @@ bool is_bound_by_host(const Tape& tape, const Op& op) {
          std::ranges::all_of(op.reads(), is_quick);
 }
 
+bool has_own_functions(PyObject* tensor) { return !has_plain_functions(tensor); }
+
+bool has_operand(const ScriptWriter::TorchCall& call, bool (*counts)(PyObject*)) {
+  return holds_tensor(call.arguments, counts) || holds_tensor(call.keywords, counts);
+}
+
 }  // namespace
 
 bool holds_tensor(PyObject* object, bool (*counts)(PyObject*), int depth) {
@@ -73,9 +79,13 @@ ScriptWriter::ScriptWriter(Tracer& tracer, const Recording& leader, const FlatAr
   }
   script_.modes.push_back(CallMode::current());
   writer_of_thread = this;
+  tracer_.on_python_frame = [this] { on_python_frame(); };
 }
 
-ScriptWriter::~ScriptWriter() { writer_of_thread = nullptr; }
+ScriptWriter::~ScriptWriter() {
+  writer_of_thread = nullptr;
+  tracer_.on_python_frame = nullptr;
+}
 
 ScriptWriter* ScriptWriter::current() {
   ScriptWriter* writer = writer_of_thread;
@@ -205,9 +215,7 @@ Operand ScriptWriter::sequence_operand(Operand::Kind kind, PyTypeObject* type, s
 
 Operand ScriptWriter::operand_of(PyObject* object) {
   const ObjectKind kind = is_tracked(object) ? ObjectKind::Value : kind_of(object);
-  if (kind == ObjectKind::Tensor && !has_plain_functions(object)) {
-    refuse(std::string("it uses a ") + Py_TYPE(object)->tp_name + ", which has a __torch_function__");
-  } else if (is_tracked(object) || kind == ObjectKind::Tensor || kind == ObjectKind::Generator) {
+  if (is_tracked(object) || kind == ObjectKind::Tensor || kind == ObjectKind::Generator) {
     const Register source = register_of(object);
     if (source >= 0) return {.kind = Operand::Kind::Value, .source = source};
     refuse("it uses a tensor or a generator from where a script cannot follow");
@@ -215,10 +223,13 @@ Operand ScriptWriter::operand_of(PyObject* object) {
     if (Py_EnterRecursiveCall(" in an argument of torch's") != 0) throw py::error_already_set();
     const auto leave = c10::make_scope_exit(Py_LeaveRecursiveCall);
     return sequence_operand(Operand::Kind::Sequence, plain_type_of_sequence(object), items_of(object));
+  } else if (PyDict_CheckExact(object) && PyDict_GET_SIZE(object) == 0) {
+    return {.constant = py::dict()};
   } else if (PySlice_Check(object)) {
     const auto* slice = reinterpret_cast<PySliceObject*>(object);
     return sequence_operand(Operand::Kind::Slice, &PySlice_Type, std::array{slice->start, slice->stop, slice->step});
   } else if (kind == ObjectKind::Value || kind == ObjectKind::Token ||
+             (kind == ObjectKind::Class && is_tensor_type(reinterpret_cast<PyTypeObject*>(object))) ||
              (kind == ObjectKind::Bytes && Py_TYPE(object)->tp_hash != PyObject_HashNotImplemented &&
               std::string_view(Py_TYPE(object)->tp_name).starts_with("numpy."))) {
     return {.constant = borrowed(object)};
@@ -238,7 +249,7 @@ py::object ScriptWriter::bind(py::object result, bool tracks_numbers, Pattern& p
   if (is_tensor_type(Py_TYPE(object))) {
     pattern = {Pattern::Kind::SameTensor, {}, register_of(object)};
     if (pattern.target >= 0) return result;
-    pattern = {Pattern::Kind::NewTensor, {}, script_.registers++};
+    pattern = {Pattern::Kind::NewTensor, py::type::of(result), script_.registers++};
     const auto& impl = tensor_of(object).getIntrusivePtr();
     maybe_alive_.push_back(
         &tensors_.emplace(impl.get(), MadeTensor{decltype(MadeTensor::pin)(impl), pattern.target}).first->second);
@@ -311,24 +322,43 @@ void ScriptWriter::note_effects(Instruction& instruction, const TorchCall& call,
   }
 }
 
+// A composite op, and indexing, choose by sizes and strides what to call, which no instruction would guard.
+void ScriptWriter::on_python_frame() {
+  if (!call_ || !is_in_call_) return;
+  const Recorder& recorder = tracer_.recorder();
+  if (!recorder.op_in_python() && !has_operand(*call_, has_own_functions)) return;
+  const bool is_indexing = call_->kind >= Instruction::Kind::GetItem && recorder.op_in_python();
+  if (recorder.inside_composite_op() || is_indexing) return refuse("an op of torch's C++ calls a tensor subclass");
+  check_no_ops_since_last_call();
+  call_ = nullptr;
+  is_in_call_ = false;
+}
+
 py::object ScriptWriter::call(const TorchCall& call, c10::function_ref<PyObject*(PyObject*, PyObject*)> run) {
   check_no_ops_since_last_call();
   Instruction instruction{.kind = call.kind, .function = borrowed(call.function)};
   const size_t first_op = tracer_.recorder().tape_size();
   py::object result;
+  bool is_handed_on = false;
   {
     const Scoped inside(is_in_call_, true);
+    const Scoped current(call_, &call);
     result = py::reinterpret_steal<py::object>(run(untracked(call.arguments).ptr(), untracked(call.keywords).ptr()));
+    is_handed_on = !call_;
   }
+  if (is_handed_on) check_no_ops_since_last_call();
   const bool has_run_ops = tracer_.recorder().op_count() != ops_seen_;
   ops_seen_ = tracer_.recorder().op_count();
   std::optional<py::error_already_set> error;
   if (!result) error.emplace();
   // The guards have the layout of the state.
   PyObject* self = call.kind <= Instruction::Kind::Property ? PyTuple_GET_ITEM(call.arguments, 0) : nullptr;
-  const bool is_known = self ? state_.index_of(self) >= 0 && arguments_.index_of(self) < 0
+  // So have the pins that of a subclass's tensor which holds no data of its own.
+  const bool is_known = self ? (state_.index_of(self) >= 0 && arguments_.index_of(self) < 0) || has_own_dispatch(self)
                              : !holds_tensor(call.arguments) && !holds_tensor(call.keywords);
-  if (is_known && !has_run_ops && !holds_tensor(result.ptr())) {
+  const bool gives_no_value =
+      holds_tensor(result.ptr()) ? is_tensor_type(Py_TYPE(result.ptr())) && has_own_dispatch(result.ptr()) : is_known;
+  if (is_handed_on || (gives_no_value && !has_run_ops)) {
     pinned(call.arguments);
     pinned(call.keywords);
     if (!error) return result;
@@ -346,6 +376,10 @@ py::object ScriptWriter::call(const TorchCall& call, c10::function_ref<PyObject*
   }
   instruction.mode = mode_for(call);
   note_effects(instruction, call, first_op);
+  // Outside of its mode a subclass would get the call, and a program makes only plain tensors.
+  instruction.needs_mode = has_operand(call, has_own_functions);
+  instruction.may_join &=
+      !instruction.needs_mode && !holds_tensor(result.ptr(), [](PyObject* made) { return !is_exactly_tensor(made); });
   result = bind(std::move(result), gives_sizes_or_data(call.name), instruction.result);
   add(std::move(instruction));
   return result;

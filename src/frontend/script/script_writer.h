@@ -33,7 +33,7 @@ class ScriptWriter {
   static void pin(PyObject* tracked);
 
   // A call into torch. `run` makes it with untracked arguments. If it turns out to have nothing to do with tensors,
-  // it is no instruction.
+  // it is no instruction. Nor is one that torch hands to the Python of a subclass or a kernel, whose own calls are.
   struct TorchCall {
     Instruction::Kind kind;
     PyObject* function;
@@ -71,6 +71,7 @@ class ScriptWriter {
   void note_effects(Instruction& instruction, const TorchCall& call, size_t first_op);
   int32_t mode_for(const TorchCall& call);
   void check_no_ops_since_last_call();
+  void on_python_frame();
   void note_branch(Instruction& instruction);
   void add(Instruction instruction);
 
@@ -90,6 +91,7 @@ class ScriptWriter {
   std::map<std::vector<int64_t>, py::object> computed_;  // by function and operands
   int64_t ops_seen_ = 0;
   bool is_in_call_ = false;
+  const TorchCall* call_ = nullptr;  // that is in torch's C++
   const void* default_device_;
   std::vector<PyObject*> function_modes_;
 };

@@ -10,7 +10,7 @@ namespace {
 // Methods and functions on tensors go through the dispatcher, except for these and the ones that traps.cpp covers.
 bool bypasses_dispatcher(std::string_view name) {
   return is_one_of(name, {"apply_", "map_", "map2_", "record_stream", "retain_grad", "frombuffer", "from_file",
-                          "asarray", "_make_subclass", "_make_wrapper_subclass", "_is_view", "_use_count"});
+                          "asarray", "_is_view", "_use_count"});
 }
 
 // Questions about modes and the build, and switches for modes that are compared after the call.
@@ -47,6 +47,7 @@ bool is_harmless_in_torch(std::string_view name) {
                           "__index__",
                           "set_eval_frame",
                           "unwrap_if_dead",
+                          "_any_output_is_alias_to_input_or_output",
                           "_peek_should_skip_torch_function",
                           "_skip_one_hop_torch_function",
                           "set_skip_guard_eval_unsafe"});
@@ -84,7 +85,8 @@ bool is_harmless_method(PyObject* self, std::string_view name) {
   if (type.starts_with("numpy.") && is_one_of(name, {"tofile", "dump"})) return false;
   if (is_one_of(type, {"numpy.ndarray", "numpy._core._multiarray_umath._array_converter"})) return true;
   if (type.find('.') == std::string_view::npos) return name != "__subclasses__";  // one of Python's own
-  if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int"}))
+  if (starts_with_one_of(type, {"collections.", "itertools.", "re.", "_contextvars.", "numpy.float", "numpy.int",
+                                "types.GenericAlias"}))
     return true;
   const ObjectKind kind = on_class ? ObjectKind::Opaque : kind_of(self);
   if (kind == ObjectKind::Memo) return false;  // cache_clear and cache_info
@@ -109,6 +111,10 @@ Builtin identify(PyObject* builtin) {
 bool reads_dispatch_keys(PyObject* builtin) {
   return PyCFunction_Check(builtin) && std::string_view(reinterpret_cast<PyCFunctionObject*>(builtin)->m_ml->ml_name) ==
                                            "_dispatch_tls_local_include_set";
+}
+
+bool passes_op_on(PyObject* builtin) {
+  return PyCFunction_Check(builtin) && identify(builtin).name == "redispatch_boxed";
 }
 
 PyObject* handled_exception_getter() {

@@ -28,6 +28,8 @@ bool clears_autocast_cache(PyObject* builtin);
 
 // True for the function by which Python learns the dispatch keys that its thread has switched on.
 bool reads_dispatch_keys(PyObject* builtin);
+// Torch's own kernel for autograd calls this to get to an operator's next kernel.
+bool passes_op_on(PyObject* builtin);
 
 // The getter that tells the setting of torch or Python which this function reads, or null. A guard can ask it again.
 PyObject* getter_for(PyObject* builtin);

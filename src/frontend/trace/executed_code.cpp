@@ -248,6 +248,7 @@ py::set ExecutedCode::model_attribute_names() const {
 
 void ExecutedCode::add(const ExecutedCode& other) {
   modules_ |= other.modules_;
+  operators_ |= other.operators_;
   dict_owners_.insert(other.dict_owners_.begin(), other.dict_owners_.end());
   computed_names_ |= other.computed_names_;
   for (const py::object& getter : other.getters_) add_getter(getter.ptr());
@@ -271,6 +272,7 @@ bool ExecutedCode::has_run_line(PyFrameObject* frame) const {
 }
 
 bool ExecutedCode::contains(const ExecutedCode& other) const {
+  if (!(other.operators_ <= operators_)) return false;
   const auto is_known = [&](const py::object& getter) { return has_getter(getter.ptr()); };
   const auto was_read = [&](const auto& entry) { return dict_owners_.contains(entry.first); };
   if (!(other.computed_names_ <= computed_names_) || !(other.modules_ <= modules_) ||

@@ -73,6 +73,7 @@ class ExecutedCode {
   void add_line(size_t member, PyFrameObject* frame);
   void add_computed_name(PyObject* name) { computed_names_.add(py::handle(name)); }
   void add_module(PyObject* name) { modules_.add(py::handle(name)); }
+  void add_operator(const std::string& name) { operators_.add(py::str(name)); }
   void add_dict_read(PyObject* owner);
   void add_getter(PyObject* getter);
   void add(const ExecutedCode& other);
@@ -88,6 +89,8 @@ class ExecutedCode {
   py::set model_attribute_names() const;
   // The keys that were looked up in sys.modules.
   const py::set& modules() const { return modules_; }
+  // The names of the operators whose Python kernels have run.
+  const py::set& operators() const { return operators_; }
   // True if any of the object's attributes may have been reached without its name.
   bool has_read_dict_of(PyObject* owner) const;
 
@@ -110,6 +113,7 @@ class ExecutedCode {
   std::map<std::pair<PyObject*, PyObject*>, size_t> index_;  // by code and globals
   py::set computed_names_;
   py::set modules_;
+  py::set operators_;
   // A class or a Python module; or else, marked true, the class of an instance, which may be new in each call.
   std::map<std::pair<PyObject*, bool>, py::object> dict_owners_;
   std::vector<py::object> getters_;

@@ -9,6 +9,7 @@
 #include "frontend/cpython/function_watch.h"
 #include "frontend/cpython/torch_objects.h"
 #include "frontend/trace/builtin_rules.h"
+#include "frontend/trace/python_kernels.h"
 
 namespace respool {
 namespace {
@@ -83,13 +84,17 @@ bool set_hooks(const Hooks& hooks, std::exception_ptr& raised) {
 
 Tracer::Tracer(std::span<const Input> inputs)
     : scope_depth_(Profile::current() ? Profile::current()->depth() : 0),
-      recorder_(inputs, [this] { return locate(); }) {}
+      recorder_(inputs, [this] { return locate(); }) {
+  recorder_.follow_into_python();
+}
 
 Tracer::Tracer(std::span<const Input> inputs, Tracer& leader)
     : scope_depth_(leader.scope_depth_),
       leader_(&leader),
       recorder_(
-          inputs, [this] { return locate(); }, &leader.recorder_.recording()) {}
+          inputs, [this] { return locate(); }, &leader.recorder_.recording()) {
+  recorder_.follow_into_python();
+}
 
 // Reads only this thread's own frames, which are suspended, so it needs no GIL.
 Site Tracer::locate() const {
@@ -125,8 +130,26 @@ void Tracer::watch_for_dispatchers(int event, PyObject* argument) {
   Recorder::look_away(is_away);
 }
 
+// A snapshot reaches the kernels of a custom_op through its definition. Any other must be a function that is given
+// nothing but the op's arguments, since no guard would reach a bound object, a partial's arguments or a default.
+void Tracer::account_for(Recorder::PythonOp& op, PyFrameObject* frame) {
+  const std::string& name = op.handle.operator_name().name;
+  code_.add_operator(name);
+  const bool is_defined = !definition_of_operator(py::str(name)).is_none();
+  op.is_accounted_for = is_defined || is_in_model(0);
+  if (is_defined || !is_in_model(0) || has_only_arguments_of_op(frame, op.handle.schema().arguments().size())) return;
+  on_unguardable({"the kernel of " + name + " has an object, a default or an argument that respool cannot reach",
+                  "Register it with torch.library.custom_op.",
+                  {}});
+}
+
 void Tracer::on_call(PyFrameObject* frame) {
+  if (on_python_frame) on_python_frame();
   frames_.emplace_back(frame, code_.add(frame));
+  if (Recorder::PythonOp* op = recorder_.op_in_python()) {
+    recorder_.enter_python();
+    if (!op->is_accounted_for) account_for(*op, frame);
+  }
   if (code_.members()[frames_.back().second].info->matches_collections) code_.add_getter(abc_registry_getter());
 }
 
@@ -170,6 +193,7 @@ void Tracer::on_tensor_assignment() {
 }
 
 void Tracer::on_builtin(PyObject* builtin) {
+  if (recorder_.op_in_python() && !is_in_model(0) && !is_in_model(1) && passes_op_on(builtin)) return;
   if (std::optional<FallbackReason> fallback_reason = fallback_for(builtin)) {
     on_unguardable(std::move(*fallback_reason));
   } else if (recorder_.shares_autocast_cache() && clears_autocast_cache(builtin)) {
@@ -187,7 +211,7 @@ void Tracer::on_unguardable(FallbackReason fallback_reason) {
 void Tracer::on_raw_access(std::string_view method, PyObject* tensor) {
   if (method == "tolist") return recorder_.note_read(tensor_of(tensor));
   on_unguardable({"it reaches a tensor's memory through ." + std::string(method) + "()",
-                  "Move that code into a small module of its own: the modules around it then replay.",
+                  "Make that code an operator, and give that to respool.vouch.",
                   {}});
 }
 

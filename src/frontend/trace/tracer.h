@@ -38,12 +38,15 @@ class Tracer final : Traps::Listener {
   bool is_listening() const override { return !recorder_.inside_op() && !recorder_.fallback_reason(); }
   Site locate() const;
 
+  std::function<void()> on_python_frame;  // may be empty; is told of each function that the call enters
+
  private:
   static int on_mocked_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   static int on_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
   void watch_for_dispatchers(int event, PyObject* argument);
   void on_call(PyFrameObject* frame);
+  void account_for(Recorder::PythonOp& op, PyFrameObject* frame);
   bool stops_at(PyFrameObject* frame) const;
   void pass(PyFrameObject* frame, int event);
   uint32_t waypoint(PyFrameObject* frame, int event) const;
