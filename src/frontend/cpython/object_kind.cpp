@@ -64,6 +64,8 @@ ObjectKind kind_by_name(std::string_view name) {
         "torch._C.FunctionSchema",
         "torch._C.DispatchKeySet",
         "torch._C._DispatchOperatorHandle",
+        "torch._C._PyObjectDispatchFunc",
+        "torch._C._PyObjectRedispatchFunc",
         "torch._C._VariableFunctionsClass",
         "numpy.ufunc",
         "numpy._ArrayFunctionDispatcher"}},

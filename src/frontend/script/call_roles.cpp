@@ -68,11 +68,25 @@ PyObject* descriptor_behind(PyObject* self, const PyMethodDef* definition) {
 
 }  // namespace
 
+PyTypeObject* operator_function_type() {
+  static PyTypeObject* const found = [] {
+    for (const py::handle each : py::handle(as_object(&PyBaseObject_Type)).attr("__subclasses__")()) {
+      auto* type = reinterpret_cast<PyTypeObject*>(each.ptr());
+      if (std::string_view(type->tp_name) == "torch._C._PyObjectDispatchFunc" &&
+          (type->tp_flags & Py_TPFLAGS_HAVE_VECTORCALL))
+        return type;
+    }
+    return static_cast<PyTypeObject*>(nullptr);
+  }();
+  return found;
+}
+
 Callee callee_of(PyObject* callable) {
   if (PyType_Check(callable)) {
     auto* type = reinterpret_cast<PyTypeObject*>(callable);
     return {role_of_class(type), type->tp_name};
   }
+  if (Py_TYPE(callable) == operator_function_type()) return {CallRole::Torch, "an operator"};
   if (!PyCFunction_Check(callable)) {
     const char* name = reinterpret_cast<PyMethodDescrObject*>(callable)->d_method->ml_name;
     return {role_of_method(PyDescr_TYPE(callable), name), name};

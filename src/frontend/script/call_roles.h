@@ -30,4 +30,7 @@ struct Callee {
 // For a C function, a method descriptor or a class.
 Callee callee_of(PyObject* callable);
 
+// The type through which newer versions of torch call a custom_op, or null.
+PyTypeObject* operator_function_type();
+
 }  // namespace respool

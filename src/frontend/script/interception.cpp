@@ -244,6 +244,8 @@ void set_interception(bool is_set) {
   intercept_calls_of(PyCFunction_Type, original_function_call, is_set);
   intercept_calls_of(PyMethodDescr_Type, original_method_call, is_set);
   intercept_calls_of(PyType_Type, original_class_call, is_set);
+  static ternaryfunc original_operator_call = nullptr;
+  if (PyTypeObject* type = operator_function_type()) intercept_calls_of(*type, original_operator_call, is_set);
   swap_slot(cache->tp_call, on_cache_call, original_cache_call, is_set);
   swap_slot(PyWrapperDescr_Type.tp_call, on_wrapper_call, original_wrapper_call, is_set);
   swap_slot(bound_wrapper->tp_call, on_bound_wrapper_call, original_bound_wrapper_call, is_set);
