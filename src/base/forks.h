@@ -12,6 +12,13 @@ namespace respool {
 void delay_forks();
 void allow_forks();
 
+struct ForkDelay {
+  ForkDelay() { delay_forks(); }
+  ForkDelay(const ForkDelay&) = delete;
+  ForkDelay& operator=(const ForkDelay&) = delete;
+  ~ForkDelay() { allow_forks(); }
+};
+
 // A mutex that no thread holds or waits for during a fork.
 class ForkSafeMutex {
  public:

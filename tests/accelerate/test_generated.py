@@ -170,6 +170,7 @@ def beside_another_model(call):
 
     done = threading.Event()
     with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.ones, 1).result()  # no fork may come during a thread's first op
         other = pool.submit(work)
         try:
             return call()

@@ -9,6 +9,7 @@
 
 #include "base/scoped.h"
 #include "engine/aten/errors.h"
+#include "engine/aten/op_callbacks.h"
 #include "engine/aten/recording_pause.h"
 
 namespace respool {
@@ -42,8 +43,8 @@ bool SignalPoll::poll() {
   } else {
     const Scoped action(before_first_op, &undo);
     const at::CallbackHandle callback =
-        at::addThreadLocalCallback(at::RecordFunctionCallback(on_handlers_op).scopes({at::RecordScope::FUNCTION}));
-    const auto remove = c10::make_scope_exit([&] { at::removeCallback(callback); });
+        add_thread_callback(at::RecordFunctionCallback(on_handlers_op).scopes({at::RecordScope::FUNCTION}));
+    const auto remove = c10::make_scope_exit([&] { remove_callback(callback); });
     handle_signals();
   }
   const double end = clock_.microseconds();

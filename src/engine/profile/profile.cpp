@@ -4,6 +4,7 @@
 
 #include "base/add_once.h"
 #include "engine/aten/observed_op.h"
+#include "engine/aten/op_callbacks.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensors.h"
 #include "engine/launch/frame.h"
@@ -56,10 +57,10 @@ void Profile::begin(Mode mode) {
   is_paused_ = mode == Mode::MarkPython;
   inside_ops_ = 0;
   if (sees_ops()) {
-    callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_op, after_op)
-                                               .needsInputs(true)
-                                               .needsOutputs(true)
-                                               .scopes({at::RecordScope::FUNCTION}));
+    callback_ = add_thread_callback(at::RecordFunctionCallback(on_op, after_op)
+                                        .needsInputs(true)
+                                        .needsOutputs(true)
+                                        .scopes({at::RecordScope::FUNCTION}));
   }
   enter(-1);
 }
@@ -67,7 +68,7 @@ void Profile::begin(Mode mode) {
 void Profile::end() {
   if (profile_of_thread != this) return;
   while (!open_.empty()) open_.pop_back();
-  if (sees_ops()) at::removeCallback(callback_);
+  if (sees_ops()) remove_callback(callback_);
   profile_of_thread = nullptr;
   --running_;
 }

@@ -13,6 +13,7 @@
 #include "engine/aten/cached_casts.h"
 #include "engine/aten/compat.h"
 #include "engine/aten/modes.h"
+#include "engine/aten/op_callbacks.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/private_generators.h"
 #include "engine/aten/recording_pause.h"
@@ -264,8 +265,7 @@ Recorder::Recorder(std::span<const Input> inputs, std::function<Site()> locate, 
   TORCH_CHECK(claim_key(), "another library has taken the dispatch key ", compat::kRecorderKey);
   // It slows every op down, and a script's calls have all been through it.
   if (source == Source::Model && !leader) {
-    impl_->callback =
-        at::addThreadLocalCallback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
+    impl_->callback = add_thread_callback(at::RecordFunctionCallback(on_any_op).scopes({at::RecordScope::FUNCTION}));
   }
   impl_->included.emplace(compat::kRecorderKey);
   active = impl_.get();
@@ -277,7 +277,7 @@ void Recorder::stop() {
   if (!impl_->included) return;
   active = nullptr;
   impl_->included.reset();
-  if (impl_->callback != 0) at::removeCallback(impl_->callback);
+  if (impl_->callback != 0) remove_callback(impl_->callback);
 }
 
 void Recorder::look_away(bool is_away) { c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, !is_away); }

@@ -10,6 +10,7 @@
 
 #include "base/forks.h"
 #include "cuda/memory.h"
+#include "engine/aten/op_callbacks.h"
 #include "engine/aten/tensor_arguments.h"
 
 namespace respool {
@@ -47,14 +48,14 @@ class CpuMeter final : public stream::Meter {
  public:
   void begin() override {
     outer_ = std::exchange(current, this);
-    callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(note_arguments, note_results)
-                                               .needsInputs(true)
-                                               .needsOutputs(true)
-                                               .scopes({at::RecordScope::FUNCTION}));
+    callback_ = add_thread_callback(at::RecordFunctionCallback(note_arguments, note_results)
+                                        .needsInputs(true)
+                                        .needsOutputs(true)
+                                        .scopes({at::RecordScope::FUNCTION}));
   }
 
   void end() override {
-    at::removeCallback(callback_);
+    remove_callback(callback_);
     current = outer_;
     const std::lock_guard lock(mutex_);
     results_.clear();

@@ -7,6 +7,7 @@
 #include "base/names.h"
 #include "engine/aten/errors.h"
 #include "engine/aten/observed_op.h"
+#include "engine/aten/op_callbacks.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensor_arguments.h"
 #include "engine/weights/offload.h"
@@ -113,12 +114,12 @@ void count_watched_weights(int change) {
   static at::CallbackHandle callback = 0;
   const std::lock_guard lock(mutex);
   if (count == 0) {
-    callback = at::addGlobalCallback(at::RecordFunctionCallback(bring_weights, release_weights)
-                                         .needsInputs(true)
-                                         .scopes({at::RecordScope::FUNCTION}));
+    callback = add_global_callback(at::RecordFunctionCallback(bring_weights, release_weights)
+                                       .needsInputs(true)
+                                       .scopes({at::RecordScope::FUNCTION}));
   }
   count += change;
-  if (count == 0) at::removeCallback(callback);
+  if (count == 0) remove_callback(callback);
 }
 
 }  // namespace respool

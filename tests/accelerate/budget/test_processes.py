@@ -192,14 +192,18 @@ def test_forks_at_any_moment_leave_healthy_children():
 
     @torch.no_grad()
     def repeat(work):
+        torch.ones(1)  # torch takes a lock of its own in a thread's first op, and a child would inherit it
+        started.wait(PATIENCE)
         while not stop.is_set():
             work()
 
     x, weights = rows("cpu"), [block.up.weight for block in twins.fast.blocks]
     works = [lambda: twins.fast(x), lambda: twins.fast(x), lambda: [weight.mul_(1) for weight in weights]]
+    started = threading.Barrier(len(works) + 1)
     with ThreadPoolExecutor(len(works)) as pool:
         running = [pool.submit(repeat, work) for work in works]
         try:
+            started.wait(PATIENCE)
             for _ in range(10):
                 run_in_child(assert_healthy, twins)
         finally:
