@@ -86,7 +86,7 @@ at::Tensor RecastScope::substitute(const at::Tensor& tensor, const at::Tensor& v
       widened_.emplace_back(tensor, tensor.variable_data());
     return {};
   }
-  const at::Tensor old = std::move(found->second);
+  at::Tensor old = std::move(found->second);
   widened_.erase(found);
   // A weight that became an inference tensor would leave its budget.
   const bool is_alike = old.strides() == value.strides() && old.storage_offset() == value.storage_offset() &&
