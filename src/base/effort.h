@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
 
 namespace respool {
 
@@ -14,6 +15,15 @@ enum class Effort : uint8_t {
 inline Effort& thread_effort() {
   thread_local Effort effort = Effort::Blocking;
   return effort;
+}
+
+// Does some of this thread's work on another.
+template <typename Work>
+std::future<void> start_beside(Work work) {
+  return std::async(std::launch::async, [work = std::move(work), effort = thread_effort()]() mutable {
+    thread_effort() = effort;
+    work();
+  });
 }
 
 // Under `ReadyOnly`: a verdict or a kernel is not at hand. It is no std::exception, since nothing has failed.

@@ -8,6 +8,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <semaphore>
 #include <set>
 #include <thread>
 #include <unordered_map>
@@ -45,6 +46,15 @@ void unload_idle(Modules& loaded, int device) {
   });
 }
 
+// Several batches are compiled at once, and together they leave the caller's thread a core of its own.
+std::string compile_in_turn(const std::string& source, const std::vector<std::string>& flags) {
+  if (thread_effort() != Effort::Background) return compile(source, flags);
+  static auto* const cores = new std::counting_semaphore<>(std::max(1U, std::thread::hardware_concurrency() / 2));
+  cores->acquire();
+  const std::shared_ptr<void> turn(nullptr, [](void*) { cores->release(); });
+  return compile(source, flags);
+}
+
 }  // namespace
 
 std::vector<std::string> build_cubins(const std::vector<std::string>& sources, int architecture,
@@ -53,23 +63,21 @@ std::vector<std::string> build_cubins(const std::vector<std::string>& sources, i
   const std::string toolchain = fmt::format("nvrtc {} {}\n", compiler_version(), fmt::join(flags, " "));
   std::vector<std::string> cubins(sources.size());
   std::atomic<size_t> next = 0;
-  const Effort effort = thread_effort();
   const auto work = [&] {
-    thread_effort() = effort;
     for (size_t i = next++; i < sources.size(); i = next++) {
       throw_if_stopping();
       const std::string key = toolchain + sources[i];
       if (auto stored = cache.read(key)) {
         cubins[i] = std::move(*stored);
       } else {
-        cubins[i] = compile(sources[i], flags);
+        cubins[i] = compile_in_turn(sources[i], flags);
         cache.write(key, cubins[i]);
       }
     }
   };
-  const size_t cores = std::thread::hardware_concurrency() / (effort == Effort::Background ? 2 : 1);
+  const size_t cores = std::thread::hardware_concurrency();
   std::vector<std::future<void>> workers(std::clamp<size_t>(cores, 1, std::max<size_t>(sources.size(), 1)));
-  for (auto& worker : workers) worker = std::async(std::launch::async, work);
+  for (auto& worker : workers) worker = start_beside(work);
   for (auto& worker : workers) worker.get();
   return cubins;
 }

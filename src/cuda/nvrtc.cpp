@@ -63,7 +63,8 @@ const std::string& compiler_version() {
 }
 
 std::vector<std::string> compiler_flags(int architecture) {
-  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17"};
+  // `--minimal` leaves out declarations that no kernel needs, and a quarter of the time with them.
+  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--minimal"};
 }
 
 std::string compile(const std::string& source, const std::vector<std::string>& flags) {

@@ -38,8 +38,12 @@ int KernelBuilder::integer(int64_t value, DType dtype) {
 int KernelBuilder::cast(int value, DType dtype) {
   const DType from = type_of(value);
   if (from == dtype) return value;
-  // Torch converts to and from the 16-bit types by way of float, and so rounds a double twice.
-  if ((is_half(from) || is_half(dtype)) && from != DType::F32 && dtype != DType::F32) {
+  // A 16-bit float holds any byte exactly.
+  if (const int wide = cast_source(value); is_half(from) && dtype == DType::F32 && wide >= 0) {
+    if (const int first = cast_source(wide); first >= 0 && size_of(type_of(first)) == 1) return wide;
+  }
+  // Torch converts to and from the narrow floats by way of float32, and so rounds a double twice.
+  if ((is_half(from) || is_half(dtype) || is_fp8(from) || is_fp8(dtype)) && from != DType::F32 && dtype != DType::F32) {
     return cast(cast(value, DType::F32), dtype);
   }
   return kernel_.add({Opcode::Cast, dtype, {value, -1, -1}, 0, {}});

@@ -26,6 +26,9 @@ class KernelBuilder {
 
  private:
   Access access(const View& view) const;
+  int cast_source(int value) const {
+    return kernel_.nodes[value].code == Opcode::Cast ? kernel_.nodes[value].in[0] : -1;
+  }
   int literal(uint64_t bits, DType dtype);
 
   Kernel kernel_;

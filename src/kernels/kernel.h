@@ -19,8 +19,8 @@ struct Access {
   bool operator==(const Access&) const = default;
 };
 
-// Each arithmetic opcode rounds once, and none is contracted with another. 16-bit types are only loaded, cast,
-// selected and stored, so eager's rounding after an op is an explicit Cast.
+// Each arithmetic opcode rounds once, and none is contracted with another. Floats of 8 and 16 bits are only loaded,
+// cast, selected and stored, so eager's rounding after an op is an explicit Cast. A cast to E4M3 saturates.
 enum class Opcode : uint8_t {
   Load,
   Constant,
@@ -39,6 +39,11 @@ enum class Opcode : uint8_t {
   LessEqual,
   And,
   Or,
+  Xor,
+  ShiftLeft,  // by an amount that is out of range, both shift every bit out
+  ShiftRight,
+  Round,  // to even
+  Floor,
   Fma,
   // From here on, CUDA only: no CPU code gives ATen's bits for these whatever the partition.
   Max,

@@ -39,6 +39,11 @@ std::optional<Reduction> cuda_softmax_order(Method method, int64_t length) {
   return Reduction{method, length, std::min(kWarp, static_cast<int>(std::bit_ceil(static_cast<uint64_t>(length))))};
 }
 
+Reduction cuda_max_order(int64_t length) {
+  const int vector = length % 4 == 0 ? 4 : 1;
+  return {Method::MaxOrNan, length, kWarp, length > int64_t{16} * kWarp * vector ? 4 : 1, vector};
+}
+
 Reduction cuda_layer_norm_order(int64_t length) {
   if (length % 4 != 0) return {Method::GroupMoments, length, kWarp, kLargestBlock / kWarp};
   return {Method::LayerMoments, length, kWarp, 4, 4};

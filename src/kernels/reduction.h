@@ -14,7 +14,8 @@ struct Reduction {
     None,
     Sum,
     SumOfSquares,
-    Max,           // of the values that are not NaN
+    Max,  // of the values that are not NaN
+    MaxOrNan,
     LayerMoments,  // Welford's, with reciprocals
     GroupMoments,  // Welford's, with divisions
     // From here on, the CPU's. They run in vectors of `width` lanes.
@@ -46,6 +47,7 @@ inline constexpr int64_t kLongestSharedRow = 8192;
 // order a Reduction cannot describe.
 std::optional<Reduction> cuda_sum_order(int64_t rows, int64_t length, int item_size);
 std::optional<Reduction> cuda_softmax_order(Reduction::Method method, int64_t length);
+Reduction cuda_max_order(int64_t length);  // which may be any
 Reduction cuda_layer_norm_order(int64_t length);
 std::optional<Reduction> cuda_rms_norm_order(int64_t length);
 Reduction cuda_group_norm_order(int64_t length, bool has_clusters = false);

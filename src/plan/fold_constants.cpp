@@ -38,7 +38,7 @@ class Folder {
     const auto all_fixed = [&](const std::vector<BufferId>& buffers) {
       return std::all_of(buffers.begin(), buffers.end(), [&](BufferId b) { return fixed_[b]; });
     };
-    return !op.traits.random && all_fixed(op.reads()) && all_fixed(op.writes());
+    return !op.traits.random && !op.traits.collective && all_fixed(op.reads()) && all_fixed(op.writes());
   }
 
  private:

@@ -132,14 +132,20 @@ class Inliner {
 
   std::optional<Kernel> inlined(Kernel consumer, size_t node, const Kernel& producer) const {
     const Store& store = producer.stores[0];
-    const auto map = locate(consumer, consumer.nodes[node].access, producer.sizes, store.access);
+    // Integers of one size are viewed as each other by a cast.
+    Access written = store.access;
+    const DType read_as = consumer.nodes[node].dtype;
+    if (is_integer(read_as) && is_integer(written.dtype) && size_of(read_as) == size_of(written.dtype))
+      written.dtype = read_as;
+    const auto map = locate(consumer, consumer.nodes[node].access, producer.sizes, written);
     if (!map) return std::nullopt;
     Kernel result{consumer.sizes, {}, consumer.stores, consumer.ops, consumer.reduction};
     result.add_ops(producer.ops);
-    const int value = append_nodes(result, producer.nodes, [&](Node load) {
+    int value = append_nodes(result, producer.nodes, [&](Node load) {
       load.access = map->apply(load.access);
       return result.add(load);
     })[store.node];
+    if (read_as != store.access.dtype) value = result.add({Opcode::Cast, read_as, {value, -1, -1}, 0, {}});
     const std::vector<int> moved = append_nodes(result, consumer.nodes, [&](const Node& load) {
       return load == consumer.nodes[node] ? value : result.add(load);
     });

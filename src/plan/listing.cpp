@@ -13,48 +13,37 @@ namespace respool {
 namespace {
 
 std::string_view listed(DType dtype) {
-  constexpr std::array kNames = {"bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64", "other"};
+  constexpr std::array kNames = {"bool", "u8",  "i8",   "i16", "i32", "i64",  "e4m3",
+                                 "e5m2", "f16", "bf16", "f32", "f64", "other"};
   static_assert(kNames.size() == static_cast<size_t>(DType::Other) + 1);
   return kNames[static_cast<size_t>(dtype)];
 }
 
 std::string_view listed(Opcode code) {
-  constexpr std::array kNames = {"load",
-                                 "constant",
-                                 "cast",
-                                 "select",
-                                 "add",
-                                 "sub",
-                                 "mul",
-                                 "div",
-                                 "neg",
-                                 "abs",
-                                 "sqrt",
-                                 "equal",
-                                 "not_equal",
-                                 "less",
-                                 "less_equal",
-                                 "and",
-                                 "or",
-                                 "fma",
-                                 "max",
-                                 "min",
-                                 "rsqrt",
-                                 "exp",
-                                 "log",
-                                 "sin",
-                                 "cos",
-                                 "tanh",
-                                 "erf",
-                                 "quick_exp2",
-                                 "quick_reciprocal"};
+  constexpr std::array kNames = {"load",       "constant",
+                                 "cast",       "select",
+                                 "add",        "sub",
+                                 "mul",        "div",
+                                 "neg",        "abs",
+                                 "sqrt",       "equal",
+                                 "not_equal",  "less",
+                                 "less_equal", "and",
+                                 "or",         "xor",
+                                 "shift_left", "shift_right",
+                                 "round",      "floor",
+                                 "fma",        "max",
+                                 "min",        "rsqrt",
+                                 "exp",        "log",
+                                 "sin",        "cos",
+                                 "tanh",       "erf",
+                                 "quick_exp2", "quick_reciprocal"};
   static_assert(kNames.size() == static_cast<size_t>(Opcode::QuickReciprocal) + 1);
   return kNames.at(static_cast<size_t>(code));
 }
 
 std::string_view listed(Reduction::Method method) {
-  constexpr std::array kNames = {"none",          "sum",           "sum_of_squares", "max",
-                                 "layer_moments", "group_moments", "cascade_sum",    "cascade_moments"};
+  constexpr std::array kNames = {"none",          "sum",         "sum_of_squares", "max", "max_or_nan", "layer_moments",
+                                 "group_moments", "cascade_sum", "cascade_moments"};
   static_assert(kNames.size() == static_cast<size_t>(Reduction::Method::CascadeMoments) + 1);
   return kNames.at(static_cast<size_t>(method));
 }

@@ -9,7 +9,7 @@ void mark_host_steps(const Tape& tape, std::vector<Step>& steps) {
   }
   for (Step& step : steps) {
     const Traits traits = step.kernel ? Traits{} : tape.ops[step.op].traits;
-    step.on_host = traits.random || traits.host_read || traits.syncs;
+    step.on_host = traits.random || (traits.host_read && !traits.foreign) || traits.syncs;
     bool on_cuda = false;
     for (BufferId b : step.touches(tape)) {
       const Buffer& buffer = tape.buffers[b];

@@ -9,7 +9,7 @@ namespace respool {
 void remove_dead_ops(Tape& tape);
 
 // Common-subexpression elimination: computes once what the tape computes twice from the same values.
-void merge_repeated_ops(Tape& tape);
+void merge_repeated_ops(Tape& tape, bool saves_memory);
 
 // Constant folding: moves the ops that depend on no input, weight or generator into the tape that it returns. A host
 // read among them always gives the recorded value, and is dropped.

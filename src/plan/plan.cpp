@@ -25,7 +25,7 @@ Plan make_plan(Tape tape, const PlanOptions& options) {
     if (is_on && options.after_pass) options.after_pass(name, tape, plan);
   };
   run("remove_dead_ops", options.remove_dead_ops, [&] { remove_dead_ops(tape); });
-  run("merge_repeated_ops", options.merge_repeated_ops, [&] { merge_repeated_ops(tape); });
+  run("merge_repeated_ops", options.merge_repeated_ops, [&] { merge_repeated_ops(tape, options.saves_memory); });
   run("fold_constants", options.fold_constants, [&] { plan.prologue = fold_constants(tape); });
   run("fuse", true, [&] { plan.steps = fuse(tape, options.lower ? options.lower(tape) : Lowerings(tape.ops.size())); });
   run("overwrite_dead_inputs", options.overwrite_dead_inputs, [&] { overwrite_dead_inputs(tape, plan.steps); });

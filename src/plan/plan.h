@@ -45,6 +45,7 @@ struct PlanOptions {
   bool merge_repeated_ops = true;
   bool fold_constants = true;
   bool overwrite_dead_inputs = true;
+  bool saves_memory = false;              // no large result is kept for longer than eager keeps it
   std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
   int streams = kMaxStreams;
   Extents extents = Extents::Fixed;

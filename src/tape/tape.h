@@ -61,6 +61,8 @@ struct Traits {
   bool may_raise = false;  // can fail on its data, so it matters even if its results are unused
   bool syncs = false;      // waits for the device, so a graph cannot hold it
   bool pointwise = false;
+  bool collective = false;  // other processes take part, so it runs once for each time that eager runs it
+  bool foreign = false;     // from outside ATen; whether a graph can hold it is found by trying
   bool operator==(const Traits&) const = default;
 };
 

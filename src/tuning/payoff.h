@@ -27,7 +27,10 @@ class Payoff {
   }
 
   // True if the next call should run eager, and be timed.
-  bool wants_eager_time() const { return replays_ >= kReplaysOnTrial && is_slower() && eager_calls_ < kEagerCalls; }
+  bool wants_eager_time() const {
+    return eager_calls_ < kEagerCalls &&
+           ((replays_ > 0 && eager_ == 0) || (replays_ >= kReplaysOnTrial && is_slower()));
+  }
 
   void ran_eager(double time) { eager_ = eager_calls_++ == 0 ? time : std::min(eager_, time); }
 

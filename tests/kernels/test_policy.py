@@ -296,3 +296,18 @@ def test_adapters_are_close_to_the_definition(family, case, monkeypatch):
         result = case(*arguments)
     assert used == [family, family]  # the trial, and the call
     torch.testing.assert_close(result, expected, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "case"), ADAPTED, ids=[f"{family}-{case.kernel}" for family, case in ADAPTED])
+def test_adapters_replay(family, case):
+    pytest.importorskip(_adapters.PACKAGES[family])
+    with kernels.policy("fast", [family]):
+        Twins(lambda x, *others: case(x * 2, *others) + 1).settle(lambda: case.inputs("cuda", torch.bfloat16))
+
+
+def test_a_function_of_comfy_kitchens_is_a_step():
+    pytest.importorskip("comfy_kitchen")
+    modulate, rotate = (_adapters.function_at(f"comfy_kitchen.{name}") for name in ("adaln", "apply_rope1"))
+    twins = Twins(lambda x, scale, matrices: rotate(modulate(x * 2, scale, -scale, 1e-5), matrices) + 1)
+    twins.settle(lambda: (torch.randn(1, 2, 3, 8), torch.randn(1, 1, 1, 8), torch.randn(1, 1, 3, 4, 2, 2)))

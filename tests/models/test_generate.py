@@ -66,7 +66,7 @@ def generate(model, inputs, tokens, **options):
 
 def generate_like_eager(model, requests, tokens, **options):
     """Runs the requests eager and then accelerated, and compares. Returns the progress of each, and an account."""
-    expected = [generate(model, inputs, tokens, **options) for inputs in requests]
+    expected = [generate(model, inputs, tokens, disable_compile=True, **options) for inputs in requests]
     respool.accelerate(model)
     try:
         runs = []

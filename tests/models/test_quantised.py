@@ -5,110 +5,27 @@ import torch
 from torch import nn
 
 import respool
+from benchmarks.formats import FORMATS, layerwise_casting
 from tests.support.diffusion import WIDTH, Sampler, add_lora, denoise_with_dit, make_dit
 from tests.support.twins import Twins, summary
 
 STEPS = 10
 
 
-def linears(model):
-    """Those of the blocks, each with its parent and its name."""
-    blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
-    parents = [parent for block in blocks for parent in block.modules()]
-    return [
-        (parent, name, child)
-        for parent in parents
-        for name, child in parent.named_children()
-        if type(child) is nn.Linear
-    ]
-
-
-def torchao(config):
-    def quantise(model):
-        from torchao import quantization
-
-        chosen = {linear for *_, linear in linears(model)}
-        quantization.quantize_(model, getattr(quantization, config)(), lambda module, _: module in chosen)
-
-    return quantise
-
-
-def gguf(kind):
-    def quantise(model):
-        from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
-        from gguf import GGMLQuantizationType, quants
-
-        for parent, name, linear in linears(model):
-            packed = quants.quantize(linear.weight.detach().float().numpy(), GGMLQuantizationType[kind])
-            layer = GGUFLinear(linear.in_features, linear.out_features, compute_dtype=torch.bfloat16)
-            layer.weight = GGUFParameter(torch.from_numpy(packed), quant_type=GGMLQuantizationType[kind])
-            layer.bias = linear.bias
-            setattr(parent, name, layer)
-
-    return quantise
-
-
-def quanto(weights):
-    def quantise(model):
-        from optimum.quanto import freeze, quantize
-
-        quantize(model, weights=weights, include=["*transformer_blocks.*"])
-        freeze(model)
-
-    return quantise
-
-
-def bitsandbytes(kind, **options):
-    def quantise(model):
-        import bitsandbytes
-
-        for parent, name, linear in linears(model):
-            layer = getattr(bitsandbytes.nn, kind)(linear.in_features, linear.out_features, **options)
-            layer.load_state_dict(linear.state_dict())
-            setattr(parent, name, layer.to("cpu"))
-
-    return quantise
-
-
-def comfy_kitchen(model):
-    from comfy_kitchen.tensor import QuantizedTensor
-
-    for *_, linear in linears(model):
-        packed = QuantizedTensor.from_float(linear.weight.data, "TensorCoreFP8Layout")
-        linear.weight = nn.Parameter(packed, requires_grad=False)
-
-
-def layerwise_casting(model):
-    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
-
-
-def weight_norm(model):
-    for *_, linear in linears(model):
-        nn.utils.parametrizations.weight_norm(linear)
-
-
-FORMATS = {
-    "torchao int8": torchao("Int8WeightOnlyConfig"),
-    "torchao dynamic int8": torchao("Int8DynamicActivationInt8WeightConfig"),
-    "torchao FP8": torchao("Float8WeightOnlyConfig"),
-    "GGUF Q8_0": gguf("Q8_0"),
-    "GGUF Q4_1": gguf("Q4_1"),
-    "quanto int8": quanto("qint8"),
-    "quanto FP8": quanto("qfloat8"),
-    "bitsandbytes NF4": bitsandbytes("Linear4bit", compute_dtype=torch.bfloat16, quant_type="nf4"),
-    "bitsandbytes int8": bitsandbytes("Linear8bitLt", has_fp16_weights=False),
-    "comfy-kitchen FP8": comfy_kitchen,
-    "layerwise casting": layerwise_casting,
-    "weight_norm": weight_norm,
-}
-
 every_format = pytest.mark.parametrize("kind", FORMATS)
+
+
+@pytest.fixture(autouse=True)
+def any_hardware(monkeypatch):
+    """torchao keeps dynamic FP8 for new GPUs, although the CPU has its matmul too."""
+    monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda granularity: None)
 
 
 def quantised(kind, with_lora=False):
     """An adapter takes its layer's dtype, so it comes before a cast."""
     torch.manual_seed(0)
-    model = nn.Module.to(make_dit(single_layers=6), torch.bfloat16).eval()
+    heads = 16 if kind == "GGUF Q4_K" else 2  # its blocks have 256 values
+    model = nn.Module.to(make_dit(single_layers=6, heads=heads), torch.bfloat16).eval()
     steps = [FORMATS[kind], add_lora("style", 4)][: 1 + with_lora]
     for step in reversed(steps) if FORMATS[kind] is layerwise_casting else steps:
         step(model)
@@ -143,7 +60,13 @@ def test_it_replays_whole_under_a_budget(kind):
     assert summary(loop.twins.fast)["memory"]["streamed_bytes"] > 0
 
 
-PLANNED_BY_SIZE = {"torchao dynamic int8", "bitsandbytes int8", "comfy-kitchen FP8", "layerwise casting"}
+PLANNED_BY_SIZE = {
+    "torchao dynamic FP8",
+    "torchao dynamic int8",
+    "bitsandbytes int8",
+    "comfy-kitchen FP8",
+    "layerwise casting",
+}
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in PLANNED_BY_SIZE])

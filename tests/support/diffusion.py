@@ -62,12 +62,12 @@ def denoise_with_unet(unet, steps, seed, attention_kwargs=None):
     return latent
 
 
-def make_dit(single_layers=1):
+def make_dit(single_layers=1, heads=2):
     return FluxTransformer2DModel(
         in_channels=8,
         num_layers=1,
         num_single_layers=single_layers,
-        num_attention_heads=2,
+        num_attention_heads=heads,
         attention_head_dim=16,
         joint_attention_dim=WIDTH,
         pooled_projection_dim=WIDTH,

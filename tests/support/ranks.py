@@ -1,11 +1,13 @@
 """What each rank does in test_distributed.py. torchrun starts it with a device type and a folder for reports."""
 
+import contextlib
 import copy
 import datetime
 import os
 import sys
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -19,10 +21,11 @@ from tests.support.twins import assert_same, summary
 
 CALLS = 10
 WIDTH = 32
+TOLD = []
 
 
 class Mixed(nn.Module):
-    """A collective between parts that replay."""
+    """A collective between two parts."""
 
     def __init__(self, collective):
         super().__init__()
@@ -50,6 +53,43 @@ def gathered(x):
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, x)
     return torch.stack(parts).amax(0)
+
+
+def of_a_constant(x):
+    return x + functional(torch.ones(WIDTH, device=x.device)) + functional(torch.ones(WIDTH, device=x.device))
+
+
+def scattered(x):
+    whole, ranks = x.new_empty(dist.get_world_size() * len(x), WIDTH), dist.get_world_size()
+    dist.all_gather_into_tensor(whole, x)
+    dist.broadcast(whole, ranks - 1)
+    mixed, part = torch.empty_like(whole), torch.empty_like(x)
+    dist.all_to_all_single(mixed, whole * (1 + dist.get_rank()))
+    dist.reduce_scatter_tensor(part, mixed, dist.ReduceOp.MAX)
+    return part
+
+
+def then_read(x):
+    return x * 2 if in_place(x).sum() > 0 else x
+
+
+def then_caught(x):
+    try:
+        return x + torch.multinomial(in_place(x).softmax(-1), 1).sum() * 0
+    except RuntimeError:
+        return x
+
+
+def through_its_future(x):
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    work = dist.group.WORLD.allreduce([x], options)
+    return work.get_future().wait()[0] if work else x * x.sum().item()
+
+
+def counted_in_the_store(x):
+    dist.group.WORLD.get_group_store().add(f"calls of {dist.get_rank()}", 1)
+    return x
 
 
 def collectives_so_far():
@@ -90,14 +130,65 @@ def tensor_parallel():
         parallelize_module(m, mesh, plan) for m in twins_of(lambda: nn.Sequential(Block(WIDTH), Block(WIDTH)))
     )
     torch.manual_seed(0)
-    assert compare(plain, fast) >= {"0", "1.norm"}
+    assert compare(plain, fast) == {""}
 
 
-def collectives_bound_regions():
-    for collective in (in_place, in_background, functional, gathered):
-        start = collectives_so_far()
-        assert compare(*twins_of(lambda: Mixed(collective))) == {"before", "after"}  # noqa: B023
-        assert collectives_so_far() - start == 2 * CALLS
+def sharded_llama(mesh):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, vocab_size=99
+    )
+    model = LlamaForCausalLM(config).to(device).eval()
+    plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"} | {"self_attn.o_proj": RowwiseParallel()}
+    plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+    for layer in model.model.layers:
+        parallelize_module(layer, mesh, plan)
+    return model
+
+
+def raise_if_told(module, args, result):
+    if TOLD:
+        raise ValueError("told to")
+
+
+def tensor_parallel_llama():
+    """The last rank first replays too, then raises at the end of a call, and then runs eager."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    plain, fast = sharded_llama(mesh), respool.accelerate(sharded_llama(mesh))
+    is_last = rank == dist.get_world_size() - 1
+    fast.lm_head.register_forward_hook(raise_if_told)
+    for call in range(3 * CALLS):
+        if is_last and call == 2 * CALLS:
+            fast.model.layers[1].mlp.register_forward_hook(lambda *_: time.sleep(0))
+        TOLD[:] = [True] * (is_last and call == CALLS)
+        ids, start = torch.randint(99, (1, 6), device=device), collectives_so_far()
+        expected, middle = plain(ids).logits, collectives_so_far()
+        with pytest.raises(ValueError, match="told to") if TOLD else contextlib.nullcontext():
+            assert_same(fast(ids).logits, expected)
+        assert collectives_so_far() - middle == middle - start
+        if call % CALLS == CALLS - 1:
+            share = summary(fast)["replayed_op_share"]
+            assert share < 1 if is_last and call > 2 * CALLS else share == 1, respool.explain(fast)
+
+
+def collectives_are_steps():
+    for collective in (in_place, functional, gathered, of_a_constant, scattered):
+        plain, fast = twins_of(lambda: Mixed(collective))  # noqa: B023
+        assert compare(plain, fast) == {""}, (collective, respool.explain(fast))
+
+
+def other_collectives_bound_regions():
+    for collective in (
+        in_background,
+        then_read,
+        through_its_future,
+        counted_in_the_store,
+        *[then_caught] * (device == "cpu"),
+    ):
+        assert compare(*twins_of(lambda: Mixed(collective))) == {"before", "after"}, collective  # noqa: B023
+    compare(*twins_of(lambda: Mixed(in_place)), rows=lambda call: 1 + call)
 
 
 def one_rank_falls_back():
@@ -105,7 +196,7 @@ def one_rank_falls_back():
     falls_back = rank == dist.get_world_size() - 1
     if falls_back:
         fast.before.register_forward_hook(lambda *_: time.sleep(0))
-    assert ("before" in compare(plain, fast)) != falls_back
+    assert ("" in compare(plain, fast)) != falls_back
 
 
 def dawdle(*_):
@@ -133,7 +224,9 @@ if __name__ == "__main__":
     for part in (
         data_parallel,
         tensor_parallel,
-        collectives_bound_regions,
+        tensor_parallel_llama,
+        collectives_are_steps,
+        other_collectives_bound_regions,
         one_rank_falls_back,
         each_rank_writes_a_report,
     ):

@@ -58,6 +58,11 @@ def continued_runs(target):
     return sum(script["continued_runs"] for region in _regions(target) for script in region["scripts"])
 
 
+def steady_runs(target):
+    """The runs of scripts in which a stretch that keeps its sizes has replayed."""
+    return sum(script["steady_runs"] for region in _regions(target) for script in region["scripts"])
+
+
 def plan_replays(target):
     return sum(plan["replays"] for region in _regions(target) for plan in region["plans"])
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import nn
 
-from respool._accelerate import methods
+from respool._accelerate import collectives, methods, triton_launches
 from respool._accelerate.budget import (
     Amount,
     Device,
@@ -147,7 +147,9 @@ def restore(target: _Target) -> _Target:
 
     Weights under a budget go back to where they were, or to the CPU if that device has no room for them.
     """
-    for part in _parts("restore", target):
+    parts = _parts("restore", target)
+    had_budget = bool(budgets_of(part for part in parts if isinstance(part, nn.Module)))
+    for part in parts:
         entries.unavailable.pop(part, None)
         if isinstance(part, nn.Module):
             entries.remove(part)
@@ -156,7 +158,8 @@ def restore(target: _Target) -> _Target:
         elif isinstance(part, entries.AcceleratedFunction):
             part.entry = None
     remove(target)
-    _follow_model(target)
+    if had_budget:
+        _follow_model(target)
     torch.cuda.empty_cache()  # does nothing if CUDA is not in use
     return cast(_Target, target.__wrapped__) if isinstance(target, entries.AcceleratedFunction) else target
 
@@ -211,6 +214,8 @@ def new_session(
 
     number = None if precision == "exact" else PRECISIONS.index(precision)
     on_fallback = raise_error if fallback == "error" else None
+    triton_launches.install(engine())
+    collectives.install(engine())
     session = engine().Session(_keys, entries.install_entries, threads.is_alone, on_fallback, number)
     session.background = _background_by_environment() if background is None else background
     return session

@@ -184,6 +184,8 @@ class Explanation:
             is_compiling = any(region["is_compiling"] for region in scripted.values())
             until = "its plan is compiled" if is_compiling else "a size has come often enough for a plan"
             lines.append(f"{subject} from a script, until {until}.")
+            if any(script["steady_runs"] for region in scripted.values() for script in region["scripts"]):
+                lines.append("The stretches of it that keep their sizes have plans.")
         if names := _varying(self._regions.values()):
             more = f", and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
             lines.append(f"What varies: {', '.join(names[:_MAX_NAMES])}{more}.")

@@ -32,12 +32,35 @@ def _find(path: str) -> Any:
     return _found[path]
 
 
+def _call_kitchen(path: str, tensors: list[Tensor], eps: float | None) -> Tensor:
+    result: Tensor = _find(path)(*tensors, *([] if eps is None else [eps]))
+    return result
+
+
+# Its functions end in C, which a recording cannot follow. As calls of this operator they are steps of a plan.
+_library = torch.library.Library("respool_steps", "FRAGMENT")
+_library.define("kitchen(str path, Tensor[] tensors, float? eps) -> Tensor")
+_library.impl("kitchen", _call_kitchen, "CompositeExplicitAutograd")
+
+
+def function_at(path: str) -> Any:
+    if not path.startswith(PACKAGES["kitchen"]):
+        return _find(path)
+
+    def as_step(*arguments: Any) -> Tensor:
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        result: Tensor = torch.ops.respool_steps.kitchen(path, tensors, *(arguments[len(tensors) :] or [None]))
+        return result
+
+    return as_step
+
+
 def _adapt(
     kernel: catalog.Kernel, family: str, path: str, call: Callable[..., Tensor], fits: Callable[..., bool]
 ) -> Implementation:
     def run(x: Tensor, *others: Any) -> Tensor:
         with torch.cuda.device(x.device.index if x.is_cuda else -1):
-            return call(_find(path), x, *others)
+            return call(function_at(path), x, *others)
 
     def supports(*arguments: Any) -> bool:
         return fits(*arguments) and _find(path) is not None

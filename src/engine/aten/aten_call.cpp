@@ -58,7 +58,8 @@ OpMode OpMode::current() {
 OpMode OpMode::of_kernel() {
   OpMode mode = current();
   mode.included = mode.included.remove(compat::kRecorderKey);
-  mode.excluded = mode.excluded.remove(compat::kRecorderKey) | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+  mode.excluded = compat::without_names(mode.excluded.remove(compat::kRecorderKey)) |
+                  c10::autograd_dispatch_keyset_with_ADInplaceOrView;
   return mode;
 }
 

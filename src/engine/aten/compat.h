@@ -14,6 +14,13 @@ namespace respool::compat {
 // version, which does not hold for `Fake`. It sits above autocast and autograd.
 inline constexpr c10::DispatchKey kRecorderKey = c10::DispatchKey::DeferredInit;
 
+// Kernels switch this key on and off as they please, and a mock run has none. Newer versions lack it.
+template <typename Key = c10::DispatchKey>
+c10::DispatchKeySet without_names(c10::DispatchKeySet keys) {
+  if constexpr (requires { Key::Named; }) return keys.remove(Key::Named);
+  return keys;
+}
+
 // Appends the settings that only newer versions have and that can change an op's result.
 template <typename Context>
 void append_newer_settings(Context& context, std::vector<int64_t>& key) {

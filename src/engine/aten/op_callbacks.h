@@ -2,24 +2,18 @@
 
 #include <ATen/record_function.h>
 
-#include "base/forks.h"
-
-// Torch takes a lock of its own whenever a RecordFunction callback comes or goes, which a child must not inherit.
+// Torch takes a lock of its own whenever a RecordFunction callback comes or goes, and in each thread's first op. A fork
+// waits for the former. Nothing can make it wait for the latter, so a child may inherit the lock for good.
 namespace respool {
 
-inline at::CallbackHandle add_thread_callback(const at::RecordFunctionCallback& callback) {
-  const ForkDelay delay;
-  return at::addThreadLocalCallback(callback);
-}
+// True in such a child, which can add no callback and run ops on no new thread. Finding that out takes it five seconds.
+bool has_inherited_torchs_lock();
+inline constexpr const char* kInheritedLock = "the process was forked while another thread held a lock of torch's";
 
-inline at::CallbackHandle add_global_callback(const at::RecordFunctionCallback& callback) {
-  const ForkDelay delay;
-  return at::addGlobalCallback(callback);
-}
-
-inline void remove_callback(at::CallbackHandle handle) {
-  const ForkDelay delay;
-  at::removeCallback(handle);
-}
+// There this adds nothing, and gives 0.
+at::CallbackHandle add_thread_callback(const at::RecordFunctionCallback& callback);
+// There this throws.
+at::CallbackHandle add_global_callback(const at::RecordFunctionCallback& callback);
+void remove_callback(at::CallbackHandle handle);
 
 }  // namespace respool

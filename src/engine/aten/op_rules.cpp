@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "base/names.h"
+#include "engine/aten/collectives.h"
 
 namespace respool {
 namespace {
@@ -117,8 +118,9 @@ bool resizes_by_values(const Op& op) {
 Traits traits_of(const Op& op) {
   const AtenCall& call = aten_call(op);
   const c10::OperatorHandle& handle = call.handle;
-  // Its results' shapes may depend on values, and its kernel may not launch on the stream that is captured.
-  if (!is_of_aten(handle)) return {.host_read = true, .may_raise = true, .syncs = true};
+  if (is_collective(handle)) return {.may_raise = true, .syncs = true, .collective = true};
+  // Its results' shapes may depend on values.
+  if (!is_of_aten(handle)) return {.host_read = true, .may_raise = true, .foreign = true};
   const std::string_view name = base_name(handle);
   const auto takes = [&](const char* parameter) { return argument(handle, call.arguments, parameter) != nullptr; };
   const bool masked = indexes_by_mask(op);

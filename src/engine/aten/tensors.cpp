@@ -1,11 +1,14 @@
 #include "engine/aten/tensors.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/equal.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <sys/mman.h>
+
+#include <algorithm>
 
 namespace respool {
 namespace {
@@ -13,6 +16,15 @@ namespace {
 struct DeviceField : c10::TensorImpl {
   static const std::optional<c10::Device>& in(const TensorImpl& impl) { return impl.*&DeviceField::device_opt_; }
 };
+
+bool is_alike(const at::Tensor& a, const at::Tensor& b) {
+  return a.sizes() == b.sizes() && a.scalar_type() == b.scalar_type() && a.device() == b.device();
+}
+
+at::Tensor dense_bytes(const at::Tensor& tensor) {
+  const at::Tensor dense = tensor.contiguous();
+  return bytes_of(dense.storage(), dense.storage_offset() * dense.element_size(), dense.numel() * dense.element_size());
+}
 
 }  // namespace
 
@@ -30,6 +42,14 @@ DType dtype_of(c10::ScalarType type) {
       return DType::Bool;
     case at::kByte:
       return DType::U8;
+    case at::kChar:
+      return DType::I8;
+    case at::kShort:
+      return DType::I16;
+    case at::kFloat8_e4m3fn:
+      return DType::E4M3;
+    case at::kFloat8_e5m2:
+      return DType::E5M2;
     case at::kInt:
       return DType::I32;
     case at::kLong:
@@ -140,16 +160,33 @@ c10::DataPtr pointer_owned_by(std::shared_ptr<void> owner, char* address) {
 }
 
 bool same_bits(const at::Tensor& a, const at::Tensor& b) {
-  if (a.sizes() != b.sizes() || a.scalar_type() != b.scalar_type() || a.device() != b.device()) return false;
-  const auto raw = [](const at::Tensor& tensor) {
-    const at::Tensor dense = tensor.contiguous();
-    return bytes_of(dense.storage(), dense.storage_offset() * dense.element_size(),
-                    dense.numel() * dense.element_size());
-  };
+  if (!is_alike(a, b)) return false;
   if (a.numel() == 0) return true;
-  const at::Tensor x = raw(a);
-  const at::Tensor y = raw(b);
+  const at::Tensor x = dense_bytes(a);
+  const at::Tensor y = dense_bytes(b);
   return x.scalar_type() == y.scalar_type() ? at::equal(x, y) : at::equal(x.view(at::kByte), y.view(at::kByte));
+}
+
+bool all_same_bits(std::span<const at::Tensor> a, std::span<const at::Tensor> b) {
+  constexpr size_t kLargestJoined = 1 << 18;
+  constexpr size_t kMostJoined = 64;
+  if (!std::ranges::equal(a, b, is_alike)) return false;
+  std::vector<at::Tensor> ours;
+  std::vector<at::Tensor> theirs;
+  const auto joined_agree = [&] {
+    return ours.empty() || at::equal(at::cat(std::exchange(ours, {})), at::cat(std::exchange(theirs, {})));
+  };
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (a.size() == 1 || !a[i].is_cuda() || a[i].nbytes() > kLargestJoined || a[i].numel() == 0) {
+      if (!same_bits(a[i], b[i])) return false;
+      continue;
+    }
+    const bool is_full = ours.size() == kMostJoined || (!ours.empty() && ours[0].device() != a[i].device());
+    if (is_full && !joined_agree()) return false;
+    ours.push_back(dense_bytes(a[i]).view(at::kByte));
+    theirs.push_back(dense_bytes(b[i]).view(at::kByte));
+  }
+  return joined_agree();
 }
 
 cuda::Stream current_stream(Device device) {

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
+
 #include "cuda/driver.h"
 #include "tape/tape.h"
 
@@ -45,6 +47,8 @@ inline c10::DataPtr& pointer_of(const c10::StorageImpl& storage) {
 inline char* address_of(const c10::StorageImpl& storage) { return static_cast<char*>(pointer_of(storage).get()); }
 
 bool same_bits(const at::Tensor& a, const at::Tensor& b);
+// Small tensors on a GPU share a wait for it.
+bool all_same_bits(std::span<const at::Tensor> a, std::span<const at::Tensor> b);
 
 cuda::Stream current_stream(Device device);
 

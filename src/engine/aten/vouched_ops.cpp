@@ -16,7 +16,8 @@ struct VouchedName {
 std::atomic<const VouchedName*> vouched_names = nullptr;
 
 bool is_known_operator(std::string_view name) {
-  return is_one_of(name, {"torchvision::nms", "torchvision::roi_align", "torchvision::roi_pool",
+  return name.starts_with("respool_steps::") ||
+         is_one_of(name, {"torchvision::nms", "torchvision::roi_align", "torchvision::roi_pool",
                           "torchvision::ps_roi_align", "torchvision::ps_roi_pool", "torchvision::deform_conv2d",
                           "bitsandbytes::gemm_4bit", "bitsandbytes::gemv_4bit", "bitsandbytes::dequantize_4bit",
                           "bitsandbytes::dequantize_blockwise", "bitsandbytes::int8_linear_matmul",

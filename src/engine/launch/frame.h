@@ -9,6 +9,7 @@
 
 namespace respool {
 
+class CollectiveLog;
 class PrivateGenerators;
 
 // The memory of one run of a tape. A buffer is bound, or allocated, when it is first asked for.
@@ -29,6 +30,10 @@ class Frame {
     own_inputs_ = std::make_unique<std::vector<Input>>(std::move(inputs));
     inputs_ = *own_inputs_;
   }
+
+  // A private frame's collectives take their results from this log, or else make some up.
+  void use_log(CollectiveLog* log) { collective_log_ = log; }
+  CollectiveLog* collective_log() const { return collective_log_; }
 
   // From now on new memory is filled with NaNs, so that a read of what nothing wrote shows.
   void poison() { poison_ = true; }
@@ -66,6 +71,7 @@ class Frame {
   std::span<const Input> inputs_;
   std::unique_ptr<std::vector<Input>> own_inputs_;
   PrivateGenerators* generators_;
+  CollectiveLog* collective_log_ = nullptr;
   std::span<char* const> addresses_;
   std::vector<Binding> bound_;
   bool poison_ = false;

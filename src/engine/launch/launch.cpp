@@ -9,6 +9,7 @@
 #include "base/add_once.h"
 #include "cuda/kernel_cache.h"
 #include "engine/aten/aten_call.h"
+#include "engine/aten/collectives.h"
 #include "engine/aten/tensors.h"
 #include "kernels/cpu/interpreter.h"
 
@@ -34,13 +35,33 @@ void for_each_task(int64_t tasks, c10::function_ref<void(int64_t begin, int64_t 
   at::TensorIteratorConfig().add_const_input(marks).build().for_each(at::TensorIterator::loop2d_t(loop), 1);
 }
 
+// A dry run must not communicate. Without a log its outputs repeat what it sends, so that they still depend on that.
+bool pretend_collective(const Op& op, Frame& frame) {
+  std::vector<at::Tensor> sent;
+  std::vector<at::Tensor> outputs;
+  for (const int arg : sent_args(op)) sent.push_back(frame.tensor(op.args[arg]));
+  for (const int arg : op.written) outputs.push_back(frame.tensor(op.args[arg]));
+  for (const View& view : op.written.empty() ? std::span(op.results) : std::span<const View>())
+    outputs.push_back(frame.tensor(view));
+  if (CollectiveLog* log = frame.collective_log()) return log->repeat(sent, outputs);
+  for (const at::Tensor& output : outputs) {
+    const at::Tensor values = sent[0].numel() > 0 ? sent[0].flatten() : output.new_zeros({1});
+    const int64_t count = output.numel();
+    output.copy_(values.repeat({divide_up(count, values.numel())}).narrow(0, 0, count).view(output.sizes()));
+  }
+  return true;
+}
+
 }  // namespace
 
 bool run_op(const Op& op, Frame& frame) {
+  if (op.traits.collective && frame.is_private()) return pretend_collective(op, frame);
   const AtenCall& call = aten_call(op);
   c10::SmallVector<at::Tensor, 4> tensors;
   torch::jit::Stack values;
-  split_results(call.invoke([&](int arg) { return frame.tensor(op.args[arg]); }), tensors, values);
+  const torch::jit::Stack results = call.invoke([&](int arg) { return frame.tensor(op.args[arg]); });
+  if (op.traits.collective) wait_for_collective(results);
+  split_results(results, tensors, values);
   if (tensors.size() != op.results.size() ||
       !std::equal(values.begin(), values.end(), call.values.begin(), call.values.end(), same_value) ||
       (call.contents.defined() && !same_bits(tensors[0], call.contents))) {

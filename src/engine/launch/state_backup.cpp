@@ -6,6 +6,7 @@
 #include <set>
 
 #include "engine/aten/aten_call.h"
+#include "engine/aten/op_rules.h"
 #include "engine/aten/private_generators.h"
 #include "engine/aten/tensors.h"
 
@@ -15,6 +16,13 @@ namespace {
 // The elements of a view, once each. An expanded dimension adds none.
 View without_repeats(View view) {
   for (size_t d = 0; d < view.sizes.size(); ++d) view.sizes[d] = view.strides[d] == 0 ? 1 : view.sizes[d];
+  return view;
+}
+
+// An operator from outside ATen may take a view only for where it starts, as a Triton kernel does.
+View all_bytes_of(BufferId buffer, int64_t bytes) {
+  View view{.buffer = buffer, .sizes = {bytes}, .strides = {1}};
+  set_type(view, at::kByte);
   return view;
 }
 
@@ -84,8 +92,8 @@ std::vector<std::vector<WrittenPart>> find_written_parts(const Plan& plan) {
     for (int index : step.kernel ? step.kernel->ops : std::vector{step.op}) {
       const Op& op = tape.ops[index];
       for (int arg : op.written) {
-        const View& view = op.args[arg];
-        const Buffer& buffer = tape.buffers[view.buffer];
+        const Buffer& buffer = tape.buffers[op.args[arg].buffer];
+        const View view = op.traits.foreign ? all_bytes_of(op.args[arg].buffer, buffer.bytes) : op.args[arg];
         if (buffer.is_external() && view.numel() > 0) covered[view.buffer].add(part_of(op, view), buffer, parts[i]);
       }
     }
@@ -111,7 +119,8 @@ void StateBackup::save(std::span<const WrittenPart> parts, Frame& frame) {
 void StateBackup::save(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments,
                        const at::Tensor& written) {
   if (written.numel() == 0) return;
-  const View view = as_integers(without_repeats(layout_of(written)));
+  const View view = is_of_aten(handle) ? as_integers(without_repeats(layout_of(written)))
+                                       : all_bytes_of(-1, static_cast<int64_t>(written.storage().nbytes()));
   const Indexing indexing =
       written.sizes().equals(view.sizes) ? Indexing::of(handle, arguments, written.dim()) : Indexing();
   Saved saved{nullptr, make_tensor(written.storage(), 0, view), Selection(indexing)};

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <span>
 #include <tuple>
 
 #include "engine/aten/tensors.h"
@@ -7,6 +8,7 @@
 #include "engine/lower/lowering.h"
 #include "engine/lower/samples.h"
 #include "engine/lower/trial.h"
+#include "plan/fusion.h"
 
 namespace respool {
 namespace {
@@ -33,14 +35,36 @@ class ElementTrial final : public Trial {
     return true;
   }
 
+  // Most of a small kernel's time in the compiler is the same for any, so on a GPU several tests share one.
+  void compile() override {
+    std::vector<Kernel> shared;
+    for (Test& test : tests_) {
+      const Kernel& own = test.kernel;
+      const bool joins = !shared.empty() && device_of_kernel(own).is_cuda() &&
+                         device_of_kernel(own) == device_of_kernel(shared.back()) && own.sizes == shared.back().sizes &&
+                         own.nodes.size() + shared.back().nodes.size() <= kMaxNodes / 2;
+      Kernel& kernel = joins ? shared.back() : shared.emplace_back(Kernel{own.sizes});
+      const std::vector<int> moved =
+          append_nodes(kernel, own.nodes, [&](const Node& load) { return kernel.add(load); });
+      kernel.stores.push_back({own.stores[0].access, moved[own.stores[0].node]});
+      test.launch = shared.size() - 1;
+    }
+    std::vector<const Kernel*> kernels(shared.size());
+    std::ranges::transform(shared, kernels.begin(), [](const Kernel& kernel) { return &kernel; });
+    ready_ = ReadyKernel::prepare(kernels, tape_.buffers, Extents::Variable);
+  }
+
   std::vector<size_t> run() override {
-    std::vector<const Kernel*> kernels;
-    kernels.reserve(tests_.size());
-    for (const Test& test : tests_) kernels.push_back(&test.kernel);
-    const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape_.buffers, Extents::Variable);
     std::vector<size_t> failed;
-    for (size_t i = 0; i < tests_.size(); ++i) {
-      if (!passes(tests_[i], ready[i])) failed.push_back(tests_[i].owner);
+    for (size_t launch = 0; launch < ready_.size(); ++launch) {
+      const std::span<const Test> tests(std::ranges::lower_bound(tests_, launch, {}, &Test::launch),
+                                        std::ranges::upper_bound(tests_, launch, {}, &Test::launch));
+      Frame frame(tape_, {}, {});
+      for (const Test& test : tests) bind_samples(test, frame);
+      ready_[launch].run(frame);
+      for (const Test& test : tests) {
+        if (!agrees(test, frame)) failed.push_back(test.owner);
+      }
     }
     return failed;
   }
@@ -51,15 +75,17 @@ class ElementTrial final : public Trial {
     Op op;
     View result;
     Kernel kernel;
+    size_t launch = 0;
   };
+
+  Device device_of_kernel(const Kernel& kernel) const { return tape_.buffers[kernel.stores[0].access.buffer].device; }
 
   void declare(View& view, Device device) {
     view.buffer = static_cast<BufferId>(tape_.buffers.size());
     tape_.buffers.push_back({Buffer::Kind::Temporary, device, view.end_byte()});
   }
 
-  bool passes(const Test& test, const ReadyKernel& kernel) {
-    Frame frame(tape_, {}, {});
+  void bind_samples(const Test& test, Frame& frame) {
     for (int arg = 0; arg < std::ssize(test.op.args); ++arg) {
       const View& view = test.op.args[arg];
       const Device device = tape_.buffers[view.buffer].device;
@@ -70,7 +96,9 @@ class ElementTrial final : public Trial {
       if (!samples) samples = make_samples(view, view.numel() + skipped, series, device);
       frame.bind(view.buffer, samples, skipped * view.item_size);
     }
-    kernel.run(frame);
+  }
+
+  static bool agrees(const Test& test, Frame& frame) {
     const at::Tensor ours = frame.tensor(test.result);
     const at::Tensor theirs =
         aten_call(test.op).invoke([&](int arg) { return frame.tensor(test.op.args[arg]).clone(); })[0].toTensor();
@@ -79,6 +107,7 @@ class ElementTrial final : public Trial {
 
   Tape tape_;
   std::vector<Test> tests_;
+  std::vector<ReadyKernel> ready_;  // by launch
   std::map<std::tuple<DType, int64_t, int, int>, c10::Storage> samples_;
 };
 

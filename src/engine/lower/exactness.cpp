@@ -52,7 +52,14 @@ void try_variants(std::span<const Untried> forms) {
     std::erase_if(open, [&](const auto& entry) {
       return !(entry.second->formula->whole ? shapes : elements)->add(entry.first, *entry.second, variant);
     });
+    const bool on_cuda = forms[0].candidate->device.is_cuda();
+    std::future<void> compiling = start_beside([&] {
+      if (on_cuda) cuda::ignore_others_captures();
+      shapes->compile();
+    });
+    elements->compile();
     std::vector<size_t> failed = elements->run();
+    compiling.get();
     for (size_t owner : shapes->run()) failed.push_back(owner);
     std::erase_if(open, [&](const auto& entry) {
       if (std::find(failed.begin(), failed.end(), entry.first) != failed.end()) return false;
@@ -80,11 +87,14 @@ void run_on_new_thread(c10::function_ref<void()> work) {
 bool same_but_for_nans(const at::Tensor& a, const at::Tensor& b) {
   if (same_bits(a, b)) return true;
   if (a.is_complex()) return b.is_complex() && same_but_for_nans(at::view_as_real(a), at::view_as_real(b));
+  if (c10::isFloat8Type(a.scalar_type()))
+    return a.dtype() == b.dtype() && same_but_for_nans(a.to(at::kFloat), b.to(at::kFloat));
   const at::Tensor nans = a.isnan();
   return same_bits(nans, b.isnan()) && same_bits(a.masked_fill(nans, 0), b.masked_fill(nans, 0));
 }
 
-std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates) {
+std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates,
+                                               c10::function_ref<void()> before_trials) {
   std::map<std::pair<int, std::string>, std::optional<int>> verdicts;  // by device and question
   std::vector<Untried> untried;
   std::vector<const std::optional<int>*> results(candidates.size());
@@ -99,6 +109,7 @@ std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& can
     if (known >= 0) entry->second = known;
   }
   if (!untried.empty() && thread_effort() == Effort::ReadyOnly) throw NotReady();
+  if (!untried.empty()) before_trials();
   const auto try_all = [&] {
     for (size_t first = 0; first < untried.size(); first += kMaxTriedTogether) {
       try_variants(std::span(untried).subspan(first, std::min(kMaxTriedTogether, untried.size() - first)));

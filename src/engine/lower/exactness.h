@@ -16,7 +16,8 @@ struct Candidate {
 
 // For each op, the spelling of its formula that gives ATen's bits on its device, or nothing. Each form of an op
 // is run beside ATen once; trial.h says how. Throws NotReady.
-std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates);
+std::vector<std::optional<int>> exact_variants(const std::vector<Candidate>& candidates,
+                                               c10::function_ref<void()> before_trials);
 
 // About the most memory that checking the kernels of this tape takes at once.
 int64_t trial_bytes(const Tape& tape);

@@ -1,5 +1,6 @@
 #include "engine/lower/formulas.h"
 
+#include <cmath>
 #include <map>
 #include <numbers>
 
@@ -20,7 +21,7 @@ Value real_input(Operands& op) {
 
 DType arithmetic_type(const Operands& op) {
   const DType type = op.promoted({0, 1});
-  Operands::require(is_float(type) || type == DType::I32 || type == DType::I64);
+  Operands::require(is_float(type) || is_integer(type));
   return type;
 }
 
@@ -53,6 +54,11 @@ template <Opcode kCode>
 int unary(Operands& op) {
   Operands::require(op.on_cuda || kCode != Sqrt);  // the CPU's comes from MKL, which does not round correctly
   return real_input(op).apply(kCode).node;
+}
+
+int round_to_even(Operands& op) {
+  Operands::require(aten_call(op.op()).arguments.size() == 1);  // no decimals
+  return unary<Round>(op);
 }
 
 int reciprocal(Operands& op) {
@@ -108,6 +114,17 @@ Value bound(const Operands& op, Value x, Value limit, bool from_below) {
   return (from_below ? x.apply(Less, limit) : limit.apply(Less, x)).apply(Select, limit, x);
 }
 
+template <Opcode kCode>
+int extreme(Operands& op) {
+  const DType type = op.promoted({0, 1});
+  Operands::require(op.on_cuda && is_float(type));
+  const Value a = operand(op, 0, type);
+  const Value b = operand(op, 1, type);
+  int result = op.kernel.cast(a.apply(kCode, b).node, type);
+  result = op.kernel.apply(Select, b.apply(NotEqual, b).node, op.rounded(1, type), result);
+  return op.kernel.apply(Select, a.apply(NotEqual, a).node, op.rounded(0, type), result);
+}
+
 int relu(Operands& op) {
   const Value x = real_input(op);
   return bound(op, x, x.number(0), true).node;
@@ -138,13 +155,23 @@ int compare(Operands& op) {
 
 template <Opcode kCode>
 int logic(Operands& op) {
-  Operands::require(op.promoted({0, 1}) == DType::Bool);
   return op.kernel.apply(kCode, op.rounded(0, DType::Bool), op.rounded(1, DType::Bool));
 }
 
-int negation(Operands& op) {
-  Operands::require(op.view(0).dtype == DType::Bool);
+template <Opcode kCode>
+int bitwise(Operands& op) {
+  const DType type = op.promoted({0, 1});
+  Operands::require(is_integer(type) || (type == DType::Bool && kCode < ShiftLeft));
+  return op.kernel.apply(kCode, op.rounded(0, type), op.rounded(1, type));
+}
+
+int logical_not(Operands& op) {
   return op.kernel.apply(Equal, op.rounded(0, DType::Bool), op.kernel.integer(0, DType::Bool));
+}
+
+int bitwise_not(Operands& op) {
+  const DType type = op.view(0).dtype;
+  return op.kernel.apply(Xor, op.rounded(0, type), op.kernel.integer(-1, type));
 }
 
 template <size_t kCondition, size_t kTrue, size_t kFalse>
@@ -157,6 +184,22 @@ int select(Operands& op) {
 template <size_t kPosition>
 int take(Operands& op) {
   return op.rounded(kPosition, op.result().dtype);
+}
+
+// What becomes of a value that is out of range is up to ATen's compiler, or differs between versions.
+int narrow(Operands& op) {
+  constexpr double kLargestE4m3 = 464;  // that does not round to an overflow
+  const DType type = op.result().dtype;
+  Operands::require(op.on_cuda);
+  const int loaded = op.kernel.load(op.view(op.op().written.size()));
+  const bool is_double = op.kernel.type_of(loaded) == DType::F64 && is_integer(type);
+  const Value x{&op.kernel, is_double ? loaded : op.kernel.cast(loaded, DType::F32)};
+  if (is_integer(type)) {
+    const bool through_long = (op.choose(2) == 0) == (type == DType::U8);
+    return op.kernel.cast(x.node, through_long || type == DType::I64 ? DType::I64 : DType::I32);
+  }
+  if (type == DType::E5M2 || op.choose(2) == 1) return x.node;
+  return x.number(kLargestE4m3).apply(Less, x.apply(Abs)).apply(Select, x.number(std::nan("")), x).node;
 }
 
 template <int kValue>
@@ -190,6 +233,11 @@ void cudnn_batch_norm(Operands& op) {
 }
 
 }  // namespace
+
+const Formula& narrowing_formula() {
+  static const Formula formula{Formula::Kind::Computes, narrow};
+  return formula;
+}
 
 const Formula* find_formula(std::string_view name) {
   using enum Formula::Kind;
@@ -242,12 +290,23 @@ const Formula* find_formula(std::string_view name) {
       {"le", {Computes, compare<LessEqual>}},
       {"gt", {Computes, compare<Less, 1>}},
       {"ge", {Computes, compare<LessEqual, 1>}},
-      {"bitwise_and", {Computes, logic<And>}},
+      {"round", {Computes, round_to_even}},
+      {"floor", {Computes, unary<Floor>}},
+      {"maximum", {Computes, extreme<Max>}},
+      {"minimum", {Computes, extreme<Min>}},
       {"logical_and", {Computes, logic<And>}},
-      {"bitwise_or", {Computes, logic<Or>}},
       {"logical_or", {Computes, logic<Or>}},
-      {"bitwise_not", {Computes, negation}},
-      {"logical_not", {Computes, negation}},
+      {"logical_not", {Computes, logical_not}},
+      {"bitwise_and", {Computes, bitwise<And>}},
+      {"bitwise_or", {Computes, bitwise<Or>}},
+      {"bitwise_xor", {Computes, bitwise<Xor>}},
+      {"bitwise_not", {Computes, bitwise_not}},
+      {"bitwise_left_shift", {Computes, bitwise<ShiftLeft>}},
+      {"bitwise_right_shift", {Computes, bitwise<ShiftRight>}},
+      {"__lshift__", {Computes, bitwise<ShiftLeft>}},
+      {"__ilshift__", {Computes, bitwise<ShiftLeft>}},
+      {"__rshift__", {Computes, bitwise<ShiftRight>}},
+      {"__irshift__", {Computes, bitwise<ShiftRight>}},
       {"native_batch_norm", {PerChannel, batch_norm}},
       {"cudnn_batch_norm", {Whole, nullptr, cudnn_batch_norm}},
   };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/names.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensors.h"
 #include "engine/lower/exactness.h"
@@ -61,6 +62,14 @@ const Formula* formula_for(const Op& op, std::string_view name) {
   if (std::any_of(op.args.begin(), op.args.end(), is_complex) || (!op.results.empty() && is_complex(op.results[0]))) {
     return find_complex_formula(name);
   }
+  const bool is_copy = is_one_of(name, {"_to_copy", "copy", "clone"}) && op.args.size() == op.written.size() + 1;
+  const DType to = op.written.empty() ? (op.results.empty() ? DType::Other : op.results[0].dtype) : op.args[0].dtype;
+  if (is_copy) {
+    const DType from = op.args.back().dtype;
+    if (is_fp8(to) ? from != to : is_integer(to) && (is_float(from) || is_fp8(from))) return &narrowing_formula();
+  } else if (is_fp8(to) || std::ranges::any_of(op.args, is_fp8, &View::dtype)) {
+    return nullptr;
+  }
   const Formula* formula = find_formula(name);
   return formula ? formula : find_row_formula(name);
 }
@@ -117,7 +126,7 @@ Reduction first_reduction(const std::vector<Kernel>& kernels) {
 
 std::string_view formula_name(const Op& op) {
   std::string_view name = base_name(aten_call(op).handle);
-  if (name.ends_with('_')) name.remove_suffix(1);
+  if (name.ends_with('_') && !name.starts_with("__")) name.remove_suffix(1);
   return name;
 }
 
@@ -148,7 +157,7 @@ std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device dev
   }
 }
 
-Lowerings lower(Tape& tape) {
+Lowerings lower(Tape& tape, const std::function<void(const Lowerings&)>& expect) {
   std::vector<bool> used(tape.buffers.size());
   for (const Op& op : tape.ops) {
     for (BufferId b : op.reads()) used[b] = true;
@@ -159,8 +168,13 @@ Lowerings lower(Tape& tape) {
 
   Lowerings lowerings(tape.ops.size());
   std::vector<Candidate> candidates;
+  std::vector<bool> holds_magnitudes(tape.buffers.size());
   for (size_t i = 0; i < tape.ops.size(); ++i) {
     const Op& op = tape.ops[i];
+    // Whether 0 or -0 is the largest depends on ATen's order.
+    const bool may_tie = op.name == "amax" && !holds_magnitudes[op.args[0].buffer];
+    for (BufferId b : op.writes()) holds_magnitudes[b] = op.name == "abs";
+    if (may_tie) continue;
     const std::optional<Device> device = may_fuse(tape, op) ? kernel_device(tape, op) : std::nullopt;
     if (!device) continue;
     const std::string_view name = formula_name(op);
@@ -178,7 +192,7 @@ Lowerings lower(Tape& tape) {
     }
   }
 
-  const std::vector<std::optional<int>> variants = exact_variants(candidates);
+  const std::vector<std::optional<int>> variants = exact_variants(candidates, [&] { expect(lowerings); });
   for (size_t i = 0; i < candidates.size(); ++i) {
     const Candidate& candidate = candidates[i];
     const std::optional<int> variant = variants[i];

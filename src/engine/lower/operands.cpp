@@ -61,6 +61,7 @@ DType Operands::promoted(std::initializer_list<size_t> positions) const {
 }
 
 int Operands::number(size_t position, DType type) {
+  require(!is_fp8(type));
   const c10::Scalar value = scalar(position);
   if (!value.isFloatingPoint()) return kernel.integer(value.toLong(), type);
   require(is_float(type));
@@ -70,7 +71,7 @@ int Operands::number(size_t position, DType type) {
 int Operands::rounded(size_t position, DType type) {
   if (!is_tensor(position)) return number(position, type);
   // What a float out of range becomes as an integer is not defined.
-  require(is_float(type) || type == DType::Bool || !is_float(view(position).dtype));
+  require(!is_integer(type) || (!is_float(view(position).dtype) && !is_fp8(view(position).dtype)));
   return kernel.cast(kernel.load(view(position)), type);
 }
 

@@ -16,6 +16,7 @@ using enum Opcode;
 using Method = Reduction::Method;
 
 constexpr int64_t kLongestRow = 1 << 24;  // a float counts exactly up to here
+constexpr int64_t kLongestForOneBlock = 1 << 17;
 
 // A tensor whose last dimensions are a dense row.
 struct Rows {
@@ -78,7 +79,7 @@ Reduction cpu_order(Operands& op, Method method, int64_t length) {
   return {method, length, kCpuVectorWidths[op.choose(kCpuVectorWidths.size()) % kCpuVectorWidths.size()]};
 }
 
-// How many dimensions a sum or a mean runs over, which must be the last ones.
+// How many dimensions an op runs over, which must be the last ones.
 size_t summed_rank(const Operands& op) {
   const auto rank = std::ssize(op.view(0).sizes);
   const bool takes_dims = aten_call(op.op()).arguments.size() > 2;
@@ -109,6 +110,21 @@ void sum(Operands& op) {
     if (!op.on_cuda) return read(op, total) / static_cast<double>(rows.length);
     return read(op, total) * (static_cast<float>(count) / static_cast<float>(x.numel()));
   });
+}
+
+// Any order gives the same, so a long row is first reduced along its last dimension. Those are its producer's rows.
+void largest(Operands& op) {
+  Operands::require(op.on_cuda);
+  View input = op.view(0);
+  const size_t rank = summed_rank(op);
+  if (rank > 1 && product({input.sizes.end() - static_cast<ptrdiff_t>(rank), input.sizes.end()}) > kLongestSharedRow) {
+    const Rows lines(input, 1);
+    input = reduce<1>(op, lines, cuda_max_order(lines.length))[0];
+  }
+  const Rows rows(input, rank);
+  Operands::require(rows.length <= kLongestForOneBlock);
+  const View found = reduce<1>(op, rows, cuda_max_order(rows.length))[0];
+  write(op, reshaped(op.result(), rows.per_row), [&] { return read(op, found); });
 }
 
 Value inverse_deviation(Operands& op, const View& squares, const Rows& rows, Value eps) {
@@ -202,6 +218,7 @@ const Formula* find_row_formula(std::string_view name) {
   static const std::map<std::string_view, Formula> formulas = {
       {"sum", {Whole, nullptr, sum<false>}},
       {"mean", {Whole, nullptr, sum<true>}},
+      {"amax", {Moves, nullptr, largest}},
       {"native_layer_norm", {Whole, nullptr, layer_norm}},
       {"_fused_rms_norm", {Whole, nullptr, rms_norm}},
       {"native_group_norm", {Whole, nullptr, group_norm}},

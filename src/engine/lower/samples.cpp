@@ -44,7 +44,7 @@ double unit_of(uint64_t random) { return static_cast<double>(static_cast<int64_t
 
 uint64_t sample(DType dtype, int series, uint64_t index, uint64_t random) {
   if (dtype == DType::Bool) return random & 1;
-  if (is_half(dtype) && series == 0) return index;
+  if ((is_half(dtype) || is_fp8(dtype)) && series == 0) return index;
   const bool any_bits = index % 8 == 7;
   if (!is_float(dtype)) return any_bits ? random : random % 16 - 4;
   if (index < kSpecial.size() * kSpecial.size()) {
@@ -91,7 +91,7 @@ c10::Storage make_row_samples(const View& view, int64_t row, RowSamples kind, in
   const int64_t bytes = std::ssize(values) * 8;
   const at::Tensor period =
       bytes_of(borrow({}, reinterpret_cast<char*>(values.data()), bytes), 0, bytes).view(at::kDouble);
-  const at::Tensor all = period.to(type).to(torch_device(device)).repeat({(count - 1) / std::ssize(values) + 1});
+  const at::Tensor all = period.to(torch_device(device)).to(type).repeat({(count - 1) / std::ssize(values) + 1});
   if (kind == RowSamples::Cancelling && type == torch_type(view)) {
     const at::Tensor rows = make_tensor(all.storage(), 0, view);
     const int64_t half = rows.size(-1) / 2;

@@ -45,18 +45,23 @@ class ShapeTrial final : public Trial {
     return true;
   }
 
-  std::vector<size_t> run() override {
+  void compile() override {
     const std::vector<Step> steps = join_kernels(tape_, lowerings_);
     std::vector<const Kernel*> kernels;
     for (const Step& step : steps) {
-      if (step.kernel) kernels.push_back(&*step.kernel);
+      if (!step.kernel) continue;
+      kernels.push_back(&*step.kernel);
+      op_of_.push_back(step.kernel->ops[0]);
     }
-    const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape_.buffers, Extents::Variable);
+    ready_ = ReadyKernel::prepare(kernels, tape_.buffers, Extents::Variable);
+  }
+
+  std::vector<size_t> run() override {
     std::vector<size_t> failed;
     for (int op = 0; op < std::ssize(tape_.ops); ++op) {
       const auto run_kernels = [&](Frame& frame) {
-        for (size_t k = 0; k < kernels.size(); ++k) {
-          if (kernels[k]->ops[0] == op) ready[k].run(frame);
+        for (size_t k = 0; k < ready_.size(); ++k) {
+          if (op_of_[k] == op) ready_[k].run(frame);
         }
       };
       if (!passes(op, run_kernels)) failed.push_back(owners_[op]);
@@ -106,6 +111,8 @@ class ShapeTrial final : public Trial {
   Tape tape_;
   Lowerings lowerings_;
   std::vector<size_t> owners_;  // by op
+  std::vector<ReadyKernel> ready_;
+  std::vector<int> op_of_;  // by kernel
 };
 
 }  // namespace

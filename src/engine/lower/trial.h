@@ -15,6 +15,9 @@ class Trial {
   // Returns false if the formula has no such variant.
   virtual bool add(size_t owner, const Candidate& candidate, int variant) = 0;
 
+  // Any thread may do this.
+  virtual void compile() = 0;
+
   // The owners of the tests that failed.
   virtual std::vector<size_t> run() = 0;
 };

@@ -51,6 +51,7 @@ void Profile::name_module(const void* module, std::string path) {
 
 void Profile::begin(Mode mode) {
   TORCH_CHECK(!profile_of_thread, "respool: another profile is running");
+  TORCH_CHECK(!has_inherited_torchs_lock(), "respool: ", kInheritedLock);
   ++running_;
   profile_of_thread = this;
   mode_ = mode;

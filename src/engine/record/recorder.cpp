@@ -11,6 +11,7 @@
 #include "base/names.h"
 #include "base/scoped.h"
 #include "engine/aten/cached_casts.h"
+#include "engine/aten/collectives.h"
 #include "engine/aten/compat.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/op_callbacks.h"
@@ -64,6 +65,8 @@ class Recorder::Impl {
     }
     // A named kernel is recorded as the ops that it calls.
     if (starts_with_one_of(handle.operator_name().name, {"profiler::", "respool::"})) return run();
+    if (is_wait_for_collective(handle) && !keys.has(c10::DispatchKey::Python)) return run_wait(stack, run);
+    if (is_collective(handle) && !follows_python) attempt([&] { throw unknown_operator(handle); });
     if (is_casting_ && base_name(handle) == "_to_copy" && take_cached_cast(handle, stack)) return;
     const bool is_in_python = follows_python && is_left_to_python(handle, keys, stack);
     PythonOp op{handle, keys.has(c10::DispatchKey::Python)};
@@ -134,6 +137,31 @@ class Recorder::Impl {
     if (on_results) attempt([&] { on_results(torch::jit::last(stack, 1)); });
   }
 
+  // The call's own collectives have been waited for.
+  void run_wait(torch::jit::Stack& stack, c10::function_ref<void()> run) {
+    attempt([&] {
+      if (!writer.is_temporary(stack.back().toTensor()))
+        throw FallbackReason{"it waits for a collective that was started before it", ""};
+    });
+    const RecordingPause pause;
+    run();
+  }
+
+  void run_collective(const TapeWriter::Pending& pending, torch::jit::Stack& stack, c10::function_ref<void()> run) {
+    std::vector<at::Tensor> tensors;
+    for (const int arg : sent_args(pending.op)) tensors.push_back(pending.tensors[arg]);
+    if (collective_log) collective_log->begin(tensors);
+    run();
+    const auto results = torch::jit::last(stack, pending.call->handle.schema().returns().size());
+    wait_for_collective(results);
+    if (!collective_log) return;
+    c10::SmallVector<at::Tensor, 4> outputs;
+    torch::jit::Stack values;
+    for (const int arg : pending.op.written) outputs.push_back(pending.tensors[arg]);
+    if (outputs.empty()) split_results(results, outputs, values);
+    collective_log->end({outputs.data(), outputs.size()});
+  }
+
   void note_error_from(const c10::OperatorHandle& handle) {
     attempt([&] { throw FallbackReason{"it catches an error from " + std::string(base_name(handle)), ""}; });
   }
@@ -156,7 +184,7 @@ class Recorder::Impl {
       is_mocked = leader && pending && next_of_leader() && mock_op(*next_of_leader(), leader->tape, *pending, stack);
       const bool is_safe = pending ? leader && !is_mocked && is_safe_to_run_in_mock(*pending) : is_literal;
       TORCH_CHECK(!leader || is_mocked || is_safe, kHasStrayed);
-      if (!is_mocked) run();
+      if (!is_mocked) pending&& is_collective(handle) ? run_collective(*pending, stack, run) : run();
     } catch (...) {
       note_error_from(handle);
       throw;
@@ -202,6 +230,7 @@ class Recorder::Impl {
   const bool cache_outlives_call = autocast_cache_outlives_call();
   bool in_composite = false;
   bool follows_python = false;
+  CollectiveLog* collective_log = nullptr;
   PythonOp* op_in_python = nullptr;
   std::optional<FallbackReason> fallback_reason;
   int64_t op_count = 0;
@@ -238,6 +267,9 @@ void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch
 
 // torch.tensor([t, t]) switches the recorder's key off, and then reads the tensors.
 std::unique_ptr<at::ObserverContext> on_any_op(const at::RecordFunction& function) {
+  // DTensor's dispatch is in C++ where it has met the op before, and enters no frame.
+  if (active && !active->is_paused() && active->op_in_python && std::string_view(function.name()) == "PythonSubclass")
+    c10::impl::tls_set_dispatch_key_excluded(compat::kRecorderKey, false);
   if (active && !active->is_paused() && c10::impl::tls_is_dispatch_key_excluded(compat::kRecorderKey) &&
       std::string_view(function.name()) == "aten::_local_scalar_dense") {
     active->attempt([] {
@@ -309,6 +341,12 @@ std::optional<View> Recorder::find(const at::Tensor& tensor) {
   return view;
 }
 
+bool Recorder::is_temporary(const at::Tensor& tensor) {
+  bool is_it = false;
+  impl_->attempt([&] { is_it = !unsupported_kind(tensor) && impl_->writer.is_temporary(tensor); });
+  return is_it;
+}
+
 size_t Recorder::tape_size() const { return impl_->writer.size(); }
 
 bool Recorder::has_reshaped_older() const { return impl_->writer.has_reshaped_older(); }
@@ -326,6 +364,8 @@ bool Recorder::inside_op() const { return impl_->is_paused(); }
 bool Recorder::inside_composite_op() const { return impl_->in_composite; }
 
 bool Recorder::shares_autocast_cache() const { return impl_->cache_outlives_call; }
+
+void Recorder::log_collectives(CollectiveLog& log) { impl_->collective_log = &log; }
 
 void Recorder::follow_into_python() { impl_->follows_python = true; }
 
@@ -345,6 +385,14 @@ const Recording& Recorder::recording() const { return impl_->writer.recording();
 Recording Recorder::take() { return impl_->writer.take(); }
 
 bool Recorder::is_recording() { return active != nullptr; }
+
+bool Recorder::is_taking_ops() { return active && !active->is_paused() && !active->fallback_reason; }
+
+void Recorder::refuse_on_thread(const std::string& reason) {
+  if (active) active->attempt([&] { throw FallbackReason{reason, ""}; });
+}
+
+bool Recorder::is_mocking() { return active && active->leader; }
 
 std::optional<std::string> Recorder::self_test() {
   try {

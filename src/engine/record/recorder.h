@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 
+#include "engine/aten/collectives.h"
 #include "engine/aten/recording.h"
 
 namespace respool {
@@ -44,6 +45,7 @@ class Recorder {
 
   // Where a tensor lies, if an op has touched its storage.
   std::optional<View> find(const at::Tensor& tensor);
+  bool is_temporary(const at::Tensor& tensor);
 
   // Declares a tensor that the call returns. Returns its index among the outputs, or nothing once there is a fallback
   // reason.
@@ -77,6 +79,9 @@ class Recorder {
   // The innermost such op that is running, or null.
   PythonOp* op_in_python() const;
 
+  // The log, which must outlive the recorder, gets each collective from now on.
+  void log_collectives(CollectiveLog& log);
+
   // The watcher gets the results of each op from now on.
   void watch_results(std::function<void(c10::ArrayRef<c10::IValue>)> watcher);
 
@@ -84,6 +89,10 @@ class Recorder {
   Recording take();
 
   static bool is_recording();
+  // And it is neither inside an op nor has given up.
+  static bool is_taking_ops();
+  static bool is_mocking();
+  static void refuse_on_thread(const std::string& reason);
 
   // Why recording does not work with this torch, or nothing.
   static std::optional<std::string> self_test();

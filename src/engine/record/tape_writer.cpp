@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/add_once.h"
+#include "engine/aten/collectives.h"
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensors.h"
 #include "engine/aten/vouched_ops.h"
@@ -24,7 +25,8 @@ const c10::OperatorHandle& clone_handle() {
 
 void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = handle.operator_name().name;
-  if (!is_of_aten(handle) && (!is_vouched(name) || handle.hasTag(at::Tag::nondeterministic_seeded))) {
+  if (!is_of_aten(handle) && !is_collective(handle) &&
+      (!is_vouched(name) || handle.hasTag(at::Tag::nondeterministic_seeded))) {
     throw unknown_operator(handle);
   }
   const c10::IValue* pinned = argument(handle, arguments, "pin_memory");
@@ -218,6 +220,11 @@ size_t TapeWriter::add_output(const at::Tensor& tensor) {
   buffer.escapes = buffer.kind == Buffer::Kind::Temporary;
   recording_.outputs.push_back(view);
   return recording_.outputs.size() - 1;
+}
+
+bool TapeWriter::is_temporary(const at::Tensor& tensor) {
+  const std::optional<View> view = find(tensor);
+  return view && recording_.tape.buffers[view->buffer].kind == Buffer::Kind::Temporary;
 }
 
 std::optional<View> TapeWriter::find(const at::Tensor& tensor) {

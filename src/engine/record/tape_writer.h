@@ -44,6 +44,7 @@ class TapeWriter {
 
   // Nothing for a tensor on a storage that no op has touched.
   std::optional<View> find(const at::Tensor& tensor);
+  bool is_temporary(const at::Tensor& tensor);
   // The ops on the tape so far.
   size_t size() const { return size_; }
   // True once an op has changed the layout of a tensor on an input or on state.

@@ -8,6 +8,8 @@
 
 #include "engine/aten/tensors.h"
 #include "engine/lower/exactness.h"
+#include "engine/lower/lowering.h"
+#include "plan/passes.h"
 
 namespace respool {
 namespace {
@@ -27,10 +29,14 @@ c10::Stream background_stream(Device device) {
   return c10::Stream(c10::Stream::UNSAFE, torch_device(device), reinterpret_cast<c10::StreamId>(stream));
 }
 
+c10::OptionalStreamGuard own_stream_for(const Tape& tape) {
+  const std::optional<Device> gpu = gpu_of(tape);
+  return c10::OptionalStreamGuard(gpu ? std::optional(background_stream(*gpu)) : std::nullopt);
+}
+
 Program make_on_own_stream(Recording recording, PlanOptions options) {
   const c10::NoGradGuard no_grad;
-  std::optional<c10::StreamGuard> own_stream;
-  if (const std::optional<Device> gpu = gpu_of(recording.tape)) own_stream.emplace(background_stream(*gpu));
+  const c10::OptionalStreamGuard own_stream = own_stream_for(recording.tape);
   return {std::move(recording), std::move(options)};
 }
 
@@ -49,6 +55,18 @@ bool has_room_in_background(const Tape& tape) {
 Pending<Program> make_program_in_background(Recording recording, PlanOptions options) {
   return Pending<Program>([recording = std::move(recording), options = std::move(options)]() mutable {
     return make_on_own_stream(std::move(recording), std::move(options));
+  });
+}
+
+Pending<void> try_formulas_in_background(Tape tape) {
+  return Pending<void>([tape = std::move(tape)]() mutable {
+    if (!has_room_in_background(tape)) return;
+    const c10::NoGradGuard no_grad;
+    const c10::OptionalStreamGuard own_stream = own_stream_for(tape);
+    const ReplayScope scope;
+    remove_dead_ops(tape);
+    fold_constants(tape);
+    lower(tape, [](const Lowerings&) {});
   });
 }
 

@@ -15,4 +15,7 @@ Pending<Program> make_program_in_background(Recording recording, PlanOptions opt
 // Likewise, but only so that the trials' verdicts and the kernels are at hand. It does nothing without room.
 Pending<void> prepare_kernels_in_background(Recording recording, PlanOptions options);
 
+// Makes the trials that any plan with these ops will need.
+Pending<void> try_formulas_in_background(Tape tape);
+
 }  // namespace respool

@@ -103,15 +103,16 @@ double CachedPlan::run_timed(PlannedCall& call) const {
   return watch.microseconds();
 }
 
-Verdict CachedPlan::verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare) {
+Verdict CachedPlan::verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare, CollectiveLog* log) {
   const auto within_budget = [&](c10::function_ref<void()> dry_run) {
     call.unlocked([&] {
       TORCH_CHECK(replayer_->make_room_for_dry_run(), "the budget has no room to verify it");
       dry_run();
     });
   };
-  Verdict verdict = respool::verify(
-      program(), call.inputs, [&] { payoff_.verified(run_timed(call)); }, compare, within_budget);
+  // A call that is recorded for its log says nothing of eager's time.
+  const auto run_reference = [&] { log ? call.run_eagerly() : payoff_.verified(run_timed(call)); };
+  Verdict verdict = respool::verify(program(), call.inputs, run_reference, compare, within_budget, log);
   is_verified_ = verdict.has_passed();
   return verdict;
 }

@@ -46,7 +46,7 @@ class CachedPlan {
   Outcome run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result);
 
   // See respool::verify.
-  Verdict verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare);
+  Verdict verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare, CollectiveLog* log = nullptr);
 
   // Runs a call that has just been verified once more. The first eager run after a recording is a third slower than
   // later ones, since Python has to specialise its code again.

@@ -13,6 +13,7 @@
 #include "engine/profile/profile.h"
 #include "engine/replay/allocator_capture.h"
 #include "engine/weights/paged_storage.h"
+#include "kernels/cuda/copy.h"
 
 namespace respool {
 namespace {
@@ -74,6 +75,9 @@ CapturedProgram::CapturedProgram(const Program& program, const Plan& plan, const
       copied_out_.push_back(b);
     }
   });
+  constexpr size_t kCopiesWorthKernel = 3;
+  if (std::max(copied_in_.size(), copied_out_.size()) >= kCopiesWorthKernel)
+    copy_kernel_ = CudaCopies::kernel(device_.index);
 }
 
 void CapturedProgram::bind_resident_weights(const Plan& plan, Frame& frame) {
@@ -176,11 +180,12 @@ bool CapturedProgram::run_segments(Frame& frame, StateBackup& backup, Progress& 
   if (writes) std::ranges::for_each(copied_out_, [&](BufferId b) { results.storage(b); });
 
   cuda::Stream stream = current_stream(device_);
-  for (BufferId b : copied_in_) cuda::copy(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes, stream);
+  CudaCopies copies(copy_kernel_.get(), stream);
+  for (BufferId b : copied_in_) copies.add(addresses_[b], frame.inputs()[b].address(), frame.inputs()[b].bytes);
+  copies.flush();
   frame.place(addresses_);
   for (const Segment& segment : segments_) {
-    progress.step = segment.step;
-    if (!progress.poll_signals()) return false;
+    if (!program_.arrive_at(segment.step, frame, progress)) return false;
     if (segment.graph) {
       const Profile::Mark mark(program_.plan(), segment.step, segment.slots);
       segment.graph->launch(stream);
@@ -190,13 +195,14 @@ bool CapturedProgram::run_segments(Frame& frame, StateBackup& backup, Progress& 
     }
   }
   progress.step = program_.plan().steps.size();
-  progress.is_final = writes;
+  progress.is_final |= writes;
   frame.place({});
   for (BufferId b : copied_out_) {
     const Buffer& buffer = frame.tape().buffers[b];
-    cuda::copy(results.address(b), addresses_[b], buffer.bytes, stream);
+    copies.add(results.address(b), addresses_[b], buffer.bytes);
     if (buffer.escapes) frame.bind(b, results.storage(b));
   }
+  copies.flush();
   return true;
 }
 

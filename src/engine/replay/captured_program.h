@@ -52,6 +52,7 @@ class CapturedProgram {
   std::vector<std::pair<BufferId, char*>> resident_;  // the weights under a budget that the graphs read
   std::vector<BufferId> copied_in_;
   std::vector<BufferId> copied_out_;
+  std::shared_ptr<cuda::Module> copy_kernel_;  // may be null
 };
 
 }  // namespace respool

@@ -13,10 +13,8 @@ constexpr int kMaxTimedRuns = 6;
 constexpr double kTimingBudget = 20e3;  // microseconds
 
 std::vector<at::Tensor> results_on_host(const Program& program, Frame& frame, const StateBackup& written) {
-  std::vector<at::Tensor> results;
-  for (const View& view : program.outputs()) {
-    if (frame.tape().buffers[view.buffer].escapes) results.push_back(frame.tensor(view).cpu());
-  }
+  std::vector<at::Tensor> results = program.new_outputs(frame);
+  for (at::Tensor& result : results) result = result.cpu();
   for (at::Tensor& part : written.read(frame)) results.push_back(std::move(part));
   return results;
 }
@@ -34,14 +32,21 @@ DryRun::DryRun(const Program& program, std::span<const Input> inputs)
   copy_written_buffers();
   results_ = new_frame();
   results_.poison();
-  outcome_ = program.run(results_, written_);
-  const std::vector<Buffer>& buffers = program.plan().tape.buffers;
+}
+
+const Outcome& DryRun::run(CollectiveLog* log) {
+  if (!outcome_.done()) return outcome_;
+  results_.use_log(log);
+  outcome_ = program_.run(results_, written_);
+  const std::vector<Buffer>& buffers = program_.plan().tape.buffers;
   for (BufferId b = 0; b < std::ssize(buffers); ++b) {
     if (!buffers[b].escapes) results_.release(b);
   }
-  for (BufferId b : program.changed_buffers()) {
+  const std::span<const Input> inputs = real_.inputs();
+  for (BufferId b : program_.changed_buffers()) {
     results_.bind(b, real_.storage(b), b < std::ssize(inputs) ? inputs[b].base : 0);
   }
+  return outcome_;
 }
 
 void DryRun::copy_written_buffers() {

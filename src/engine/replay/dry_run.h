@@ -13,11 +13,13 @@ class DryRun {
  public:
   using Way = c10::function_ref<Outcome(Frame&)>;
 
+  // Makes the copies.
   DryRun(const Program& program, std::span<const Input> inputs);
   DryRun(const DryRun&) = delete;
   DryRun& operator=(const DryRun&) = delete;
 
-  const Outcome& outcome() const { return outcome_; }
+  // Once. Its collectives take their results from the log, if there is one.
+  const Outcome& run(CollectiveLog* log = nullptr);
 
   // Holds the outputs, and no scratch. An output that views an input or state is on the real one.
   Frame& results() { return results_; }

@@ -18,24 +18,41 @@
 
 namespace respool {
 
+namespace {
+
+std::vector<ReadyKernel> prepare_kernels(const Plan& plan) {
+  std::vector<const Kernel*> kernels;
+  for (const Step& step : plan.steps) {
+    if (step.kernel) kernels.push_back(&*step.kernel);
+  }
+  return ReadyKernel::prepare(kernels, plan.tape.buffers, plan.extents);
+}
+
+// Trials seldom fail, so the plan's own kernels are compiled meanwhile. The tape has been through the passes before
+// fusion.
+std::future<void> compile_ahead(Tape tape, Lowerings expected, PlanOptions options) {
+  if (std::ranges::none_of(accelerators_of(tape), &Device::is_cuda)) return {};
+  options.remove_dead_ops = options.merge_repeated_ops = options.fold_constants = false;
+  options.lower = [expected = std::move(expected)](Tape&) { return expected; };
+  return start_beside([tape = std::move(tape), options = std::move(options)]() mutable {
+    cuda::ignore_others_captures();
+    prepare_kernels(make_plan(std::move(tape), options));
+  });
+}
+
+}  // namespace
+
 Program::Program(Recording recording, PlanOptions options, std::string not_to_fuse)
     : recording_(with_casts_as_inputs(std::move(recording))),
       options_(std::move(options)),
       fusion_problem_(std::move(not_to_fuse)) {
   const ReplayScope scope;
-  // Checking a convolution's other spelling takes several times its memory, which a budget does not allow for.
-  const bool has_budget =
+  options_.saves_memory =
       std::ranges::any_of(recording_.sources, [](const ExternalBuffer& s) { return !!paged_weight(s); });
-  const auto spell_and_lower = [has_budget](Tape& tape) {
-    if (!has_budget) convolve_channels_last(tape);
-    return lower(tape);
-  };
   try {
-    if (fusion_problem_.empty()) options_.lower = spell_and_lower;
     compile();
   } catch (const cuda::Error& error) {
     fusion_problem_ = summary_of(error);
-    options_.lower = nullptr;
     compile();
   }
   if (thread_effort() != Effort::Background) run_prologue();
@@ -45,18 +62,28 @@ Program::Program(Recording recording, PlanOptions options, std::string not_to_fu
 
 std::vector<ListedFile> Program::list(const std::function<std::string(Site)>& where) const {
   const ReplayScope scope;
-  return list_passes(recording_.tape, options_, plan_, {arguments_text, where});
+  std::future<void> ahead;
+  return list_passes(recording_.tape, with_fusion(ahead), plan_, {arguments_text, where});
+}
+
+PlanOptions Program::with_fusion(std::future<void>& ahead) const {
+  PlanOptions options = options_;
+  if (!fusion_problem_.empty()) return options;
+  options.lower = [&](Tape& tape) {
+    // Checking a convolution's other spelling takes several times its memory.
+    if (!options_.saves_memory) convolve_channels_last(tape);
+    return lower(tape, [&](const Lowerings& expected) { ahead = compile_ahead(tape, expected, options_); });
+  };
+  return options;
 }
 
 void Program::compile() {
-  plan_ = make_plan(recording_.tape, options_);
-  std::vector<const Kernel*> kernels;
+  std::future<void> ahead;
+  plan_ = make_plan(recording_.tape, with_fusion(ahead));
+  if (ahead.valid()) ahead.wait();
+  kernels_ = prepare_kernels(plan_);
   kernel_of_.clear();
-  for (const Step& step : plan_.steps) {
-    kernel_of_.push_back(step.kernel ? static_cast<int>(kernels.size()) : -1);
-    if (step.kernel) kernels.push_back(&*step.kernel);
-  }
-  kernels_ = ReadyKernel::prepare(kernels, plan_.tape.buffers, plan_.extents);
+  for (int kernels = 0; const Step& step : plan_.steps) kernel_of_.push_back(step.kernel ? kernels++ : -1);
 }
 
 void Program::run_prologue() {
@@ -95,6 +122,8 @@ void Program::find_effects() {
     return step.kernel || (tape.ops[step.op].traits.pointwise && !tape.ops[step.op].traits.may_raise);
   };
   saving_steps_ = plan_.steps.size() - (!plan_.steps.empty() && is_atomic(plan_.steps.back()));
+  const auto communicates = [&](const Step& step) { return !step.kernel && tape.ops[step.op].traits.collective; };
+  first_collective_ = std::ranges::find_if(plan_.steps, communicates) - plan_.steps.begin();
   accelerators_ = accelerators_of(tape);
 }
 
@@ -124,6 +153,14 @@ void Program::find_paged_weights() {
   }
 }
 
+std::vector<at::Tensor> Program::new_outputs(Frame& frame) const {
+  std::vector<at::Tensor> tensors;
+  for (const View& view : outputs()) {
+    if (plan_.tape.buffers[view.buffer].escapes) tensors.push_back(frame.tensor(view));
+  }
+  return tensors;
+}
+
 void Program::wait() const { std::for_each(accelerators_.begin(), accelerators_.end(), synchronize); }
 
 bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
@@ -137,6 +174,14 @@ bool Program::has_hidden_aliases(std::span<const Input> inputs) const {
   std::sort(ranges.begin(), ranges.end());
   const auto overlap = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
   return std::adjacent_find(ranges.begin(), ranges.end(), overlap) != ranges.end();
+}
+
+// Python cannot take over a call that has communicated, so from then on signals wait for its end.
+bool Program::arrive_at(size_t step, const Frame& frame, Progress& progress) const {
+  progress.step = step;
+  if (!progress.is_final && !progress.poll_signals()) return false;
+  progress.is_final |= step == first_collective_ && !frame.is_private();
+  return true;
 }
 
 bool Program::run_step(size_t step, Frame& frame, StateBackup* backup) const {
@@ -189,9 +234,9 @@ Outcome Program::run(Frame& frame) const {
 
 Outcome Program::run(Frame& frame, StateBackup& backup) const {
   return run_with_rollback(frame, backup, [&](Progress& progress) {
-    for (size_t& step = progress.step; step < plan_.steps.size(); ++step) {
+    for (size_t step = 0; step < plan_.steps.size(); ++step) {
       for (BufferId buffer : plan_.serial[step].releases) frame.release(buffer);
-      if (!progress.poll_signals()) return false;
+      if (!arrive_at(step, frame, progress)) return false;
       if (!run_step(step, frame, step < saving_steps_ || frame.is_private() ? &backup : nullptr)) return false;
     }
     return true;
@@ -206,6 +251,7 @@ Outcome Program::run_with_rollback(Frame& frame, StateBackup& backup, c10::funct
   try {
     for (BufferId buffer : changed_) frame.prepare_write(buffer);
     if (body(progress)) return {};
+    TORCH_CHECK(!progress.is_final, "an op after a collective gave another layout than when it was recorded");
   } catch (const std::exception& error) {
     if (progress.is_final) throw;
     outcome = {Outcome::Kind::Failed, {}, summary_of(error)};

@@ -2,6 +2,8 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <future>
+
 #include "engine/aten/autocast.h"
 #include "engine/aten/errors.h"
 #include "engine/launch/launch.h"
@@ -35,7 +37,7 @@ struct Outcome {
 struct Progress {
   SignalPoll poll_signals;
   size_t step = 0;
-  bool is_final = false;  // the run has written what it did not back up
+  bool is_final = false;  // the run has written what it did not back up, or has communicated
 };
 
 // A recording, planned and compiled. It does not change, so any number of threads may run it.
@@ -60,12 +62,18 @@ class Program {
   // undone, so that the model's own handlers can get the error when Python takes the call.
   Outcome run_with_rollback(Frame& frame, StateBackup& backup, c10::function_ref<bool(Progress&)> body) const;
 
+  // Comes before a step, or a graph that starts with it. False if a signal's handler has undone the run.
+  bool arrive_at(size_t step, const Frame& frame, Progress& progress) const;
+
   // Saves what the step changes, if there is a backup, and runs it. It brings the step's paged weights to the device,
   // except for those that the frame has bound.
   bool run_step(size_t step, Frame& frame, StateBackup* backup) const;
 
   // The weights under a budget that a step reads.
   const std::vector<BufferId>& paged_weights(size_t step) const { return paged_[step]; }
+
+  // The outputs that a run on this frame has allocated.
+  std::vector<at::Tensor> new_outputs(Frame& frame) const;
 
   // Synchronises the current stream of each of the program's devices.
   void wait() const;
@@ -86,6 +94,7 @@ class Program {
   // About what it holds on the host and on its devices.
   int64_t bytes_held() const;
   const std::vector<ReadyKernel>& kernels() const { return kernels_; }
+  bool has_collectives() const { return first_collective_ < plan_.steps.size(); }
   bool has_cached_casts() const { return !recording_.casts.empty(); }
   // The devices other than the CPU that the program uses.
   const std::vector<Device>& accelerators() const { return accelerators_; }
@@ -93,6 +102,7 @@ class Program {
   const std::string& fusion_problem() const { return fusion_problem_; }
 
  private:
+  PlanOptions with_fusion(std::future<void>& ahead) const;
   void compile();
   void find_effects();
   void find_paged_weights();
@@ -108,6 +118,7 @@ class Program {
   std::vector<BufferId> changed_;                  // inputs and state that the program writes
   std::vector<std::vector<WrittenPart>> written_;  // by step
   size_t saving_steps_ = 0;                        // the leading steps, in or after which a run can fail
+  size_t first_collective_ = 0;                    // the count of the steps if there is none
   std::string fusion_problem_;
 };
 

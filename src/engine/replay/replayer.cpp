@@ -6,6 +6,7 @@
 
 #include "engine/aten/tensors.h"
 #include "engine/lower/verdicts.h"
+#include "engine/replay/capture_trial.h"
 #include "engine/replay/captured_program.h"
 #include "engine/replay/dry_run.h"
 #include "engine/weights/paged_storage.h"
@@ -14,8 +15,11 @@
 namespace respool {
 namespace {
 
+constexpr const char* kGraphDiffers = "the graph gave other bits than its steps";
 constexpr int kMaxUncapturable = 4;
 constexpr int64_t kRunsThatRepayCapture = 32;
+// Where the host keeps up with the device, a graph saves a few parts in a hundred.
+constexpr int64_t kRunsThatRepayTiming = 256;
 // Before a pool takes the place of eager's activations, the allocator's cache of those is dropped. That is slow, so
 // it is left out for the small plans of which a model can have hundreds.
 constexpr int64_t kLargeScratch = 1 << 20;
@@ -40,7 +44,7 @@ Replayer::Replayer(Program program, std::span<const Input> inputs, std::shared_p
       program_(std::move(program)),
       pools_(std::move(pools)),
       pace_(pace),
-      runs_before_tuning_(pace == Pace::AtOnce ? 0 : kRunsThatRepayCapture) {
+      runs_before_tuning_(pace == Pace::AtOnce ? 0 : kRunsThatRepayTiming) {
   if (const int64_t backup = device_budget_ ? program_.backup_bytes() : 0)
     room_to_undo_ = peak_scratch(program_.plan()) + backup;
   note_addresses(inputs);
@@ -76,8 +80,9 @@ Plan Replayer::plan_to_capture() const {
     const std::vector<BufferId>& weights = program_.paged_weights(i);
     const bool streams =
         std::any_of(weights.begin(), weights.end(), [&](BufferId b) { return !home_of(program_.sources()[b]); });
-    if (!streams && !std::count(uncapturable_.begin(), uncapturable_.end(), plan.tape.ops[plan.steps[i].op].name))
-      continue;
+    const Op& op = plan.tape.ops[plan.steps[i].op];
+    const bool is_untried = op.traits.foreign && device_budget_;  // a budget has no room for its trial
+    if (!streams && !is_untried && std::ranges::count(uncapturable_, op.name) == 0) continue;
     plan.steps[i].on_host = changed = true;
   }
   if (changed) reschedule(plan, kMaxStreams);
@@ -132,7 +137,7 @@ bool Replayer::launch_whole(Frame& frame) {
 // A graph saves little unless the device waits for the host, which the first run shows.
 Outcome Replayer::run_untuned(Frame& frame) {
   constexpr double kHostShare = 0.75;
-  if (runs_before_tuning_-- < kRunsThatRepayCapture) return program_.run(frame);
+  if (runs_before_tuning_-- < kRunsThatRepayTiming) return program_.run(frame);
   program_.wait();
   const Stopwatch watch;
   Outcome outcome = program_.run(frame);
@@ -140,13 +145,37 @@ Outcome Replayer::run_untuned(Frame& frame) {
   program_.wait();
   const double total = watch.microseconds();
   if (!outcome.done()) {
-    runs_before_tuning_ = kRunsThatRepayCapture;
+    runs_before_tuning_ = kRunsThatRepayTiming;
     return outcome;
   }
   device_time_ = total;
-  is_host_bound_ = on_host > kHostShare * total;
-  if (is_host_bound_) runs_before_tuning_ = 0;
+  if (on_host <= kHostShare * total) return outcome;
+  if (pace_ == Pace::Untimed && program_.changed_buffers().empty() && program_.generators().empty())
+    capture_untimed(frame);
+  runs_before_tuning_ = 0;
   return outcome;
+}
+
+void Replayer::capture_untimed(Frame& done) {
+  const Device device = program_.accelerators()[0];
+  const c10::DeviceGuard guard(torch_device(device));
+  cuda::use_device(device.index);
+  const std::lock_guard lock(CaptureStreams::of(device).mutex);
+  if (is_tuned_) return;
+  try {
+    if (GraphChoice(0, {.steps = program_.plan().steps.size(), .graph_is_sure = true}).is_worth_capturing()) {
+      std::unique_ptr<CapturedProgram> graph = capture(false, done, inputs_to_read_in_place(done.inputs()));
+      Frame again = done.blank();
+      TORCH_CHECK(graph->run(again).done() && all_same_bits(program_.new_outputs(done), program_.new_outputs(again)),
+                  kGraphDiffers);
+      graph_ = std::move(graph);
+    }
+  } catch (const std::exception& error) {
+    graph_problem_ = summary_of(error);
+  }
+  uses_graph_ = graph_ != nullptr;
+  if (uses_graph_) device_time_ = 1;  // unknown, so the host's time stands for it
+  is_tuned_ = true;
 }
 
 Outcome Replayer::tune(const Frame& real) {
@@ -157,17 +186,10 @@ Outcome Replayer::tune(const Frame& real) {
       return {};
     }
     DryRun reference(program_, real.inputs());
-    if (!reference.outcome().done()) return reference.outcome();
+    if (const Outcome& outcome = reference.run(); !outcome.done()) return outcome;
     reference.move_results_to_host();
-    if (pace_ == Pace::Untimed && is_host_bound_) {
-      best = 1;  // unknown, so the host's time stands for it
-      if (GraphChoice(0, {.steps = program_.plan().steps.size(), .graph_is_sure = true}).is_worth_capturing()) {
-        keep(checked_graph(false, real, reference), real);
-      }
-    } else {
-      best = reference.time([&](Frame& frame) { return program_.run(frame); });
-      best = choose_graph(real, reference, best);
-    }
+    best = reference.time([&](Frame& frame) { return program_.run(frame); });
+    best = choose_graph(real, reference, best);
   } catch (const std::exception& error) {
     if (best == 0) return {Outcome::Kind::Failed, {}, summary_of(error)};
     graph_problem_ = summary_of(error);
@@ -209,7 +231,10 @@ std::vector<bool> Replayer::inputs_to_read_in_place(std::span<const Input> input
   const std::vector<BufferId>& changed = program_.changed_buffers();
   std::vector<bool> in_place;
   for (BufferId b = 0; b < std::ssize(inputs); ++b) {
-    const bool is_kept = inputs[b].in_object || std::count(changed.begin(), changed.end(), b) > 0;
+    // A growing cache moves with each token, and is only by chance where it was when its size last came.
+    const bool is_cheap_to_copy = pace_ == Pace::Untimed && inputs[b].bytes <= kLargeScratch;
+    const bool is_kept =
+        (inputs[b].in_object && !is_cheap_to_copy) || std::count(changed.begin(), changed.end(), b) > 0;
     // Before the first run, nothing is known of where autocast's casts lie.
     in_place.push_back(is_kept && (b >= std::ssize(last_addresses_) || inputs[b].address() == last_addresses_[b]));
   }
@@ -218,6 +243,9 @@ std::vector<bool> Replayer::inputs_to_read_in_place(std::span<const Input> input
 
 std::unique_ptr<CapturedProgram> Replayer::capture(bool parallel, const Frame& memory,
                                                    const std::vector<bool>& in_place) {
+  if (!device_budget_ && !has_tried_operators_)
+    uncapturable_ = uncapturable_operators(program_, memory.inputs(), *pools_);
+  has_tried_operators_ = true;
   for (int attempt = 0;; ++attempt) {
     const Plan plan = plan_to_capture();
     try {
@@ -234,8 +262,7 @@ std::unique_ptr<CapturedProgram> Replayer::capture(bool parallel, const Frame& m
 std::unique_ptr<CapturedProgram> Replayer::checked_graph(bool parallel, const Frame& real, DryRun& reference) {
   std::unique_ptr<CapturedProgram> graph =
       capture(parallel, reference.new_frame(), inputs_to_read_in_place(real.inputs()));
-  TORCH_CHECK(reference.is_repeated_by([&](Frame& frame) { return graph->run(frame); }),
-              "the graph gave other bits than its steps");
+  TORCH_CHECK(reference.is_repeated_by([&](Frame& frame) { return graph->run(frame); }), kGraphDiffers);
   return graph;
 }
 
@@ -256,7 +283,7 @@ void Replayer::recapture(const Frame& real) {
       return;
     }
     DryRun reference(program_, real.inputs());
-    if (!reference.outcome().done()) return;
+    if (!reference.run().done()) return;
     reference.move_results_to_host();
     keep(checked_graph(parallel_, real, reference), real);
   } catch (const std::exception&) {

@@ -20,7 +20,7 @@ class Replayer {
   enum class Pace : uint8_t {
     AtOnce,
     WhenRepaid,  // soon if the device waits for the host, and otherwise after many runs
-    Untimed,     // likewise, for one of a model's many sizes: where the device waits, a graph is taken on trust
+    Untimed,     // likewise, for one of a model's many sizes: a graph without effects is checked, not timed
   };
 
   Replayer(Program program, std::span<const Input> inputs, std::shared_ptr<MemoryPools> pools,
@@ -48,6 +48,7 @@ class Replayer {
 
  private:
   Outcome run_untuned(Frame& frame);
+  void capture_untimed(Frame& done);
   Outcome tune(const Frame& real);
   double choose_graph(const Frame& real, DryRun& reference, double time_of_steps);
   std::vector<bool> inputs_to_read_in_place(std::span<const Input> inputs) const;
@@ -64,7 +65,6 @@ class Replayer {
   std::shared_ptr<MemoryPools> pools_;
   Pace pace_;
   std::atomic<int64_t> runs_before_tuning_;
-  std::atomic<bool> is_host_bound_ = false;
   int64_t room_to_undo_ = 0;  // under a budget: the bytes of a run that saves state, which eager calls did not show
   std::atomic<bool> is_tuned_ = false;
   std::atomic<bool> uses_graph_ = false;
@@ -75,6 +75,7 @@ class Replayer {
   std::unique_ptr<CapturedProgram> graph_;
   std::shared_ptr<void> claim_;            // on the budget, for the graph's pool
   std::vector<std::string> uncapturable_;  // ops
+  bool has_tried_operators_ = false;
   bool parallel_ = false;
   std::vector<char*> last_addresses_;  // of the inputs
   int64_t graph_runs_ = 0;             // since the capture

@@ -17,9 +17,9 @@ using Unlocked = c10::function_ref<void(c10::function_ref<void()>)>;
 
 // Makes a dry run of a program, then runs the code that it was recorded from, and compares the state that each leaves.
 // `compare` is given the dry run's outputs. It returns whether they are the reference's, or throws a FallbackReason.
-// An error of `run_reference` passes through.
+// An error of `run_reference` passes through. With a `log`, which `run_reference` fills, the dry run comes second.
 Verdict verify(const Program& program, std::span<const Input> inputs, c10::function_ref<void()> run_reference,
-               c10::function_ref<bool(Frame&)> compare, Unlocked unlocked);
+               c10::function_ref<bool(Frame&)> compare, Unlocked unlocked, CollectiveLog* log = nullptr);
 
 // Why a replay whose results differ is not used.
 FallbackReason other_bits();

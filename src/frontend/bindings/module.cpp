@@ -6,6 +6,7 @@
 #include "cuda/nvrtc.h"
 #include "engine/aten/errors.h"
 #include "engine/aten/modes.h"
+#include "engine/aten/recording_pause.h"
 #include "engine/aten/vouched_ops.h"
 #include "engine/record/recorder.h"
 #include "frontend/bindings/devices.h"
@@ -16,6 +17,7 @@
 #include "frontend/bindings/weights.h"
 #include "frontend/budget/model_budget.h"
 #include "frontend/cpython/errors.h"
+#include "frontend/cpython/traps.h"
 #include "frontend/region/region.h"
 #include "frontend/region/session.h"
 #include "frontend/trace/executed_code.h"
@@ -81,9 +83,17 @@ PYBIND11_MODULE(_engine, module) {
   add_weight_types(module);
   add_devices(module);
   module.def("set_library_folders", &set_library_folders);
-  module.def_submodule("calls").def("is_in_call", &Region::is_in_call).def("is_under_an_observer", [] {
-    return blocking_mode() != nullptr;
-  });
+  module.def_submodule("calls")
+      .def("is_in_call", &Region::is_in_call)
+      .def("is_under_an_observer", [] { return blocking_mode() != nullptr; })
+      .def("is_taking_ops", &Recorder::is_taking_ops)
+      .def("refuse", &Recorder::refuse_on_thread)
+      .def("is_mock", &Recorder::is_mocking)
+      .def("unwatched", [](const py::object& function) {
+        const RecordingPause pause;
+        return function();
+      });
+  module.def("stand_in_for", &stand_in_for);
   module.def("vouch_for", &vouch_for);
   module.def("self_test", &Recorder::self_test);
   module.def("cuda_status", &cuda_status);

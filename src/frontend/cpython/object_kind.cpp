@@ -82,7 +82,8 @@ ObjectKind kind_by_name(std::string_view name) {
   for (const auto& [kind, members] : names) {
     if (std::find(members.begin(), members.end(), name) != members.end()) return kind;
   }
-  return name.starts_with("typing.") || name.starts_with("numpy.dtype") ? Token : Opaque;
+  if (is_process_group(name)) return Token;
+  return starts_with_one_of(name, {"typing.", "numpy.dtype", "torch._C._distributed."}) ? Token : Opaque;
 }
 
 ObjectKind classify(PyTypeObject* native) {
@@ -266,6 +267,11 @@ PyObject* table_of_memo(PyObject* wrapper) {
   const auto table = std::find_if(held.rbegin(), held.rend(),
                                   [&](PyObject* o) { return PyDict_CheckExact(o) && o != dict_of(wrapper); });
   return table == held.rend() ? nullptr : *table;
+}
+
+bool is_process_group(std::string_view type_name) {
+  return is_one_of(type_name,
+                   {"torch._C._distributed_c10d.ProcessGroup", "torch.distributed.distributed_c10d.ProcessGroup"});
 }
 
 bool is_logging_type(PyTypeObject* type) {

@@ -109,4 +109,6 @@ void for_each_slot(PyObject* object, Visitor&& visit) {
   }
 }
 
+bool is_process_group(std::string_view type_name);
+
 }  // namespace respool

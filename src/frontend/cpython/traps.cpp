@@ -59,6 +59,7 @@ void set_collection_traps(bool are_set) {
 
 void set_all_traps(bool are_set) {
   if (!lasting_wrapper) set_tensor_traps(are_set);
+  set_stand_ins(are_set);
   set_builtin_traps(are_set);
   set_slot_traps(are_set);
   set_module_table_trap(are_set);

@@ -56,4 +56,9 @@ void set_builtin_traps(bool are_set);
 void set_slot_traps(bool are_set);
 void set_module_table_trap(bool is_set);
 
+// While traps are set, the function takes the place of a class's method, and has that as its `__wrapped__`. Nothing is
+// imported for it.
+void stand_in_for(std::string module, std::string type, std::string method, py::object function);
+void set_stand_ins(bool are_set);
+
 }  // namespace respool

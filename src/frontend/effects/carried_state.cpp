@@ -43,10 +43,6 @@ py::list CarriedSlots::read() const {
   return values;
 }
 
-bool CarriedSlots::hold(PyObject* values) const {
-  return std::ranges::equal(slots_, items_of(values), {}, [](const StateSlot& slot) { return or_absent(slot.get()); });
-}
-
 void CarriedSlots::write(PyObject* values) const {
   for (size_t i = 0; i < slots_.size(); ++i) slots_[i].set(unless_absent(items_of(values)[i]));
 }

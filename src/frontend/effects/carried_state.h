@@ -18,7 +18,6 @@ class CarriedSlots {
 
   // A new list of what they hold now.
   py::list read() const;
-  bool hold(PyObject* values) const;
   void write(PyObject* values) const;
 
   // The keys of the slots' dicts, in order.

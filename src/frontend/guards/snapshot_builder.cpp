@@ -26,10 +26,11 @@ enum class Use : uint8_t {
   Exposed,  // attributes that the code can reach without their names, as through `vars`
 };
 
-// Every nn.Module has these, and a forward hardly ever reads them.
+// Every nn.Module has the first of these, and a forward hardly ever reads them. A Triton kernel has the others.
 bool is_bookkeeping(std::string_view name) {
-  return is_one_of(name, {"_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks",
-                          "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"});
+  return is_one_of(
+      name, {"_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks",
+             "_load_state_dict_post_hooks", "__globals__", "used_global_vals", "device_caches"});
 }
 
 // Every nn.Module has several. To probe each for attributes of its own would multiply the time of a check.
@@ -322,11 +323,24 @@ class SnapshotBuilder {
     for (const py::str& name : attributes_read_by(at.object)) {
       if (!model_names_.contains(name)) missed_names_.add(name);
     }
+    if (is_process_group(native_base(Py_TYPE(at.object))->tp_name)) check_process_group(at.object);
     if (!is_one_of(Py_TYPE(at.object)->tp_name, {"operator.itemgetter", "numpy.ufunc"})) return;
     // These use objects that they do not show: a key, or the function of `frompyfunc`.
     for (PyObject* hidden : PyObject_IS_GC(at.object) ? held_by(at.object) : std::vector<PyObject*>()) {
       out_.held_.push_back(borrowed(hidden));
       follow(-1, hidden, at.origin, at.named);
+    }
+  }
+
+  // Python reports no call of pybind11's methods. A group's collectives are ops, which the recorder sees.
+  void check_process_group(PyObject* group) {
+    for (const py::handle name : py::handle(native_base(Py_TYPE(group))->tp_dict)) {
+      const std::string_view text = text_of(name.ptr());
+      const bool is_seen =
+          starts_with_one_of(text, {"__", "all", "_all", "reduce", "_reduce"}) ||
+          is_one_of(text, {"rank", "size", "name", "group_name", "broadcast", "gather", "scatter", "send"});
+      if (is_seen || !names_.contains(name) || out_.fallback_reason_) continue;
+      out_.fallback_reason_ = {"it uses a process group's " + std::string(text), "", code_.find(name.ptr())};
     }
   }
 

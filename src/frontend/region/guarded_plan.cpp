@@ -8,6 +8,7 @@
 #include "engine/profile/profile.h"
 #include "frontend/budget/model_budget.h"
 #include "frontend/results/same_result.h"
+#include "frontend/trace/tracer.h"
 
 namespace respool {
 namespace {
@@ -19,6 +20,38 @@ void bump_version(PyObject* tensor) {
   c10::TensorImpl* impl = tensor_of(tensor).unsafeGetTensorImpl();
   if (!impl->is_inference()) impl->bump_version();
 }
+
+// Once a run has communicated, Python cannot take the call over. An op on a GPU does not raise for its data.
+void check_collectives(const Tape& tape, const Session& session) {
+  const auto first = std::ranges::find_if(tape.ops, [](const Op& op) { return op.traits.collective; });
+  if (first == tape.ops.end()) return;
+  if (session.budget) throw FallbackReason{"it calls a collective under a budget", "", first->site};
+  const auto is_on_cpu = [&](const View& view) { return tape.buffers[view.buffer].device.is_cpu(); };
+  for (const Op& op : std::span(first, tape.ops.end())) {
+    const bool may_fail = op.traits.may_raise && std::ranges::any_of(op.args, is_on_cpu);
+    if (op.traits.collective || !(may_fail || (op.traits.host_read && !(op.traits.foreign && op.results.empty()))))
+      continue;
+    throw FallbackReason{"after a collective it calls " + op.name + ", which depends on values", "", op.site};
+  }
+}
+
+// Runs the Python under a recorder, which sees every collective.
+class LoggedCall final : public PythonCall {
+ public:
+  explicit LoggedCall(PythonCall& call) : PythonCall(call.invocation, call.call_key, call.session), call_(call) {}
+
+  void run_eagerly() override {
+    const Scoped bypass(CallContext::current().bypasses_regions, true);
+    Tracer tracer(inputs);
+    tracer.recorder().log_collectives(log);
+    call_.result = tracer.run([&] { return invocation.run_python(); }, {});
+  }
+
+  CollectiveLog log;
+
+ private:
+  PythonCall& call_;
+};
 
 }  // namespace
 
@@ -48,6 +81,7 @@ GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorde
   if (!state.fallback_reason() && recorder.fallback_reason()) throw FallbackReason(*recorder.fallback_reason());
   const Recording& recording = recorder.recording();
   guards_.check_covers(recording, call.session);
+  check_collectives(recording.tape, call.session);
   devices_ = accelerators_of(recording.tape);
   placement_ = placement_of(call.call_key);
   for (const BufferId buffer : written_older_buffers(recording.tape)) {
@@ -133,11 +167,14 @@ bool GuardedPlan::replay_speculatively(PythonCall& call) {
 Verdict GuardedPlan::verify(PythonCall& call) {
   const std::vector<py::object> returned = template_.hold_state();
   if (may_speculate_) speculative_launch_ = SpeculativeLaunch::of(program());
-  Verdict verdict = CachedPlan::verify(call, [&](Frame& frame) {
+  const auto compare = [&](Frame& frame) {
     if (const auto change = call.call_key.change(call.session)) throw FallbackReason(*change);
     if (const auto path = changed_state()) throw FallbackReason{"it changes " + *path, "", {}};
     return same_result(build_result(call, frame).ptr(), call.result.ptr());
-  });
+  };
+  LoggedCall logged(call);
+  Verdict verdict = program().has_collectives() ? CachedPlan::verify(logged, compare, &logged.log)
+                                                : CachedPlan::verify(call, compare);
   // Nothing but time can tell that it ran twice. For a long call the difference is small, and the cost is not.
   constexpr double kShortCall = 20e3;  // microseconds
   if (verdict.has_passed() && !is_of_script_ && !has_effects() && payoff().eager_time() < kShortCall &&

@@ -47,8 +47,10 @@ class GuardedPlan final : public CachedPlan {
   // True if the code has taken the id() or the hash() of an argument, so that the plan serves only that object.
   bool needs_same_arguments() const { return std::ranges::count(guards_.identified(), true) > 0; }
 
-  // Of a compiled plan: whether it writes to an argument or to state, or draws numbers.
-  bool has_effects() const { return !program().changed_buffers().empty() || !program().generators().empty(); }
+  // Of a compiled plan: whether it writes to an argument or to state, draws numbers or communicates.
+  bool has_effects() const {
+    return !program().changed_buffers().empty() || !program().generators().empty() || program().has_collectives();
+  }
 
   // Then the time that it has to beat is the script's.
   bool is_of_script() const { return is_of_script_; }

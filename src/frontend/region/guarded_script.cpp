@@ -27,12 +27,12 @@ bool same_stores(const ScriptRun& run) {
 
 // Whether the Python, which has just run, has returned and edited what the script would have.
 bool same_outcome(const PythonCall& call, const Script& script, const py::object& ours,
-                  const std::function<bool(const at::Tensor&, const at::Tensor&)>& same_tensor) {
+                  const SameTensors& same_tensors) {
   const CallKey& key = call.call_key;
   const std::optional<std::vector<Edit>> edits = key.edits(call.session);
   const auto is_scripted = [&](const Edit& edit) { return std::ranges::count(script.edits, edit) > 0; };
   return edits && std::ranges::all_of(*edits, is_scripted) &&
-         same_result(ours.ptr(), key.before().outcome(call.result.ptr(), script.edits).ptr(), same_tensor,
+         same_result(ours.ptr(), key.before().outcome(call.result.ptr(), script.edits).ptr(), same_tensors,
                      &key.structure());
 }
 
@@ -46,7 +46,7 @@ GuardedScript::GuardedScript(PythonCall& call, Script script, StateGuards guards
       device_settings_(settings_of(devices_)),
       segments_(script_, planning_for(call.session, tracer.recorder().recording().tape).in_background),
       size_plans_(call.session),
-      stretch_plans_(script_),
+      stretch_plans_(stretches_between_reads(script_)),
       is_checked_by_tape_(script_.has_effects || call.session.budget) {  // a budget has no room for two results
   ScriptRun run(script_, call.call_key.structure(), true);
   if (!run.run_head() || (is_checked_by_tape_ && check(call, run, tracer) != true)) {
@@ -73,10 +73,11 @@ std::optional<bool> GuardedScript::check(PythonCall& call, ScriptRun& run, Trace
   if (!is_done) return std::nullopt;
   if (!guards_.state().holds()) return std::nullopt;
   if (mock.fallback_reason() || difference(python.recording(), mock.recording()) || !same_stores(run)) return false;
-  const auto same_place = [&](const at::Tensor& ours, const at::Tensor& theirs) {
-    return mock.find(ours) == python.find(theirs);
+  const auto same_places = [&](std::span<const at::Tensor> ours, std::span<const at::Tensor> theirs) {
+    return std::ranges::equal(ours, theirs,
+                              [&](const at::Tensor& a, const at::Tensor& b) { return mock.find(a) == python.find(b); });
   };
-  if (!same_outcome(call, script_, run.outcome(), same_place)) return false;
+  if (!same_outcome(call, script_, run.outcome(), same_places)) return false;
   if (variation_) variation_->add(call.call_key.structure(), run);
   is_verified_ = true;
   return true;
@@ -127,25 +128,46 @@ GuardedScript::Turn GuardedScript::serve(PythonCall& call, bool may_warm_up, Scr
 void GuardedScript::run_body(PythonCall& call, ScriptRun& run, bool may_warm_up, ScriptRun* stopped, Turn& turn) {
   using enum ScriptRun::Continuation;
   const bool is_uncertain = is_branching_ || script_.reads_floats || size_plans_.has_diverged();
-  const bool in_stretches = is_uncertain && !script_.stretches.empty() && way(call).segments;
+  const bool in_stretches = is_uncertain && !stretch_plans_.empty() && way(call).segments;
   const bool is_continuable = stopped && (in_stretches || stopped->has_got_far());
   const ScriptRun::Continuation continuation = is_continuable ? run.continue_from(*stopped) : Unrelated;
   if (continuation == Hopeless) return;
   continued_runs_ += continuation == Taken;
-  SizePlans::Result result;
-  if (in_stretches) {
-    result = stretch_plans_.run(call, run, way(call), guards_, may_warm_up);
-  } else if (continuation == Taken) {
-    run_script(call, run, way(call));
-  } else {
+  const SizePlans::Key key = SizePlans::key_of(call, run);
+  std::optional<SizePlans::Result> result;
+  if (!in_stretches && continuation != Taken) {
     const SizePlans::Leave leave{
-        may_warm_up, reads_what_it_changes_ ? SizePlans::Effects::IfUndisturbed : SizePlans::Effects::Allowed};
-    result = size_plans_.run(SizePlans::key_of(call, run), call, run, way(call), guards_, leave);
+        may_warm_up, reads_what_it_changes_ ? SizePlans::Effects::IfUndisturbed : SizePlans::Effects::Allowed,
+        steady_plans_ ? SizePlans::kSightingsThatRepayOverStretches : SizePlans::kSightingsThatRepay};
+    result = size_plans_.run(key, call, run, way(call), guards_, leave);
   }
-  turn.plan = std::move(result.plan);
-  turn.has_recorded = result.has_recorded;
+  const bool may_look = !result && continuation != Taken && may_warm_up && way(call).segments &&
+                        !(in_stretches && stretch_plans_.cover_most_ops());
+  if (may_look && look_for_steady_stretches(call, run, key)) result.emplace();
+  if (!result && steady_plans_ && way(call).segments && continuation != Taken) {
+    result = steady_plans_->run(call, run, way(call), guards_, may_warm_up);
+    steady_runs_ += std::exchange(result->plan, nullptr) != nullptr;
+  } else if (!result && in_stretches) {
+    result = stretch_plans_.run(call, run, way(call), guards_, may_warm_up);
+  }
+  if (result) {
+    turn.plan = std::move(result->plan);
+    turn.has_recorded = result->has_recorded;
+  } else {
+    run_script(call, run, way(call));
+  }
   runs_ += !turn.plan;
   turn.kind = Turn::Kind::Replayed;
+}
+
+// True if it has run the body to that end.
+bool GuardedScript::look_for_steady_stretches(PythonCall& call, ScriptRun& run, const SizePlans::Key& key) {
+  if (!steady_stretches_.wants_layouts(WordsHash()(key))) return false;
+  SteadyStretches::Layouts layouts(script_.registers);
+  run_script(call, run, {.layouts = &layouts});
+  std::vector<Stretch> found = steady_stretches_.add(script_, std::move(layouts));
+  if (!found.empty() && !steady_plans_) steady_plans_.emplace(std::move(found));
+  return true;
 }
 
 bool GuardedScript::has_late_branch() const {
@@ -156,6 +178,7 @@ bool GuardedScript::has_late_branch() const {
 std::vector<std::shared_ptr<GuardedPlan>> GuardedScript::plans() const {
   std::vector<std::shared_ptr<GuardedPlan>> all = size_plans_.plans();
   std::ranges::copy(stretch_plans_.plans(), std::back_inserter(all));
+  if (steady_plans_) std::ranges::copy(steady_plans_->plans(), std::back_inserter(all));
   return all;
 }
 
@@ -197,7 +220,7 @@ void GuardedScript::compare_with_python(PythonCall& call, ScriptRun& run, Turn& 
     is_checked_by_tape_ = true;
     return;
   }
-  if (!same_outcome(call, script_, ours, same_bits)) {
+  if (!same_outcome(call, script_, ours, all_same_bits)) {
     turn.kind = Turn::Kind::Failed;
     turn.cause = other_bits();
     return;

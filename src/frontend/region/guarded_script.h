@@ -51,11 +51,13 @@ class GuardedScript {
   bool is_branching() const { return is_branching_; }
   int64_t runs() const { return runs_; }
   int64_t continued_runs() const { return continued_runs_; }
+  int64_t steady_runs() const { return steady_runs_; }  // in which a steady stretch has replayed
   int64_t fused_runs() const { return segments_.fused_runs(); }
 
  private:
   void compare_with_python(PythonCall& call, ScriptRun& run, Turn& turn);
   void run_body(PythonCall& call, ScriptRun& run, bool may_warm_up, ScriptRun* stopped, Turn& turn);
+  bool look_for_steady_stretches(PythonCall& call, ScriptRun& run, const SizePlans::Key& key);
   void commit(PythonCall& call, ScriptRun& run, Turn& turn) const;
   void miss(const ScriptRun& run, Turn& turn) const;
   ScriptRun::Way way(const PythonCall& call);
@@ -68,7 +70,9 @@ class GuardedScript {
   std::optional<Variation> variation_;
   SegmentPrograms segments_;
   SizePlans size_plans_;
-  StretchPlans stretch_plans_;
+  StretchPlans stretch_plans_;  // between reads
+  SteadyStretches steady_stretches_;
+  std::optional<StretchPlans> steady_plans_;
   bool is_branching_ = false;
   bool is_checked_by_tape_;
   bool is_verified_ = false;
@@ -77,6 +81,7 @@ class GuardedScript {
   bool reads_what_it_changes_ = false;
   int64_t runs_ = 0;
   int64_t continued_runs_ = 0;
+  int64_t steady_runs_ = 0;
   int slower_comparisons_ = 0;  // in a row, in which it was no faster than the Python; -1 once it has been faster
 };
 

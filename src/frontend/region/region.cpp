@@ -4,8 +4,10 @@
 
 #include "base/add_once.h"
 #include "engine/aten/modes.h"
+#include "engine/aten/op_callbacks.h"
 #include "engine/aten/tensors.h"
 #include "engine/profile/profile.h"
+#include "engine/replay/background_program.h"
 #include "frontend/cpython/dynamo.h"
 #include "frontend/device/device_audit.h"
 #include "frontend/guards/ambient_state.h"
@@ -16,6 +18,7 @@ namespace {
 
 std::optional<FallbackReason> obstacle() {
   if (const char* mode = blocking_mode()) return FallbackReason{mode, "", {}, true};
+  if (has_inherited_torchs_lock()) return FallbackReason{kInheritedLock, "Fork before other threads start.", {}, true};
   if (is_debugged()) return FallbackReason{"a debugger or a coverage tool is tracing it", "", {}, true};
   if (!is_compiling()) return std::nullopt;
   return FallbackReason{"torch.compile is running it", "Leave out torch.compile.", {}, true};
@@ -379,6 +382,10 @@ void Region::add_recording(Call& call, Recorded& recorded) {
     // What cannot be guarded may be why the ops differ: TorchScript, for one, changes its ops as it warms up.
     if (recorded.is_repeat && recorded.state->fallback_reason() && tracer.code().contains(recorded.expected))
       throw FallbackReason(*recorded.state->fallback_reason());
+    // Half of a plan's making is trials, which need not wait for the second recording.
+    if (const Tape& tape = recorder.recording().tape;
+        is_root_ && !head_start_ && planning_for(*session_, tape).in_background)
+      head_start_ = try_formulas_in_background(tape);
     plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()),
                                recorded.effect.value_or(std::move(cause)));
   }

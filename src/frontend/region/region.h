@@ -67,8 +67,9 @@ class Region {
   RegionPlans plans_;
   ScriptCache scripts_;
   RetryFilter retries_;
-  PartsTrial parts_trial_;    // of a root
-  DetachedEntries detached_;  // of a root's submodules
+  PartsTrial parts_trial_;                   // of a root
+  DetachedEntries detached_;                 // of a root's submodules
+  std::optional<Pending<void>> head_start_;  // of a root: the trials of its first recording
   Site first_line_;
   CarriedState carried_;
   std::optional<FallbackReason> unproven_effect_;             // for which state is carried, until a script has replayed

@@ -27,7 +27,8 @@ py::dict describe_plan(const GuardedPlan& plan) {
 
 py::dict describe_script(const GuardedScript& script) {
   return py::dict("runs"_a = script.runs(), "ops"_a = script.script().op_count, "fused_runs"_a = script.fused_runs(),
-                  "continued_runs"_a = script.continued_runs(), "varies"_a = script.variation().names());
+                  "steady_runs"_a = script.steady_runs(), "continued_runs"_a = script.continued_runs(),
+                  "varies"_a = script.variation().names());
 }
 
 }  // namespace

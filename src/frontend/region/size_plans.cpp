@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kReplaysThatRepayPlan = 8;
 constexpr int64_t kUnrepaidPerSighting = 2;
+constexpr int64_t kShortGap = 16;  // calls
 
 // To a size's plan, the script is what the model's Python is to others.
 class ScriptCall final : public PythonCall {
@@ -66,15 +67,14 @@ void SizePlans::drop(const Key& key, const std::shared_ptr<GuardedPlan>& plan) {
   const auto dropped = entries_.extract(found);  // freeing it can run Python
 }
 
-SizePlans::Result SizePlans::run(const Key& key, PythonCall& call, ScriptRun& run, const ScriptRun::Way& way,
-                                 const StateGuards& guards, Leave leave) {
-  if (auto plan = serve(key, call, run, way, leave)) return {std::move(*plan)};
-  if (!leave.to_warm_up || call.awaits_plan || !is_due(key)) {
-    run_script(call, run, way);
-    return {};
-  }
+std::optional<SizePlans::Result> SizePlans::run(const Key& key, PythonCall& call, ScriptRun& run,
+                                                const ScriptRun::Way& way, const StateGuards& guards, Leave leave) {
+  if (auto plan = serve(key, call, run, way, leave)) return Result{std::move(*plan)};
+  // A profile shows where a long job ends up.
+  const int64_t sightings = call.session.phase == Session::Phase::Warming ? 2 : leave.sightings_that_repay;
+  if (!leave.to_warm_up || call.awaits_plan || !is_due(key, sightings)) return std::nullopt;
   if (!record(key, call, run, guards)) throw ScriptFailed();
-  return {nullptr, true};
+  return Result{nullptr, true};
 }
 
 std::optional<std::shared_ptr<GuardedPlan>> SizePlans::serve(const Key& key, PythonCall& call, ScriptRun& run,
@@ -137,11 +137,12 @@ const SizePlans::Sightings& SizePlans::note_sighting(const Key& key) {
   return seen;
 }
 
-// The more plans have yet to repay their making, the more often a size must come.
-bool SizePlans::is_due(const Key& key) {
+// A size that comes again soon is likely to keep coming, unless many such plans have yet to repay their making.
+bool SizePlans::is_due(const Key& key, int64_t sightings_that_repay) {
   if (entries_.contains(key)) return false;
   const Sightings seen = note_sighting(key);
-  return seen.count >= 2 + unrepaid_ / kUnrepaidPerSighting && make_room(seen);
+  const bool is_promising = seen.gap <= kShortGap && seen.count >= 2 + unrepaid_ / kUnrepaidPerSighting;
+  return (is_promising || seen.count >= sightings_that_repay) && make_room(seen);
 }
 
 // A plan makes way only for a size that comes much more often than its own has of late.

@@ -37,24 +37,30 @@ class SizePlans {
     IfUndisturbed,  // the script goes on to edit what it has read, so nothing else may change that meanwhile
     Forbidden,
   };
+  // Recording, verifying and capturing a plan takes about as long as so many of its replays save: over the script, and
+  // over one whose steady stretches have plans.
+  static constexpr int64_t kSightingsThatRepay = 6;
+  static constexpr int64_t kSightingsThatRepayOverStretches = 24;
   struct Leave {
     bool to_warm_up;
     Effects effects;
+    int64_t sightings_that_repay = kSightingsThatRepay;
   };
   struct Result {
     std::shared_ptr<GuardedPlan> plan;  // that has replayed, if any
     bool has_recorded = false;
   };
-  // Gives the run its outputs: through the size's plan, or else by running the body, which may record, verify or time
-  // one. Throws ScriptFailed.
-  Result run(const Key& key, PythonCall& call, ScriptRun& run, const ScriptRun::Way& way, const StateGuards& guards,
-             Leave leave);
+  // Gives the run its outputs: through the size's plan, or by running the body to record, verify or time one. Nothing
+  // if it has done neither. Throws ScriptFailed.
+  std::optional<Result> run(const Key& key, PythonCall& call, ScriptRun& run, const ScriptRun::Way& way,
+                            const StateGuards& guards, Leave leave);
 
   // Counts a call that no plan has taken.
   void count(const Key& key) { note_sighting(key); }
   // True once a plan has been dropped since the values that it reads keep changing.
   bool has_diverged() const { return has_diverged_; }
 
+  bool empty() const { return entries_.empty(); }
   std::vector<std::shared_ptr<GuardedPlan>> plans() const;
 
  private:
@@ -74,7 +80,7 @@ class SizePlans {
   std::optional<std::shared_ptr<GuardedPlan>> serve(const Key& key, PythonCall& call, ScriptRun& run,
                                                     const ScriptRun::Way& way, Leave leave);
   // Counts a call. True if the size's calls so far would have repaid a plan.
-  bool is_due(const Key& key);
+  bool is_due(const Key& key, int64_t sightings_that_repay);
   // Runs the body under a recorder, and makes a plan of that. False if the body fails.
   bool record(const Key& key, PythonCall& call, ScriptRun& run, const StateGuards& guards);
   void drop(const Key& key, const std::shared_ptr<GuardedPlan>& plan);

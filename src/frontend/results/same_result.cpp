@@ -6,9 +6,7 @@
 
 namespace respool {
 
-bool same_result(PyObject* ours, PyObject* theirs,
-                 const std::function<bool(const at::Tensor&, const at::Tensor&)>& same_tensor,
-                 const FlatArguments* older) {
+bool same_result(PyObject* ours, PyObject* theirs, const SameTensors& same_tensors, const FlatArguments* older) {
   FlatArguments a({.older = older});
   FlatArguments b({.older = older});
   a.add(ours);
@@ -16,9 +14,12 @@ bool same_result(PyObject* ours, PyObject* theirs,
   a.finish();
   b.finish();
   const c10::NoGradGuard no_grad;
-  return !a.fallback_reason && a.signature == b.signature &&
-         std::equal(a.tensors.begin(), a.tensors.end(), b.tensors.begin(),
-                    [&](PyObject* x, PyObject* y) { return same_tensor(tensor_of(x), tensor_of(y)); });
+  const auto tensors_of = [](const FlatArguments& flat) {
+    std::vector<at::Tensor> tensors(flat.tensors.size());
+    std::ranges::transform(flat.tensors, tensors.begin(), [](PyObject* tensor) { return tensor_of(tensor); });
+    return tensors;
+  };
+  return !a.fallback_reason && a.signature == b.signature && same_tensors(tensors_of(a), tensors_of(b));
 }
 
 }  // namespace respool

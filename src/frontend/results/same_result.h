@@ -7,10 +7,11 @@
 
 namespace respool {
 
-// True if two results have the same structure, values and layouts, and each pair of tensors passes the test. The
+using SameTensors = std::function<bool(std::span<const at::Tensor>, std::span<const at::Tensor>)>;
+
+// True if two results have the same structure, values and layouts, and their tensors pass the test. The
 // objects of `older` must be the very same in both.
-bool same_result(PyObject* ours, PyObject* theirs,
-                 const std::function<bool(const at::Tensor&, const at::Tensor&)>& same_tensor = same_bits,
+bool same_result(PyObject* ours, PyObject* theirs, const SameTensors& same_tensors = all_same_bits,
                  const FlatArguments* older = nullptr);
 
 }  // namespace respool

@@ -112,15 +112,6 @@ struct Segment {
   std::vector<Register> outputs;  // what it makes and later instructions need
 };
 
-// The body is cut before and after each read of a tensor's value and each branch on one. What lies between can have a
-// plan of its own, which holds whatever is read.
-struct Stretch {
-  size_t end;  // one past its last instruction
-  bool may_have_plan = false;
-  std::vector<Register> inputs;   // but for the state
-  std::vector<Register> outputs;  // what it makes and later instructions need
-};
-
 // A number of the state that is a value of the script.
 struct Variable {
   NumberSlot slot;
@@ -141,7 +132,8 @@ struct Script {
   std::vector<Variable> variables;
   std::vector<CallMode> modes;  // the first is the caller's
   std::vector<Segment> segments;
-  std::vector<Stretch> stretches;  // none if the body reads no value
+  // For each register, the last instruction that needs it: their count if it is an output, and -1 if nothing.
+  std::vector<int64_t> last_uses;
   std::vector<Edit> edits;
   std::optional<OutputTemplate> outcome;  // see ObjectContents::outcome
   Register registers = 0;

@@ -34,7 +34,6 @@ void hoist_head(Script& script, Register inputs) {
   std::ranges::move(body, std::back_inserter(script.instructions));
 }
 
-// For each register, the last instruction that needs it: their count if it is an output, and -1 if nothing.
 std::vector<int64_t> find_last_uses(const Script& script) {
   std::vector<int64_t> last(script.registers, -1);
   const auto count = std::ssize(script.instructions);
@@ -167,42 +166,13 @@ void find_segments(Script& script, const std::vector<int64_t>& last) {
   }
 }
 
-Stretch read_stretch(const Script& script, size_t begin, size_t end, const std::vector<int64_t>& last) {
-  constexpr int32_t kOpsWorthPlan = 4;
-  SegmentReader reader;
-  int32_t ops = 0;
-  bool may_draw = false;
-  for (const Instruction& instruction : std::span(script.instructions).subspan(begin, end - begin)) {
-    reader.add(instruction);
-    ops += instruction.ops;
-    may_draw |= instruction.may_draw;
-  }
-  Stretch stretch{end, ops >= kOpsWorthPlan && !may_draw, std::move(reader.inputs), std::move(reader.made)};
-  std::vector<bool> is_state(script.registers);
-  for (const auto& [place, object] : script.state) is_state[place] = true;
-  std::erase_if(stretch.inputs, [&](Register place) { return is_state[place]; });
-  std::erase_if(stretch.outputs, [&](Register place) { return std::cmp_less(last[place], end); });
-  return stretch;
-}
-
-void find_stretches(Script& script, const std::vector<int64_t>& last) {
-  const std::vector<Instruction>& all = script.instructions;
-  const auto is_cut = [](const Instruction& each) { return each.reads_data || each.is_branch; };
-  if (std::ranges::none_of(all, is_cut)) return;
-  for (size_t begin = script.head, end = 0; begin < all.size(); begin = end) {
-    for (end = begin; end < all.size() && !is_cut(all[end]);) ++end;
-    script.stretches.push_back(end > begin ? read_stretch(script, begin, end, last) : Stretch{++end});
-  }
-}
-
 }  // namespace
 
 void finish_script(Script& script, Register inputs) {
   hoist_head(script, inputs);
-  const std::vector<int64_t> last = find_last_uses(script);
-  place_releases(script, last);
-  find_segments(script, last);
-  find_stretches(script, last);
+  script.last_uses = find_last_uses(script);
+  place_releases(script, script.last_uses);
+  find_segments(script, script.last_uses);
   for (Instruction& instruction : script.instructions) instruction.alive = std::vector<Register>();
 }
 

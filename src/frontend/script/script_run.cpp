@@ -84,6 +84,9 @@ bool ScriptRun::run_body(const Way& way) {
 bool ScriptRun::run_instructions(const Way& way) {
   const std::vector<Instruction>& all = script_.instructions;
   SignalPoll poll_signals(backup_, nullptr);
+  const auto note_layout = [&](Register place) {
+    (*way.layouts)[place] = SteadyStretches::layout_of(values_[place].ptr());
+  };
   for (next_ = start_; next_ < end_;) {
     const Instruction& instruction = all[next_];
     if (instruction.ops > 0) {
@@ -93,12 +96,16 @@ bool ScriptRun::run_instructions(const Way& way) {
     }
     size_t end = next_ + 1;
     std::optional<bool> is_done;
-    if (instruction.segment >= 0 && way.segments) {
+    if (instruction.segment >= 0 && way.segments && script_.segments[instruction.segment].end <= end_) {
       enter_mode(instruction.mode);
       is_done = way.segments->run(script_.segments[instruction.segment], *this);
       if (is_done) end = script_.segments[instruction.segment].end;
     }
     if (!(is_done ? *is_done : execute(instruction, way.recorder))) return false;
+    if (way.layouts) {
+      instruction.for_each_source(note_layout);
+      instruction.for_each_target(note_layout);
+    }
     for (; next_ < end; ++next_) {
       for (const Register place : all[next_].releases) values_[place] = {};
     }

@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "engine/launch/signal_poll.h"
-#include "frontend/script/script.h"
+#include "frontend/script/stretches.h"
 
 namespace respool {
 
@@ -21,8 +21,9 @@ class ScriptRun {
   // These return false if a guard fails or a call raises, and throw what a signal's handler raises.
   bool run_head();
   struct Way {
-    SegmentPrograms* segments = nullptr;  // to fuse with
-    Recorder* recorder = nullptr;         // that is recording this thread
+    SegmentPrograms* segments = nullptr;          // to fuse with
+    Recorder* recorder = nullptr;                 // that is recording this thread
+    SteadyStretches::Layouts* layouts = nullptr;  // to fill, in a run without segments
   };
   bool run_body(const Way& way);
   // `run_body`, `outputs` and `take_outputs` are from now on of this stretch, which must be the next.

@@ -15,7 +15,7 @@ namespace respool {
 namespace {
 
 // Recording and planning a segment takes about as long as this many runs of its program save.
-constexpr int64_t kUsesThatRepay = 12;
+constexpr int64_t kUsesThatRepay = 8;
 // Unless one call repays it, a program waits until its size has come this often.
 constexpr int64_t kSightingsThatRepay = 48;
 // A form whose kernels differ for each size, as where the length of a row varies, soon stops trying.

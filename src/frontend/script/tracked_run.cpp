@@ -22,6 +22,9 @@ void check_can_be_tracked(const RecordedCall& call) {
   const std::vector<PyObject*> modes = function_modes();
   const auto refuse = [](const char* reason, Site site = {}) { throw FallbackReason{reason, "", site}; };
   if (const auto& obstacle = call.tracer.script_obstacle()) throw FallbackReason(*obstacle);
+  for (const Op& op : call.tracer.recorder().recording().tape.ops) {
+    if (op.traits.collective) refuse("it calls a collective", op.site);  // a guard could fail after that
+  }
   if (const auto site = call.tracer.code().number_identity_test()) refuse("it compares a number with `is`", *site);
   if (call.tracer.recorder().has_reshaped_older()) refuse("it changes the layout of an argument or a weight in place");
   if (modes.size() > 1 || (modes.size() == 1 && Py_TYPE(modes[0]) != default_device))

@@ -3,6 +3,7 @@
 #include "base/names.h"
 #include "frontend/cpython/object_kind.h"
 #include "frontend/cpython/torch_objects.h"
+#include "frontend/trace/probing_calls.h"
 
 namespace respool {
 namespace {
@@ -25,6 +26,7 @@ bool is_harmless_in_torch(std::string_view name) {
                                    "autocast_", "_dispatch_has_", "_len_torch_", "_set_cudnn_", "_set_cublas_"}) ||
          is_one_of(name, {"_set_grad_enabled",
                           "_set_fwd_grad_enabled",
+                          "_dispatch_tls_is_dispatch_key_included",
                           "clear_autocast_cache",
                           "_log_api_usage_once",
                           "_pop_torch_function_stack",
@@ -53,7 +55,13 @@ bool is_harmless_in_torch(std::string_view name) {
                           "set_skip_guard_eval_unsafe"});
 }
 
+// Triton's settings do.
+bool reads_environment(std::string_view module, std::string_view name) {
+  return module.starts_with("triton._C") && name.starts_with("getenv");
+}
+
 bool is_harmless_function(std::string_view module, std::string_view name) {
+  if (reads_environment(module, name)) return true;
   if (module == "builtins") return !is_one_of(name, {"print", "input", "breakpoint", "globals"});
   if (module == "sys")
     return is_one_of(name, {"intern", "exc_info", "exception", "getrecursionlimit", "is_finalizing"});
@@ -68,14 +76,32 @@ bool is_harmless_function(std::string_view module, std::string_view name) {
   // Signposts. A plan has their scopes, and does without their NVTX ranges.
   if (is_one_of(module, {"respool._engine.profiling", "torch._C._nvtx"})) return true;
   if (module == "respool._engine.calls") return true;  // a call that is recorded is always inside one
+  // What a process group and a placement say of themselves never changes.
+  if (module == "torch._C._distributed_c10d")
+    return is_one_of(name, {"_resolve_process_group", "rank", "size", "name"});
+  if (module == "torch._C._distributed" || name.starts_with("_DTensor_")) return true;
   if (module.starts_with("torch")) return is_harmless_in_torch(name);
   return is_one_of(
       module, {"math", "cmath", "_operator", "itertools", "_functools", "_collections", "_abc", "_sre", "_bisect",
                "_heapq", "_struct", "_warnings", "_weakref", "_typing", "_json", "_string", "_codecs", "unicodedata"});
 }
 
+// pybind11 gives a property's functions no name, but a signature. These read constants, or fill in the options that a
+// collective makes for itself.
+bool is_harmless_property(const char* signature) {
+  std::string_view text = signature ? signature : "";
+  const size_t colon = text.find(": ");
+  if (colon == std::string_view::npos) return false;
+  text.remove_prefix(colon + 2);
+  const std::string_view owner = text.substr(0, text.find_first_of(",)"));
+  return (owner.starts_with("torch._C._distributed_c10d.") && owner.ends_with("Options")) ||
+         starts_with_one_of(text, {"torch._C._distributed_c10d.ProcessGroup) -> str", "torch._C._distributed.",
+                                   "torch._C._CudaDeviceProperties)"});
+}
+
 bool is_harmless_method(PyObject* self, std::string_view name) {
   const bool on_class = PyType_Check(self);
+  if (on_class && name == "__instancecheck__") return true;  // `type`'s own, which a metaclass hands on to
   const std::string_view type = native_base(on_class ? reinterpret_cast<PyTypeObject*>(self) : Py_TYPE(self))->tp_name;
   if (is_one_of(type, {"torch._C._VariableFunctionsClass", "torch._C.TensorBase"})) return !bypasses_dispatcher(name);
   // An autograd.Function runs its Python forward; torch's scopes change modes that are compared after the call.
@@ -130,6 +156,7 @@ PyObject* abc_registry_getter() {
 PyObject* getter_for(PyObject* builtin) {
   if (!PyCFunction_Check(builtin)) return nullptr;
   const auto [name, owner, self] = identify(builtin);
+  if (reads_environment(owner, name)) return environment_getter();
   if (owner == "_abc") return abc_registry_getter();
   if (owner == "sys" && is_one_of(name, {"exc_info", "exception"})) return handled_exception_getter();
   // The modes of every call's key answer these already.
@@ -182,7 +209,10 @@ std::optional<FallbackReason> fallback_for_property(PyObject* owner, std::string
 std::optional<FallbackReason> fallback_for(PyObject* builtin) {
   if (!PyCFunction_Check(builtin)) return std::nullopt;
   const auto [name, owner, self] = identify(builtin);
+  if (name.empty() && is_harmless_property(reinterpret_cast<PyCFunctionObject*>(builtin)->m_ml->ml_doc))
+    return std::nullopt;
   if (self ? is_harmless_method(self, name) : is_harmless_function(owner, name)) return std::nullopt;
+  if (name.empty()) return FallbackReason{"it uses a property of an extension's class", "", {}};
   const std::string called = (owner == "builtins" || owner.empty() ? "" : std::string(owner) + ".") + std::string(name);
   if (self && std::string_view(native_base(Py_TYPE(self))->tp_name).starts_with("_thread.")) {
     return FallbackReason{

@@ -143,8 +143,34 @@ void Tracer::account_for(Recorder::PythonOp& op, PyFrameObject* frame) {
                   {}});
 }
 
+void Tracer::look_away_from(PyFrameObject* frame) {
+  unwatched_ = frame;
+  ++RecordingPause::depth();
+}
+
+// True for the events of that frame, and of those that it calls.
+bool Tracer::is_unwatched(PyFrameObject* frame, int event, PyObject* argument) {
+  if (!unwatched_) return false;
+  if (event == PyTrace_RETURN && frame == unwatched_) {
+    unwatched_ = nullptr;
+    --RecordingPause::depth();
+    if (std::exchange(is_probing_, false) && argument != Py_None)
+      on_unguardable({"it looks for a package that is there but not imported", "Import it before the call.", {}});
+  }
+  return true;
+}
+
 void Tracer::on_call(PyFrameObject* frame) {
+  if (PyObject* getter = getter_for_frame(frame)) {
+    if (!std::ranges::equal(items_of(import_paths().ptr()), items_of(import_paths_.ptr())))
+      return on_unguardable({"it changes where Python looks for packages", "", {}});
+    code_.add_getter(getter);
+    is_probing_ = true;
+    return look_away_from(frame);
+  }
   if (on_python_frame) on_python_frame();
+  if (std::exchange(ops_at_last_call_, recorder_.op_count()) != recorder_.op_count()) frames_with_ops_ = frames_.size();
+  frames_with_ops_ = std::min(frames_with_ops_, frames_.size());
   frames_.emplace_back(frame, code_.add(frame));
   if (Recorder::PythonOp* op = recorder_.op_in_python()) {
     recorder_.enter_python();
@@ -172,19 +198,12 @@ void Tracer::pass(PyFrameObject* frame, int event) {
 }
 
 // What a handler does is real, and no part of the call.
-bool Tracer::is_in_signal_handler(PyFrameObject* frame, int event) {
-  if (signal_handler_) {
-    if (event != PyTrace_RETURN || frame != signal_handler_) return true;
-    signal_handler_ = nullptr;
-    --RecordingPause::depth();
-    return true;
-  }
+bool Tracer::starts_signal_handler(PyFrameObject* frame, int event) {
   if (event != PyTrace_CALL || recorder_.inside_op()) return false;
   const bool is_expected = passed_ < leader_->way_.size() && leader_->way_[passed_] == waypoint(frame, event);
   if (is_expected || !is_signal_handler(frame)) return false;
-  signal_handler_ = frame;
   has_run_signal_handler_ = true;
-  ++RecordingPause::depth();
+  look_away_from(frame);
   return true;
 }
 
@@ -192,9 +211,19 @@ void Tracer::on_tensor_assignment() {
   if (!script_obstacle_) script_obstacle_ = {"it assigns to a property of a tensor, such as .data", "", locate()};
 }
 
+// A lock that such a function has held protects only Python's state, which is guarded. A generator holds its locks
+// while its caller goes on.
+bool Tracer::is_frame_without_ops() const {
+  if (frames_.size() <= frames_with_ops_ || recorder_.op_count() != ops_at_last_call_) return false;
+  const auto* code = reinterpret_cast<PyCodeObject*>(code_.members()[frames_.back().second].info->code.ptr());
+  return (code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) == 0;
+}
+
 void Tracer::on_builtin(PyObject* builtin) {
   if (recorder_.op_in_python() && !is_in_model(0) && !is_in_model(1) && passes_op_on(builtin)) return;
-  if (std::optional<FallbackReason> fallback_reason = fallback_for(builtin)) {
+  if (PyObject* is_free = is_frame_without_ops() ? getter_for_end_of_lock(builtin) : nullptr) {
+    code_.add_getter(is_free);
+  } else if (std::optional<FallbackReason> fallback_reason = fallback_for(builtin)) {
     on_unguardable(std::move(*fallback_reason));
   } else if (recorder_.shares_autocast_cache() && clears_autocast_cache(builtin)) {
     on_unguardable({"it clears the cache of the caller's autocast", "", {}});
@@ -210,6 +239,8 @@ void Tracer::on_unguardable(FallbackReason fallback_reason) {
 
 void Tracer::on_raw_access(std::string_view method, PyObject* tensor) {
   if (method == "tolist") return recorder_.note_read(tensor_of(tensor));
+  // The tape decides where a temporary starts, and an argument may start anywhere.
+  if (method == "storage_offset" && recorder_.is_temporary(tensor_of(tensor))) return;
   on_unguardable({"it reaches a tensor's memory through ." + std::string(method) + "()",
                   "Make that code an operator, and give that to respool.vouch.",
                   {}});
@@ -256,7 +287,7 @@ void Tracer::on_collection(bool starts) {
 
 int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argument) {
   Tracer* tracer = tracing;
-  if (!tracer || tracer->recorder_.inside_op()) return 0;
+  if (!tracer || tracer->is_unwatched(frame, event, argument) || tracer->recorder_.inside_op()) return 0;
   try {
     if (!tracer->leader_) tracer->watch_for_dispatchers(event, argument);
     if (tracer->recorder_.fallback_reason()) return 0;
@@ -282,7 +313,9 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
 int Tracer::on_mocked_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument) {
   Tracer* tracer = tracing;
   try {
-    if (!tracer || tracer->is_in_signal_handler(frame, event) || tracer->recorder_.inside_op()) return 0;
+    if (!tracer || tracer->is_unwatched(frame, event, argument) || tracer->starts_signal_handler(frame, event) ||
+        tracer->recorder_.inside_op())
+      return 0;
     // On the leader's way, the C functions are those that the leader has let pass.
     event == PyTrace_C_CALL ? tracer->pass(frame, event) : void(on_event(self, frame, event, argument));
     if (PyErr_Occurred()) return -1;
@@ -343,7 +376,7 @@ py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::
   }
   tracing = nullptr;
   frames_.clear();
-  if (std::exchange(signal_handler_, nullptr)) --RecordingPause::depth();
+  if (std::exchange(unwatched_, nullptr)) --RecordingPause::depth();
   if (leader_ && passed_ < leader_->way_.size()) recorder_.refuse({kOtherWay, "", {}});
   recorder_.stop();
   // The call may have started a debugger or a profiler, as `breakpoint()` does.

@@ -5,6 +5,7 @@
 #include "engine/record/recorder.h"
 #include "frontend/cpython/traps.h"
 #include "frontend/trace/executed_code.h"
+#include "frontend/trace/probing_calls.h"
 
 namespace respool {
 
@@ -50,7 +51,9 @@ class Tracer final : Traps::Listener {
   bool stops_at(PyFrameObject* frame) const;
   void pass(PyFrameObject* frame, int event);
   uint32_t waypoint(PyFrameObject* frame, int event) const;
-  bool is_in_signal_handler(PyFrameObject* frame, int event);
+  bool starts_signal_handler(PyFrameObject* frame, int event);
+  void look_away_from(PyFrameObject* frame);
+  bool is_unwatched(PyFrameObject* frame, int event, PyObject* argument);
 
   void on_builtin(PyObject* builtin) override;
   void on_raw_access(std::string_view method, PyObject* tensor) override;
@@ -64,12 +67,15 @@ class Tracer final : Traps::Listener {
   void on_collection(bool starts) override;
   void on_tensor_assignment() override;
 
+  bool is_frame_without_ops() const;
   bool is_in_model(size_t frames_back) const;
 
   ExecutedCode code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
-  size_t scope_depth_;                                     // of the thread's profile, when the call began
-  std::optional<int> away_depth_;                          // of frames, while the recorder looks away
+  int64_t ops_at_last_call_ = 0;
+  size_t frames_with_ops_ = 0;     // the outermost ones, in which an op had run by then
+  size_t scope_depth_;             // of the thread's profile, when the call began
+  std::optional<int> away_depth_;  // of frames, while the recorder looks away
   bool is_collecting_ = false;
   std::optional<FallbackReason> cache_miss_;
   std::unordered_set<PyObject*> identified_;
@@ -77,7 +83,9 @@ class Tracer final : Traps::Listener {
   std::vector<uint32_t> way_;
   const Tracer* leader_ = nullptr;
   size_t passed_ = 0;  // of the leader's way
-  PyFrameObject* signal_handler_ = nullptr;
+  PyFrameObject* unwatched_ = nullptr;
+  bool is_probing_ = false;                 // that frame looks for a package
+  py::list import_paths_ = import_paths();  // when the call began
   bool has_run_signal_handler_ = false;
   std::optional<FallbackReason> script_obstacle_;
   Recorder recorder_;

@@ -227,8 +227,9 @@ void run_stages(const Kernel& kernel, std::span<char* const> addresses, int64_t 
 
 bool runs_on_cpu(const Kernel& kernel) {
   return (!kernel.reduction || kernel.reduction.is_for_cpu()) &&
-         std::none_of(kernel.nodes.begin(), kernel.nodes.end(),
-                      [](const Node& node) { return is_half(node.dtype) || node.code > Opcode::Fma; });
+         std::none_of(kernel.nodes.begin(), kernel.nodes.end(), [](const Node& node) {
+           return is_half(node.dtype) || is_fp8(node.dtype) || node.code > Opcode::Fma;
+         });
 }
 
 CpuWork cpu_work(const Kernel& kernel) {

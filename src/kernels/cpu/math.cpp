@@ -16,6 +16,8 @@ void with_type(DType dtype, Visitor&& visit) {
   if (dtype == DType::F64) return visit(double{});
   if (dtype == DType::I64) return visit(int64_t{});
   if (dtype == DType::I32) return visit(int32_t{});
+  if (dtype == DType::I16) return visit(int16_t{});
+  if (dtype == DType::I8) return visit(int8_t{});
   return visit(uint8_t{});
 }
 
@@ -23,8 +25,22 @@ template <typename Out, typename In, typename Function>
 void map(void* out, const void* a, const void* b, int64_t count, Function function) {
   auto* __restrict result = static_cast<Out*>(out);
   for (int64_t i = 0; i < count; ++i) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number, and keeps its sign
     result[i] = static_cast<Out>(function(static_cast<const In*>(a)[i], static_cast<const In*>(b)[i]));
   }
+}
+
+template <typename T>
+void evaluate_bits(Opcode code, void* out, const void* a, const void* b, int64_t count) {
+  using Bits = std::make_unsigned_t<T>;
+  constexpr Bits kBits = 8 * sizeof(T);
+  if (code == Opcode::And) map<T, T>(out, a, b, count, std::bit_and<>());
+  if (code == Opcode::Or) map<T, T>(out, a, b, count, std::bit_or<>());
+  if (code == Opcode::Xor) map<T, T>(out, a, b, count, std::bit_xor<>());
+  if (code == Opcode::ShiftLeft)
+    map<Bits, Bits>(out, a, b, count, [](Bits x, Bits n) { return n < kBits ? x << n : 0; });
+  if (code == Opcode::ShiftRight)
+    map<T, T>(out, a, b, count, [](T x, T n) { return x >> std::min<Bits>(n, kBits - std::is_signed_v<T>); });
 }
 
 template <typename T>
@@ -41,7 +57,7 @@ void evaluate_as(const Node& node, void* out, const void* a, const void* b, int6
     case Opcode::Sub:
       return map<Wrapping, Wrapping>(out, a, b, count, std::minus<>());
     case Opcode::Mul:
-      return map<Wrapping, Wrapping>(out, a, b, count, std::multiplies<>());
+      return map<Wrapping, Wrapping>(out, a, b, count, std::multiplies<std::common_type_t<Wrapping, unsigned>>());
     case Opcode::Equal:
       return map<uint8_t, T>(out, a, b, count, std::equal_to<>());
     case Opcode::NotEqual:
@@ -50,10 +66,6 @@ void evaluate_as(const Node& node, void* out, const void* a, const void* b, int6
       return map<uint8_t, T>(out, a, b, count, std::less<>());
     case Opcode::LessEqual:
       return map<uint8_t, T>(out, a, b, count, std::less_equal<>());
-    case Opcode::And:
-      return map<uint8_t, uint8_t>(out, a, b, count, std::bit_and<>());
-    case Opcode::Or:
-      return map<uint8_t, uint8_t>(out, a, b, count, std::bit_or<>());
     default:
       break;
   }
@@ -62,6 +74,10 @@ void evaluate_as(const Node& node, void* out, const void* a, const void* b, int6
     if (node.code == Opcode::Neg) map<T, T>(out, a, a, count, [](T x, T) { return -x; });
     if (node.code == Opcode::Abs) map<T, T>(out, a, a, count, [](T x, T) { return std::abs(x); });
     if (node.code == Opcode::Sqrt) map<T, T>(out, a, a, count, [](T x, T) { return std::sqrt(x); });
+    if (node.code == Opcode::Round) map<T, T>(out, a, a, count, [](T x, T) { return std::nearbyint(x); });
+    if (node.code == Opcode::Floor) map<T, T>(out, a, a, count, [](T x, T) { return std::floor(x); });
+  } else {
+    evaluate_bits<T>(node.code, out, a, b, count);
   }
 }
 

@@ -15,7 +15,19 @@ std::string cast(DType from, DType to, const std::string& value) {
   if (to == DType::BF16) return fmt::format("round_bf16({})", value);
   if (to == DType::F16) return fmt::format("to_f16({})", value);
   if (from == DType::F16) return fmt::format("from_f16({})", value);
+  if (is_fp8(to)) return fmt::format("to_{}({})", to == DType::E4M3 ? "e4m3" : "e5m2", value);
+  if (is_fp8(from)) return fmt::format("from_{}({})", from == DType::E4M3 ? "e4m3" : "e5m2", value);
   return fmt::format("({}){}", register_type(to), value);
+}
+
+std::string shift(const Node& node, const std::string& value, const std::string& amount) {
+  const int bits = 8 * size_of(node.dtype);
+  const std::string_view type = register_type(node.dtype);
+  const std::string fits = fmt::format("(unsigned long long){} < {}", amount, bits);
+  if (node.code == Opcode::ShiftLeft)
+    return fmt::format("({})({} ? (unsigned long long){} << {} : 0)", type, fits, value, amount);
+  return fmt::format("({})({} >> ({} ? {} : {}))", type, value, fits, amount,
+                     node.dtype == DType::U8 ? bits : bits - 1);
 }
 
 }  // namespace
@@ -26,7 +38,13 @@ std::string_view memory_type(DType dtype) {
   switch (dtype) {
     case DType::Bool:
     case DType::U8:
+    case DType::E4M3:
+    case DType::E5M2:
       return "unsigned char";
+    case DType::I8:
+      return "signed char";
+    case DType::I16:
+      return "short";
     case DType::I32:
       return "int";
     case DType::I64:
@@ -97,9 +115,18 @@ std::string cuda_expression(const Node& node, DType operand_type, const std::arr
     case Opcode::LessEqual:
       return infix("<=");
     case Opcode::And:
-      return infix("&&");
+      return infix(operand_type == DType::Bool ? "&&" : "&");
     case Opcode::Or:
-      return infix("||");
+      return infix(operand_type == DType::Bool ? "||" : "|");
+    case Opcode::Xor:
+      return infix("^");
+    case Opcode::ShiftLeft:
+    case Opcode::ShiftRight:
+      return shift(node, a, b);
+    case Opcode::Round:
+      return library("rint");
+    case Opcode::Floor:
+      return library("floor");
     case Opcode::Abs:
       return fmt::format("__{}add_rn({}, -0.0f)", single ? 'f' : 'd', library("fabs"));
     case Opcode::Max:

@@ -8,6 +8,7 @@
 #include "core/support/tapes.h"
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
+#include "kernels/cuda/copy.h"
 #include "kernels/cuda/layout.h"
 
 namespace respool::testing {
@@ -92,7 +93,7 @@ TEST(CudaSource, ReducersKeepTheirOrderWhenRunOnTheHost) {
     for (const std::optional<Reduction>& reduction :
          {cuda_sum_order(rows, length, 4), cuda_sum_order(rows, length, 2), cuda_rms_norm_order(length),
           cuda_softmax_order(Reduction::Method::Max, length), std::optional(cuda_layer_norm_order(length)),
-          std::optional(cuda_group_norm_order(length))}) {
+          std::optional(cuda_group_norm_order(length)), std::optional(cuda_max_order(length))}) {
       if (reduction) makers.push_back(norm_and_rotation(rows, *reduction));
     }
   }
@@ -216,21 +217,29 @@ Kernel every_opcode() {
   const auto view = [&](DType dtype) {
     return View{next++, dtype, 0, static_cast<int8_t>(size_of(dtype)), 0, {64}, {1}};
   };
-  for (const DType dtype : {DType::F16, DType::BF16, DType::F32, DType::F64, DType::I32, DType::I64}) {
+  for (const DType dtype :
+       {DType::F16, DType::BF16, DType::F32, DType::F64, DType::U8, DType::I8, DType::I16, DType::I32, DType::I64}) {
     const DType math = math_type(dtype);
     const int x = k.cast(k.load(view(dtype)), math);
     int value = k.integer(3, math);
-    const Opcode last = math == DType::F32 ? Opcode::QuickReciprocal : is_float(dtype) ? Opcode::Erf : Opcode::Mul;
+    const Opcode last = math == DType::F32 ? Opcode::QuickReciprocal
+                        : is_float(dtype)  ? Opcode::Erf
+                                           : Opcode::ShiftRight;
     for (int code = static_cast<int>(Opcode::Add); code <= static_cast<int>(last); ++code) {
       const auto opcode = static_cast<Opcode>(code);
-      const bool unary = (opcode >= Opcode::Neg && opcode <= Opcode::Sqrt) || opcode >= Opcode::Rsqrt;
-      const bool logical = opcode == Opcode::And || opcode == Opcode::Or;
-      const auto operand = [&](int node) { return logical ? k.cast(node, DType::Bool) : node; };
-      const int result = k.apply(opcode, operand(value), unary ? -1 : operand(x), opcode == Opcode::Fma ? x : -1);
+      const bool is_bitwise = opcode >= Opcode::And && opcode <= Opcode::ShiftRight;
+      if (is_float(dtype) ? is_bitwise : opcode >= Opcode::Div && opcode <= Opcode::Sqrt) continue;
+      const bool unary = (opcode >= Opcode::Neg && opcode <= Opcode::Sqrt) || opcode >= Opcode::Rsqrt ||
+                         opcode == Opcode::Round || opcode == Opcode::Floor;
+      const int result = k.apply(opcode, value, unary ? -1 : x, opcode == Opcode::Fma ? x : -1);
       value = k.type_of(result) == DType::Bool ? k.apply(Opcode::Select, result, value, x) : result;
     }
     k.store(view(dtype), value);
   }
+  for (const Opcode code : {Opcode::And, Opcode::Or, Opcode::Xor})
+    k.store(view(DType::Bool), k.apply(code, k.load(view(DType::Bool)), k.load(view(DType::Bool))));
+  k.store(view(DType::E4M3), k.load(view(DType::E5M2)));
+  k.store(view(DType::E5M2), k.load(view(DType::E4M3)));
   return k.finish();
 }
 
@@ -240,7 +249,8 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
   } catch (const cuda::Error& error) {
     GTEST_SKIP() << "no NVRTC on the library path: " << error.what();
   }
-  std::vector<std::string> sources = {generate_cuda(every_opcode(), std::vector<Buffer>(12)).source};
+  std::vector<std::string> sources = {generate_cuda(every_opcode(), std::vector<Buffer>(32)).source,
+                                      std::string(cuda_copy_source())};
   for (const Reduction& reduction :
        {cuda_layer_norm_order(772), cuda_group_norm_order(12296), *cuda_rms_norm_order(128),
         *cuda_sum_order(1, 2048, 4), *cuda_softmax_order(Reduction::Method::Max, 13)}) {
@@ -250,7 +260,7 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
         sources.push_back(generate_cuda(*step.kernel, maker.tape.buffers).source);
     }
   }
-  ASSERT_EQ(sources.size(), 6);
+  ASSERT_EQ(sources.size(), 7);
   TapeMaker large(Device::Kind::Cuda);
   large.output(large.negate(large.normalize(large.input({2048, 2048}), cuda_layer_norm_order(2048))));
   sources.push_back(generate_cuda(*large.fused().at(0).kernel, large.tape.buffers).source);

@@ -80,7 +80,7 @@ TEST(LongTapes, ARepeatedOpIsComparedOnlyWithItsDuplicate) {
     maker.opaque(x);
     maker.tape.ops.back().call = std::make_shared<CountedCall>(i % kLongTape, comparisons);
   }
-  merge_repeated_ops(maker.tape);
+  merge_repeated_ops(maker.tape, false);
   EXPECT_EQ(maker.tape.ops.size(), kLongTape);
   EXPECT_EQ(comparisons, kLongTape);
 }

@@ -41,7 +41,7 @@ TEST(MergeRepeatedOps, MergesChainsButNotAcrossAWrite) {
   const View second = maker.opaque(maker.negate(x));
   maker.update(Add, x, second);
   maker.output(maker.binary(Add, maker.negate(x), first));
-  merge_repeated_ops(maker.tape);
+  merge_repeated_ops(maker.tape, false);
   ASSERT_EQ(maker.tape.ops.size(), 5);
   EXPECT_EQ(maker.tape.ops[2].args[1], first);
 }
@@ -55,7 +55,7 @@ TEST(MergeRepeatedOps, LeavesDrawsOutputsAndChangedResultsApart) {
   maker.output(maker.negate(x));
   maker.update(Add, maker.opaque(x, {}, "other"), x);
   maker.opaque(x, {}, "other");
-  merge_repeated_ops(maker.tape);
+  merge_repeated_ops(maker.tape, false);
   EXPECT_EQ(maker.tape.ops.size(), 7);
 }
 

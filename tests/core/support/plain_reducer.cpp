@@ -18,6 +18,7 @@ State add(Method method, State a, float x) {
   if (method == Method::Sum) return {a.first + x};
   if (method == Method::SumOfSquares) return {std::fma(x, x, a.first)};
   if (method == Method::Max) return {std::fmax(a.first, x)};
+  if (method == Method::MaxOrNan) return {x > a.first || std::isnan(x) ? x : a.first};
   const float count = a.count + 1;
   const float step = x - a.first;
   const float mean = method == Method::LayerMoments ? std::fma(step, 1 / count, a.first) : a.first + step / count;
@@ -25,7 +26,7 @@ State add(Method method, State a, float x) {
 }
 
 State join(Method method, State a, State b) {
-  if (method < Method::LayerMoments) return add(method == Method::Max ? Method::Max : Method::Sum, a, b.first);
+  if (method < Method::LayerMoments) return add(method >= Method::Max ? method : Method::Sum, a, b.first);
   const float count = a.count + b.count;
   const float gap = b.first - a.first;
   if (count == 0) return {0};
@@ -49,7 +50,7 @@ State halve(Method method, std::vector<State> states) {
 }  // namespace
 
 std::array<float, 2> reduce_plainly(const Reduction& r, const float* row) {
-  const State empty{r.method == Method::Max ? -INFINITY : 0};
+  const State empty{r.method == Method::Max || r.method == Method::MaxOrNan ? -INFINITY : 0};
   std::vector<State> groups;
   for (int64_t y = 0; y < r.height; ++y) {
     std::vector<State> threads;

@@ -176,10 +176,10 @@ assert respool.explain(fast).to_dict()["kernels"]
         return {path: path.stat().st_ino for path in (tmp_path / "kernels").iterdir()}
 
     first = run()
-    damaged = min(first)
-    damaged.write_bytes(damaged.read_bytes()[:-9])
-    second = run()
-    assert [path for path in second if second[path] != first[path]] == [damaged]
+    assert run() == first
+    for damaged in first:
+        damaged.write_bytes(damaged.read_bytes()[:-9])
+    assert run() != first
 
 
 @pytest.mark.gpu

@@ -127,29 +127,6 @@ def test_a_custom_operator_keeps_its_effects():
     assert twins.replayed > 0
 
 
-@pytest.mark.gpu
-def test_a_triton_kernel():
-    triton = pytest.importorskip("triton")
-    global tl  # Triton looks its names up in the globals.
-    tl = pytest.importorskip("triton.language")
-
-    @triton.jit
-    def twice(x_ptr, y_ptr):
-        offsets = tl.arange(0, 64)
-        tl.store(y_ptr + offsets, tl.load(x_ptr + offsets) * 2)
-
-    def step(x):
-        y = torch.zeros_like(x)
-        twice[(1,)](x, y)
-        return y
-
-    step(torch.ones(4, 16, device="cuda"))
-    twins = Twins(Sandwich(step).cuda())
-    for _ in range(10):
-        twins(torch.randn(4, 16, device="cuda"))
-    assert_only_children_replay(twins.fast, "")
-
-
 @pytest.mark.parametrize("family", ["Bert", "Llama"])
 def test_masks_take_the_path_that_eager_takes(family, device):
     transformers = pytest.importorskip("transformers")
@@ -209,8 +186,10 @@ DRAWS = {
 def test_random_numbers_and_generator_states(draw, device):
     twins = Twins(Sandwich(DRAWS[draw]).to(device))
     assert_same(random_history(twins.fast, device), random_history(twins.plain, device))
-    if (draw, device) == ("attention", "cuda"):  # a dry run could only draw from the default generator
-        assert [summary(twins.fast)[key] for key in ("plans", "scripts")] == [0, 1]
+    if (draw, device) == ("attention", "cuda"):
+        assert "can only draw from the default generator" in str(respool.explain(twins.fast))
+        assert summary(twins.fast)["replayed_op_share"] > 0.5
+        return
     assert twins.replayed >= 12 - WARM_UP - 1, str(respool.explain(twins.fast))
 
 

@@ -165,11 +165,11 @@ def test_a_kernel_that_is_registered_again():
                 twins.settle(lambda: (torch.randn(4),), calls=WARM_UP + 4)
 
 
-def test_a_kernel_with_a_hidden_effect_runs_once_a_call():
+def test_a_kernel_with_a_hidden_effect_runs_once_a_call(device):
     tickets = itertools.count()
     definition = operator(lambda x: x * next(tickets))
     fast = respool.accelerate(lambda x: definition(x) + 1)
-    assert [fast(torch.ones(())).item() for _ in range(12)] == list(range(1, 13))
+    assert [fast(torch.ones((), device=device)).item() for _ in range(12)] == list(range(1, 13))
 
 
 class Counter:
@@ -233,12 +233,12 @@ def test_an_operator_with_raw_access_replays_once_it_is_vouched_for():
 
 
 @pytest.mark.parametrize("name", ["clone", "empty_like", "relu", "cat"])
-def test_a_vouched_operator_that_shares_a_name_with_atens(name):
+def test_a_vouched_operator_that_shares_a_name_with_atens(name, device):
     with torch.library._scoped_library("namesakes", "FRAGMENT") as library:
         library.define(f"{name}(Tensor self) -> Tensor", tags=[torch.Tag.pointwise])
-        library.impl(name, raw_copy, "CPU")
+        library.impl(name, lambda x: raw_copy(x) if x.is_cpu else x * 3, device.upper())
         call = respool.vouch(getattr(torch.ops.namesakes, name).default)
-        Twins(lambda x: call(x * 2).sin() + 1).settle(lambda: (torch.randn(4),))
+        Twins(lambda x: call(x * 2).sin() + 1).settle(lambda: (torch.randn(4, device=device),))
 
 
 def test_a_vouched_operator_whose_shape_depends_on_values():
@@ -248,6 +248,49 @@ def test_a_vouched_operator_whose_shape_depends_on_values():
     for x in [torch.ones(6)] * 6 + list(torch.randn(12, 6)):
         assert_same(fast(x), function(x))
     assert summary(fast)["replayed_calls"] >= 6
+
+
+def on_default_stream(work):
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        return work()
+
+
+def accumulate_into_stray_zeros(x):
+    total = torch.empty_like(x)
+    on_default_stream(total.zero_)
+    return total.add_(x) * 1
+
+
+LAUNCHES = {
+    "current stream": lambda x: x * 3,
+    "wrong stream": lambda x: on_default_stream(lambda: x * 3),
+    "wrong stream, and then the right one": lambda x: on_default_stream(lambda: x * 3) + 1,
+    "only its zeros on the wrong stream": accumulate_into_stray_zeros,
+    "a wait for the device": lambda x: x * x.max().item(),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize("of_weight", [False, True])
+def test_a_graph_holds_a_vouched_operator_only_if_it_is_captured(launch, of_weight):
+    calls = []
+    vouched = respool.vouch(operator(lambda x: calls.append(1) or LAUNCHES[launch](x)))
+    weight = torch.rand(8, 8, device="cuda")
+
+    def forward(x):
+        for _ in range(4):
+            x = (x @ weight).tanh()
+        return (x @ vouched(weight) if of_weight else vouched(x) @ weight) @ weight
+
+    fast = respool.accelerate(forward)
+    for x in torch.randn(WARM_UP + 5, 8, 8, device="cuda"):
+        weight.uniform_()
+        expected = forward(x.clone())
+        calls.clear()
+        assert_same(fast(x.clone()), expected)
+    assert summary(fast)["regions"][0]["mode"] == "graph", respool.explain(fast)
+    assert len(calls) == (launch != "current stream")
 
 
 def test_vouch_takes_only_operators():

@@ -35,8 +35,8 @@ def test_a_script_takes_the_calls_until_the_plan_is_ready(device):
     call_until(twins, lambda: summary(twins.fast)["plans"] == 1, lambda: torch.randn(5, 24, device=device))
     account = summary(twins.fast)
     assert account["scripts"] == 1
-    assert account["calls"] - account["replayed_calls"] <= WARM_UP + 1
-    twins.settle(lambda: (torch.randn(5, 24, device=device),), calls=40)
+    assert account["calls"] - account["replayed_calls"] <= WARM_UP + 5  # a script that seemed slow is timed again
+    twins.settle(lambda: (torch.randn(5, 24, device=device),), calls=300)
     assert "relu" in fused_ops(twins.fast)
     assert summary(twins.fast)["regions"][0]["mode"] == ("steps" if device == "cpu" else "graph")
 
@@ -48,7 +48,7 @@ def test_new_sizes_come_to_run_fused(device):
     call_until(
         twins, lambda: any(s["fused_runs"] > 40 for s in scripts()), lambda: torch.randn(next(sizes), 24, device=device)
     )
-    assert summary(twins.fast)["calls"] - twins.replayed == WARM_UP
+    assert summary(twins.fast)["calls"] - twins.replayed <= WARM_UP + 4  # a script that seemed slow is timed again
 
 
 def test_a_model_without_a_script_runs_eager_until_its_plan_is_ready(device):

@@ -451,10 +451,10 @@ def test_a_masked_write_that_fails_is_undone_and_caught():
 def test_new_sizes_run_fused(device):
     twins = warmed(nn.Sequential(*(Block() for _ in range(14))).to(device), device)
     count = lambda: entry_of(twins.fast).describe()["scripts"][0]["fused_runs"]  # noqa: E731
+    before = count()
     for size in range(20, 30):
-        before = count()
         assert_replays(twins, torch.randn(size, 8, device=device))
-        assert count() - before >= 12
+    assert count() - before >= 12 * 8  # two calls look for stretches that keep their sizes
 
 
 def test_sizes_that_keep_coming_get_plans(device):

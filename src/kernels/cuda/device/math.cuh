@@ -36,6 +36,37 @@ __device__ __forceinline__ float from_f16(unsigned short bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
+// An 8-bit float lives in a register as its byte. E5M2 is the upper half of a float16, and E4M3 has the bits of one
+// that is 256 times smaller.
+__device__ __forceinline__ float from_e5m2(unsigned char bits) { return from_f16(bits << 8); }
+__device__ __forceinline__ float from_e4m3(unsigned char bits) {
+#if __CUDA_ARCH__ >= 890
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));
+  return from_f16(pair);
+#else
+  return (bits & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000u) : 256 * from_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7);
+#endif
+}
+// Adding a power of two, and taking it away, rounds to BITS behind the point. Numbers below `normal` keep its spacing.
+template <int BITS>
+__device__ __forceinline__ float round_to_bits(float x, float normal) {
+  const float power = __uint_as_float(__float_as_uint(fmaxf(fabsf(x), normal)) & 0x7f800000u) * (1 << (23 - BITS));
+  return copysignf(__fsub_rn(__fadd_rn(fabsf(x), power), power), x);
+}
+__device__ __forceinline__ unsigned char to_e5m2(float x) {
+  return to_f16(fabsf(x) < 65536 ? round_to_bits<2>(x, 0x1p-14f) : x) >> 8;
+}
+__device__ __forceinline__ unsigned char to_e4m3(float x) {
+#if __CUDA_ARCH__ >= 890
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+#else
+  const unsigned short half = to_f16(round_to_bits<3>(fminf(fmaxf(x, -448), 448), 0x1p-6f) / 256);
+  return x != x ? 0x7f : (half >> 8 & 0x80) | (half >> 7 & 0x7f);
+#endif
+}
 // A kernel may be launched before the one in front of it has ended, and must neither load nor store until then.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

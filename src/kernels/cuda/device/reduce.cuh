@@ -16,6 +16,10 @@ struct Max : Sum {
   static __device__ State add(State a, float x) { return {fmaxf(a.s0, x), 0, 0}; }
   static __device__ State join(State a, State b) { return add(a, b.s0); }
 };
+struct MaxOrNan : Max {
+  static __device__ State add(State a, float x) { return {x > a.s0 || x != x ? x : a.s0, 0, 0}; }
+  static __device__ State join(State a, State b) { return add(a, b.s0); }
+};
 struct LayerMoments : Sum {
   static constexpr bool kMoments = true;
   static __device__ State add(State a, float x) {
