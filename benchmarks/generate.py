@@ -53,7 +53,7 @@ class Runner:
 
         start = time.perf_counter()
         if name == "respool":
-            respool.accelerate(model, background=False)
+            respool.accelerate(model, background=None if cache == "default" else False)
         self.set_up_seconds = time.perf_counter() - start
 
     def request(self, prompt: Inputs) -> None:
@@ -97,6 +97,18 @@ class Runner:
         print(LAYOUT.format(*cells, replay), explanation, sep="\n", flush=True)
         return all(same) and whole >= steps
 
+    def report_repeated(self, prompt: Inputs, repeats: int) -> bool:
+        """Makes the last request again and again, so that each length of the cache gets a plan. Prints a row."""
+        first = len(self.seconds) - 1
+        for _ in range(repeats):
+            self.request(prompt)
+        warm = statistics.median(self.seconds[-3:])
+        same = all(each == self.logits[first] for each in self.logits[first:])
+        warm_up = sum(self.seconds) - len(self.seconds) * warm
+        cells = [f"{self.new_tokens / warm:.1f}", f"{warm_up:.2f}", "", "equal" if same else "differ"]
+        print(LAYOUT.format(self.cache, self.name, *cells, f"after {len(self.seconds) - 3} requests"), flush=True)
+        return same
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -108,6 +120,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES, help="compile needs the static one")
     parser.add_argument("--tokens", type=positive, default=128, help="new tokens a request (default: %(default)s)")
     parser.add_argument("--requests", type=positive, default=3, help="timed ones a runner (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=0, help="further requests of respool's, with the default cache")
     parser.add_argument("--small", action="store_true", help="shrink the model so that a CPU runs it")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU, else cpu")
     return parser.parse_args()
@@ -136,6 +149,8 @@ def compare(args: argparse.Namespace) -> bool:
                 runner.request(prompt)
         for runner in runners:
             passed &= runner.report(eager[cache])
+            if runner.name == "respool" and cache == "default" and args.repeats:
+                passed &= runner.report_repeated(prompts[-1], args.repeats)
             respool.restore(runner.model)
 
     if "compile" in args.runners and "static" in args.caches:

@@ -7,6 +7,7 @@ cuBLAS set up for each new shape; its time is in the table too. The exit status 
 """
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import multiprocessing
@@ -15,7 +16,7 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -106,13 +107,13 @@ def _flux(device: str, small: bool, kind: Any = None) -> Job:
 
 
 def _cached_flux(device: str, small: bool, is_tea: bool) -> Job:
-    """Eight images, of which the last four are warm."""
+    """Sixteen images, of which the last four are warm."""
     from benchmarks import step_caches
 
     job = _flux(device, small, step_caches.TeaFlux if is_tea else None)
     set_threshold = step_caches.set_tea_threshold if is_tea else step_caches.set_first_block_threshold
     step_caches.skip_half(job.model, set_threshold, job.calls[0])
-    return Job(job.model, job.calls[:8], 4, step_caches.denoise)
+    return Job(job.model, job.calls[:16], 12, step_caches.denoise)
 
 
 def _generate(model: Any, inputs: Inputs) -> torch.Tensor:
@@ -157,23 +158,32 @@ JOBS: dict[str, Callable[[str, bool], Job]] = {
 
 
 class Pass:
-    """One run through a job. The device is waited for only at the start, at `job.later` and at the end."""
+    """One run through a job. The device is waited for only at the start, at `job.later` and at the end.
 
-    def __init__(self, model: Callable[..., Any], job: Job, device: str, sizes: Sequence[int]) -> None:
+    For eager, whose calls cost alike, a `sample` makes only those that are compared, and scales its times.
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], job: Job, device: str, sizes: Sequence[int], sample: bool = False
+    ) -> None:
         every = math.ceil(len(job.calls) / MOST_COMPARED)
-        dtype = torch.float32 if job.loop else next(job.model.parameters()).dtype
+        dtype = torch.float32 if job.loop or device == "cpu" else torch.bfloat16
         self.results = torch.empty(sum(sizes[::every]), device=device, dtype=dtype)
         places = iter(self.results.split(list(sizes[::every])))
         times = [_now(device)]
-        for index, inputs in enumerate(job.calls):
+        stride = every if sample else 1
+        for index, inputs in list(enumerate(job.calls))[::stride]:
             if index == job.later:
                 times.append(_now(device))
             result = job.run(model, inputs)
             if index % every == 0:
                 next(places).view(result.shape).copy_(result)
         times.append(_now(device))
-        self.seconds = times[2] - times[0]
-        self.later_seconds = times[2] - times[1]
+        self.seconds = (times[2] - times[0]) * stride
+        self.later_seconds = (times[2] - times[1]) * stride
+
+    def has_bits_of(self, other: "Pass") -> bool:
+        return torch.equal(self.results.view(torch.uint8), other.results.view(torch.uint8))
 
 
 def _now(device: str) -> float:
@@ -182,7 +192,7 @@ def _now(device: str) -> float:
     return time.perf_counter()
 
 
-def _warm_libraries(job: Job, device: str) -> tuple[list[int], float]:
+def warm_libraries(job: Job, device: str) -> tuple[list[int], float]:
     """Makes one call at each size. Returns the size of each call's result, and the time that this took."""
     by_shape: dict[object, int] = {}
     sizes = []
@@ -195,15 +205,21 @@ def _warm_libraries(job: Job, device: str) -> tuple[list[int], float]:
     return sizes, _now(device) - start
 
 
-@torch.no_grad()
-def measure(name: str, device: str, small: bool, with_compile: bool) -> dict[str, str]:
+@contextlib.contextmanager
+def empty_caches() -> Iterator[None]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         for variable in ("RESPOOL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = os.path.join(caches, variable)
+        yield
+
+
+@torch.no_grad()
+def measure(name: str, device: str, small: bool, with_compile: bool) -> dict[str, str]:
+    with empty_caches():
         torch.manual_seed(0)
         job = JOBS[name](device, small)
-        sizes, first_pass = _warm_libraries(job, device)
-        eager = Pass(job.model, job, device, sizes)
+        sizes, first_pass = warm_libraries(job, device)
+        eager = Pass(job.model, job, device, sizes, sample=True)
         ours = Pass(respool.accelerate(job.model), job, device, sizes)
         summary = respool.explain(job.model).to_dict()
         row = {
@@ -213,9 +229,7 @@ def measure(name: str, device: str, small: bool, with_compile: bool) -> dict[str
             "respool": f"{eager.seconds / ours.seconds:.2f}x",
             "after warm-up": f"{eager.later_seconds / ours.later_seconds:.2f}x",
             "replayed": f"{summary['replayed_calls']} of {summary['calls']}",
-            "bits": "equal"
-            if torch.equal(ours.results.view(torch.uint8), eager.results.view(torch.uint8))
-            else "differ",
+            "bits": "equal" if ours.has_bits_of(eager) else "differ",
         }
         if with_compile and job.loop:
             row |= dict.fromkeys(("torch.compile", "torch.compile, warm"), "")
