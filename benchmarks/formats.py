@@ -1,4 +1,4 @@
-"""Other libraries' weight formats, as functions that convert the blocks of a bfloat16 Flux in place."""
+"""Other libraries' weight formats, as functions that convert the blocks of a bfloat16 model in place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +11,8 @@ Convert = Callable[[Any], None]
 
 def _linears(model: Any) -> list[tuple[nn.Module, str, nn.Linear]]:
     """Each with its parent and its name."""
-    blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
-    parents = [parent for block in blocks for parent in block.modules()]
+    blocks = [child for child in model.modules() if isinstance(child, nn.ModuleList)]
+    parents = dict.fromkeys(parent for block in blocks for parent in block.modules())
     return [
         (parent, name, child)
         for parent in parents

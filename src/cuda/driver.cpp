@@ -12,6 +12,8 @@ namespace {
 // Values from the driver's ABI.
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
+constexpr int kProcessorCount = 16;
+constexpr int kSharedBytesOfBlock = 97;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kCaptureRelaxed = 2;  // lets torch's allocator call cudaMalloc, and leaves other threads alone
@@ -50,6 +52,8 @@ struct Api {
   int (*version)(int*);
   int (*launch)(const LaunchConfig*, Function, void**, void**);
   int (*copy)(void*, const void*, size_t, Stream);
+  int (*allocate)(char**, size_t, Stream);
+  int (*free)(char*, Stream);
   int (*create_stream)(Stream*, unsigned);
   int (*synchronize)(Stream);
   int (*is_capturing)(Stream, int*);
@@ -58,6 +62,9 @@ struct Api {
   int (*record_event)(CUevent_st*, Stream);
   int (*wait_event)(Stream, CUevent_st*, unsigned);
   int (*await_event)(CUevent_st*);
+  int (*time_between)(float*, CUevent_st*, CUevent_st*);
+  int (*encode_map)(TensorMap*, int, unsigned, void*, const int64_t*, const int64_t*, const int*, const int*, int, int,
+                    int, int);
   int (*begin_capture)(Stream, int);
   int (*end_capture)(Stream, void**);
   int (*instantiate)(CUgraphExec_st**, void*, unsigned long long);
@@ -86,6 +93,8 @@ Api load_api() {
   library.bind(api.version, "cuDriverGetVersion");
   library.bind(api.launch, "cuLaunchKernelEx");
   library.bind(api.copy, "cuMemcpyDtoDAsync_v2");
+  library.bind(api.allocate, "cuMemAllocAsync");
+  library.bind(api.free, "cuMemFreeAsync");
   library.bind(api.create_stream, "cuStreamCreate");
   library.bind(api.synchronize, "cuStreamSynchronize");
   library.bind(api.is_capturing, "cuStreamIsCapturing");
@@ -94,6 +103,8 @@ Api load_api() {
   library.bind(api.record_event, "cuEventRecord");
   library.bind(api.wait_event, "cuStreamWaitEvent");
   library.bind(api.await_event, "cuEventSynchronize");
+  library.bind(api.time_between, "cuEventElapsedTime");
+  library.bind(api.encode_map, "cuTensorMapEncodeTiled");
   library.bind(api.begin_capture, "cuStreamBeginCapture_v2");
   library.bind(api.end_capture, "cuStreamEndCapture");
   library.bind(api.instantiate, "cuGraphInstantiateWithFlags");
@@ -145,6 +156,31 @@ int architecture(int device) {
   check(api().attribute(&major, kCapabilityMajor, device), "reading the compute capability");
   check(api().attribute(&minor, kCapabilityMinor, device), "reading the compute capability");
   return major * 10 + minor;
+}
+
+Limits limits(int device) {
+  Limits found{architecture(device), 0, 0};
+  check(api().attribute(&found.processors, kProcessorCount, device), "counting the multiprocessors");
+  check(api().attribute(&found.shared_bytes, kSharedBytesOfBlock, device), "reading the size of shared memory");
+  return found;
+}
+
+TensorMap map_matrix(void* address, const MatrixShape& shape) {
+  constexpr int kUnsigned16 = 1;
+  constexpr int kSwizzle128 = 3;
+  constexpr int kPromoteTo256 = 3;
+  constexpr int kSlabColumns = 64;
+  const bool is_ragged = shape.columns % kSlabColumns != 0;
+  const std::array<int64_t, 3> sizes{is_ragged ? shape.columns : kSlabColumns, shape.rows,
+                                     is_ragged ? 1 : shape.columns / kSlabColumns};
+  const std::array<int64_t, 2> strides{shape.row_bytes, 2L * kSlabColumns};
+  const std::array box{kSlabColumns, shape.box_rows, shape.box_slabs};
+  const std::array steps{1, 1, 1};
+  TensorMap map{};
+  check(api().encode_map(&map, kUnsigned16, 3, address, sizes.data(), strides.data(), box.data(), steps.data(), 0,
+                         kSwizzle128, kPromoteTo256, 0),
+        "describing a matrix");
+  return map;
 }
 
 Module::Module(const std::string& cubin, const char* name) {
@@ -206,6 +242,12 @@ void copy(void* to, const void* from, size_t bytes, Stream stream) {
 
 void synchronize(Stream stream) { check(api().synchronize(stream), "waiting for a stream"); }
 
+std::shared_ptr<char> allocate_on(Stream stream, size_t bytes) {
+  char* address = nullptr;
+  if (api().allocate(&address, bytes, stream) != 0) return nullptr;
+  return {address, [stream](char* freed) { api().free(freed, stream); }};
+}
+
 Stream create_stream() {
   Stream stream = nullptr;
   check(api().create_stream(&stream, kStreamNonBlocking), "creating a stream");
@@ -217,10 +259,16 @@ bool is_capturing(Stream stream) {
   return api().is_capturing(stream, &status) == 0 && status != 0;
 }
 
-Event::Event() {
+Event::Event(bool is_timed) {
   CUevent_st* event = nullptr;
-  check(api().create_event(&event, kEventWithoutTiming), "creating an event");
+  check(api().create_event(&event, is_timed ? 0 : kEventWithoutTiming), "creating an event");
   event_.reset(event, api().destroy_event);
+}
+
+double Event::microseconds_since(const Event& start) const {
+  float milliseconds = 0;
+  check(api().time_between(&milliseconds, start.event_.get(), event_.get()), "reading an event's time");
+  return milliseconds * 1e3;
 }
 
 void Event::record(Stream stream) { check(api().record_event(event_.get(), stream), "recording an event"); }

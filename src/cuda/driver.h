@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -39,6 +40,28 @@ int architecture(int device);
 std::string device_name(int device);
 int64_t free_bytes(int device);
 
+struct Limits {
+  int architecture;
+  int processors;
+  int shared_bytes;  // the most that a block can have
+};
+Limits limits(int device);
+
+// A matrix of 16-bit values with dense rows, which is copied in boxes of rows and of slabs of 64 columns.
+struct MatrixShape {
+  int64_t rows;
+  int64_t columns;
+  int64_t row_bytes;
+  int box_rows;
+  int box_slabs;  // 1 if the columns end inside a slab
+};
+
+// What TMA needs to know of a matrix.
+struct alignas(64) TensorMap {
+  std::array<uint64_t, 16> words;
+};
+TensorMap map_matrix(void* address, const MatrixShape& shape);
+
 // From now on this thread's allocations and waits do not break a capture that another thread has open.
 void ignore_others_captures();
 
@@ -68,12 +91,14 @@ bool can_launch_early(int device);
 // A launch with more than 48 KiB of shared memory needs this first.
 void allow_shared_bytes(Function function, unsigned bytes);
 
-// A kernel that is launched `early` must itself wait for the one before it. No kernel lets the next one start early,
-// since that would rely on another library's kernel to wait.
+// A kernel that is launched `early` must itself wait for the one before it.
 void launch(Module& module, unsigned blocks, unsigned threads, unsigned shared_bytes, Stream stream, void** parameters,
             bool early);
 void copy(void* to, const void* from, size_t bytes, Stream stream);
 void synchronize(Stream stream);
+
+// Memory for one stream's use, which goes back to the system and not to a cache. Null if there is none.
+std::shared_ptr<char> allocate_on(Stream stream, size_t bytes);
 
 // A stream that does not wait for the default one. It lives as long as the process.
 Stream create_stream();
@@ -81,7 +106,8 @@ bool is_capturing(Stream stream);
 
 class Event {
  public:
-  Event();
+  explicit Event(bool is_timed = false);
+  double microseconds_since(const Event& start) const;
   void record(Stream stream);
   void block(Stream waiter) const;
   void synchronize() const;

@@ -64,7 +64,9 @@ const std::string& compiler_version() {
 
 std::vector<std::string> compiler_flags(int architecture) {
   // `--minimal` leaves out declarations that no kernel needs, and a quarter of the time with them.
-  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--minimal"};
+  // Only 90a has wgmma.
+  return {fmt::format("--gpu-architecture=sm_{}{}", architecture, architecture == 90 ? "a" : ""), "--std=c++17",
+          "--minimal"};
 }
 
 std::string compile(const std::string& source, const std::vector<std::string>& flags) {

@@ -44,8 +44,11 @@ std::vector<BufferId> Kernel::reads() const {
   for (const Node& node : nodes) {
     if (node.code == Opcode::Load) buffers.push_back(node.access.buffer);
   }
-  for (const Kernel& stage : stages) {
-    for (BufferId buffer : stage.reads()) buffers.push_back(buffer);
+  if (matmul) buffers.push_back(matmul.input.buffer);
+  for (const std::vector<Kernel>* parts : {&weights, &stages}) {
+    for (const Kernel& part : *parts) {
+      for (BufferId buffer : part.reads()) buffers.push_back(buffer);
+    }
   }
   return buffers;
 }

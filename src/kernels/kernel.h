@@ -58,6 +58,7 @@ enum class Opcode : uint8_t {
   // One instruction each, for float32: within two units in the last place, and with denormals as 0.
   QuickExp2,
   QuickReciprocal,
+  MatmulSum,  // in a matmul's stage: the float32 sum for the weight that `bits` counts
 };
 
 struct Node {
@@ -80,11 +81,39 @@ struct Touch {
   bool writes;
 };
 
-// A fused kernel, of one of three kinds.
+// How a matmul is spread over a GPU. A slab is 64 values of K.
+struct Tiling {
+  int rows = 0;  // of a block's tile
+  int columns = 0;
+  int step = 0;  // the slabs that a stage of shared memory holds
+  int stages = 0;
+  int blocks = 1;          // to a tile: 1, or a cluster with one for each part of K
+  bool has_wgmma = false;  // and TMA; otherwise mma.sync and cp.async
+  int shared_bytes = 0;
+
+  explicit operator bool() const { return rows > 0; }
+};
+
+struct Matmul {
+  int64_t rows = 0;          // M
+  int64_t depth = 0;         // K
+  int64_t part = 0;          // the slabs that are added up before the next ones start again from zero
+  Access input;              // over rows and depth
+  bool unpacks = false;      // the weights are computed, and not only loaded
+  bool reads_early = false;  // nothing writes what the weights load, so that need not wait for the kernel before
+  Tiling tiling;
+
+  explicit operator bool() const { return rows > 0; }
+};
+
+// A fused kernel, of one of four kinds.
 // - Pointwise: at each index of `sizes` it evaluates all nodes, in order, and then does all stores.
 // - A reduction: its last dimensions are a row. Its stores name one node, and write statistics of that once a row.
 // - Staged: `sizes` counts rows, and for each it runs kernels of the other kinds, in order, in a single launch.
 //   Their sizes start with its own, and no row touches what another writes.
+// - A matmul, on CUDA: its stages are pointwise epilogues, whose sizes multiply to its rows and then to their own
+//   columns. Each has as many of the `weights`, in order. Those are pointwise too, over columns and depth, and their
+//   one store is to no buffer.
 struct Kernel {
   Dims sizes;
   std::vector<Node> nodes;
@@ -93,6 +122,8 @@ struct Kernel {
   Reduction reduction;
   std::vector<Kernel> stages;
   std::vector<BufferId> locals;  // temporaries that only its stages use, and that need not reach memory
+  Matmul matmul;
+  std::vector<Kernel> weights;
 
   // Appends a node unless an equal one is there. Returns its index.
   int add(const Node& node);
@@ -115,6 +146,12 @@ struct Kernel {
       if (node.code == Opcode::Load) visit(node.access);
     }
     for (Kernel& stage : stages) stage.for_each_access(visit);
+    if (matmul) visit(matmul.input);
+    for (Kernel& weight : weights) {
+      for (Node& node : weight.nodes) {
+        if (node.code == Opcode::Load) visit(node.access);
+      }
+    }
   }
 };
 

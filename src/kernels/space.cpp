@@ -71,6 +71,29 @@ void split(Kernel& kernel, size_t dim, int64_t inner) {
       [&](Access& access) { access.strides.insert(at(access.strides, dim), access.strides[dim] * inner); });
 }
 
+bool align_to_matrix(Kernel& kernel, const Access& access, int64_t rows, int64_t row_stride) {
+  const int64_t columns = kernel.numel() / rows;
+  if (columns < 2 || columns * rows != kernel.numel()) return false;
+  permute(kernel, outermost_first(kernel.sizes, access.strides));
+  size_t d = kernel.sizes.size();
+  for (int64_t inner = 1; inner < columns; inner *= kernel.sizes[d]) {
+    if (access.strides[--d] != inner || columns % inner != 0) return false;
+    if (inner * kernel.sizes[d] <= columns) continue;
+    if (kernel.sizes[d] % (columns / inner) != 0) return false;
+    split(kernel, d++, columns / inner);
+  }
+  for (int64_t stride = row_stride; d-- > 0; stride *= kernel.sizes[d]) {
+    if (access.strides[d] != stride) return false;
+  }
+  return true;
+}
+
+size_t leading_rank(const Dims& sizes, int64_t count) {
+  size_t rank = 0;
+  for (int64_t covered = 1; covered < count;) covered *= sizes[rank++];
+  return rank;
+}
+
 void narrow(Kernel& kernel, size_t dim, int64_t begin, int64_t end) {
   kernel.sizes[dim] = end - begin;
   kernel.for_each_access([&](Access& access) { access.offset += begin * access.strides[dim]; });
@@ -140,6 +163,7 @@ bool disjoint(const Dims& a_sizes, const Access& a, const Dims& b_sizes, const A
 }
 
 bool are_independent(const Kernel& a, const Kernel& b) {
+  if (a.matmul || b.matmul) return false;
   if (!b.stages.empty()) {
     return std::all_of(b.stages.begin(), b.stages.end(),
                        [&](const Kernel& stage) { return are_independent(stage, a); });

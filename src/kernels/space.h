@@ -22,6 +22,13 @@ void permute(Kernel& kernel, const std::vector<size_t>& order);
 // Keeps the indices [begin, end) of one dimension.
 void narrow(Kernel& kernel, size_t dim, int64_t begin, int64_t end);
 
+// Orders and splits the dimensions so that the first ones count the rows of a matrix, and the others its columns, as
+// `access` walks it. False if that is not possible. The access must be one of the kernel's.
+bool align_to_matrix(Kernel& kernel, const Access& access, int64_t rows, int64_t row_stride);
+
+// How many of the first sizes multiply to `count`.
+size_t leading_rank(const Dims& sizes, int64_t count);
+
 // Which index of a producer each index of a consumer refers to.
 struct IndexMap {
   Dims origin;              // the producer's index at the consumer's index 0
@@ -39,7 +46,7 @@ std::optional<IndexMap> locate(Kernel& consumer, const Access& load, const Dims&
 // True if it is certain that the accesses share no byte.
 bool disjoint(const Dims& a_sizes, const Access& a, const Dims& b_sizes, const Access& b);
 
-// True if neither kernel touches what the other writes.
+// True if it is certain that neither kernel touches what the other writes.
 bool are_independent(const Kernel& a, const Kernel& b);
 
 // True if the result cannot depend on the order in which the indices run.

@@ -36,8 +36,9 @@ std::string_view listed(Opcode code) {
                                  "exp",        "log",
                                  "sin",        "cos",
                                  "tanh",       "erf",
-                                 "quick_exp2", "quick_reciprocal"};
-  static_assert(kNames.size() == static_cast<size_t>(Opcode::QuickReciprocal) + 1);
+                                 "quick_exp2", "quick_reciprocal",
+                                 "matmul_sum"};
+  static_assert(kNames.size() == static_cast<size_t>(Opcode::MatmulSum) + 1);
   return kNames.at(static_cast<size_t>(code));
 }
 

@@ -18,6 +18,11 @@ Tape fold_constants(Tape& tape);
 // Turns ops into steps, joining the lowered ones into as few kernels as pays.
 std::vector<Step> fuse(const Tape& tape, Lowerings lowerings);
 
+// Makes one launch of a matmul, the unpacking of its weight, the kernel that takes its result, and its siblings, which
+// have the same input. With `saves_memory` a launch needs only one weight.
+void fuse_matmuls(const Tape& tape, std::vector<Step>& steps, const Lowerings& lowerings, MatmulTuner& tuner,
+                  bool saves_memory);
+
 // Buffer reuse: lets a kernel write its result over a temporary that it is the last to read.
 void overwrite_dead_inputs(Tape& tape, std::vector<Step>& steps);
 

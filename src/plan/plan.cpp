@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "plan/passes.h"
 
@@ -27,7 +28,10 @@ Plan make_plan(Tape tape, const PlanOptions& options) {
   run("remove_dead_ops", options.remove_dead_ops, [&] { remove_dead_ops(tape); });
   run("merge_repeated_ops", options.merge_repeated_ops, [&] { merge_repeated_ops(tape, options.saves_memory); });
   run("fold_constants", options.fold_constants, [&] { plan.prologue = fold_constants(tape); });
-  run("fuse", true, [&] { plan.steps = fuse(tape, options.lower ? options.lower(tape) : Lowerings(tape.ops.size())); });
+  Lowerings lowerings = options.lower ? options.lower(tape) : Lowerings(tape.ops.size());
+  run("fuse", true, [&] { plan.steps = fuse(tape, options.matmuls ? Lowerings(lowerings) : std::move(lowerings)); });
+  run("fuse_matmuls", options.matmuls != nullptr,
+      [&] { fuse_matmuls(tape, plan.steps, lowerings, *options.matmuls, options.saves_memory); });
   run("overwrite_dead_inputs", options.overwrite_dead_inputs, [&] { overwrite_dead_inputs(tape, plan.steps); });
   mark_host_steps(tape, plan.steps);
   plan.tape = std::move(tape);
@@ -40,6 +44,25 @@ void reschedule(Plan& plan, int streams) {
   place_scratch(plan.tape, plan.steps, plan.serial);
   plan.parallel = schedule(plan.tape, plan.steps, streams);
   place_scratch(plan.tape, plan.steps, plan.parallel);
+}
+
+bool has_matmuls(const Plan& plan) {
+  return std::ranges::any_of(plan.steps, [](const Step& step) { return step.kernel && step.kernel->matmul; });
+}
+
+std::vector<bool> find_leading_steps(const Plan& plan, const Schedule& schedule) {
+  std::vector<bool> leads(plan.steps.size());
+  if (!has_matmuls(plan)) return leads;
+  const auto is_ours = [&](int step) { return plan.steps[step].kernel && !plan.steps[step].on_host; };
+  std::vector<int> last_on(kMaxStreams, -1);
+  for (int step = 0; step < std::ssize(plan.steps); ++step) {
+    if (const int before = std::exchange(last_on[schedule[step].stream], step); before >= 0)
+      leads[before] = is_ours(before) && is_ours(step);
+  }
+  for (int step = 0; step < std::ssize(plan.steps); ++step) {
+    for (const int awaited : schedule[step].waits) leads[awaited] = leads[awaited] && is_ours(step);
+  }
+  return leads;
 }
 
 int64_t peak_scratch(const Plan& plan) {

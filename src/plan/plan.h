@@ -38,6 +38,22 @@ int streams_used(const Schedule& slots);
 // or a norm. They run in order.
 using Lowerings = std::vector<std::vector<Kernel>>;
 
+// A matmul that could take the place of some steps.
+struct MatmulOffer {
+  Kernel kernel;
+  std::vector<Step> replaced;
+};
+
+// What the planner asks about matmuls.
+class MatmulTuner {
+ public:
+  virtual ~MatmulTuner() = default;
+  // For each step, the matmul that gives its bits, if it is ATen's and there is one.
+  virtual std::vector<std::optional<Kernel>> lower(const Tape& tape, const std::vector<Step>& steps) = 0;
+  // Gives a tiling to each kernel that is faster than what it replaces.
+  virtual void choose(const Tape& tape, std::span<MatmulOffer> offers) = 0;
+};
+
 struct Plan;
 
 struct PlanOptions {
@@ -47,6 +63,7 @@ struct PlanOptions {
   bool overwrite_dead_inputs = true;
   bool saves_memory = false;              // no large result is kept for longer than eager keeps it
   std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
+  std::shared_ptr<MatmulTuner> matmuls;   // without one they stay ATen's
   int streams = kMaxStreams;
   Extents extents = Extents::Fixed;
   // A callback for listings. It gets the passes that come before scheduling, and a plan that does not hold its tape
@@ -67,6 +84,12 @@ Plan make_plan(Tape tape, const PlanOptions& options);
 
 // Lays out the schedules again after a step's `on_host` has changed.
 void reschedule(Plan& plan, int streams);
+
+bool has_matmuls(const Plan& plan);
+
+// By step: true for a kernel after which, on any stream, only kernels come. It may let those start before it has ended,
+// which another library's might not wait for. All false in a plan without matmuls, which alone gain by that.
+std::vector<bool> find_leading_steps(const Plan& plan, const Schedule& schedule);
 
 // The most bytes of temporaries that are alive at once on one stream, without what ops allocate for themselves.
 int64_t peak_scratch(const Plan& plan);

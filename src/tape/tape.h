@@ -53,6 +53,7 @@ struct Site {
   int32_t scope = -1;
   int32_t file = -1;
   int32_t line = 0;
+  bool is_handled = false;  // the model's own code would see an error of the op's
 };
 
 struct Traits {

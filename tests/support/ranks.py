@@ -80,6 +80,64 @@ def then_caught(x):
         return x
 
 
+def in_a_try(x):
+    try:
+        return [in_place(x) for _ in range(1)][0]
+    except torch.OutOfMemoryError:
+        return x
+
+
+def before_a_finally(x):
+    in_place(x)
+    try:
+        return x * 2
+    finally:
+        x.zero_()
+
+
+def under_a_finally_that_can_tell(x):
+    failed = True
+    try:
+        in_place(x)
+        failed = False
+    finally:
+        if failed:
+            TOLD.clear()
+    return x
+
+
+def under_a_blind_finally(x, restores=False):
+    try:
+        return in_place(x)
+    finally:
+        if restores:
+            TOLD.clear()
+
+
+def in_a_with(x):
+    with contextlib.suppress(RuntimeError):
+        return in_place(x)
+
+
+@contextlib.contextmanager
+def forgiving():
+    with contextlib.suppress(RuntimeError):
+        yield
+
+
+@forgiving()
+def under_a_decorator(x):
+    return in_place(x)
+
+
+def after_a_try(x):
+    try:
+        x = x * 2
+    except torch.OutOfMemoryError:
+        x = x + 1
+    return [in_place(x) for _ in range(1)][0]
+
+
 def through_its_future(x):
     options = dist.AllreduceOptions()
     options.asyncOp = False
@@ -174,7 +232,7 @@ def tensor_parallel_llama():
 
 
 def collectives_are_steps():
-    for collective in (in_place, functional, gathered, of_a_constant, scattered):
+    for collective in (in_place, functional, gathered, of_a_constant, scattered, after_a_try, under_a_blind_finally):
         plain, fast = twins_of(lambda: Mixed(collective))  # noqa: B023
         assert compare(plain, fast) == {""}, (collective, respool.explain(fast))
 
@@ -185,10 +243,22 @@ def other_collectives_bound_regions():
         then_read,
         through_its_future,
         counted_in_the_store,
+        in_a_try,
+        before_a_finally,
+        under_a_finally_that_can_tell,
+        in_a_with,
+        under_a_decorator,
         *[then_caught] * (device == "cpu"),
     ):
         assert compare(*twins_of(lambda: Mixed(collective))) == {"before", "after"}, collective  # noqa: B023
     compare(*twins_of(lambda: Mixed(in_place)), rows=lambda call: 1 + call)
+
+
+def a_hook_that_errors_call_too():
+    for always_call in (False, True):
+        plain, fast = twins_of(lambda: Mixed(in_place))
+        fast.after.register_forward_hook(lambda *_: None, always_call=always_call)
+        assert ("" in compare(plain, fast)) != always_call
 
 
 def one_rank_falls_back():
@@ -227,6 +297,7 @@ if __name__ == "__main__":
         tensor_parallel_llama,
         collectives_are_steps,
         other_collectives_bound_regions,
+        a_hook_that_errors_call_too,
         one_rank_falls_back,
         each_rank_writes_a_report,
     ):

@@ -67,6 +67,10 @@ def plan_replays(target):
     return sum(plan["replays"] for region in _regions(target) for plan in region["plans"])
 
 
+def plan_steps(target):
+    return sum(plan["steps"] for region in _regions(target) for plan in region["plans"])
+
+
 def launches(target):
     """The ops of each launch of a fused kernel."""
     return [kernel["ops"] for kernel in summary(target)["kernels"] for _ in range(kernel["launches"])]

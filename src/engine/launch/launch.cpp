@@ -111,7 +111,9 @@ std::vector<ReadyKernel> ReadyKernel::prepare(const std::vector<const Kernel*>& 
   return ready;
 }
 
-void ReadyKernel::run(Frame& frame) const { device_.is_cuda() ? run_cuda(frame) : run_cpu(frame); }
+void ReadyKernel::run(Frame& frame, Overlap overlap) const {
+  device_.is_cuda() ? run_cuda(frame, overlap) : run_cpu(frame);
+}
 
 void ReadyKernel::run_cpu(Frame& frame) const {
   c10::SmallVector<char*, 16> addresses;
@@ -125,18 +127,28 @@ void ReadyKernel::run_cpu(Frame& frame) const {
   });
 }
 
-void ReadyKernel::run_cuda(Frame& frame) const {
+void ReadyKernel::run_cuda(Frame& frame, Overlap overlap) const {
   const c10::DeviceGuard guard(torch_device(device_));
   cuda::use_device(device_.index);
-  c10::SmallVector<uint64_t, 16> values;
-  for (const CudaKernel::Pointer& pointer : cuda_.pointers) {
-    values.push_back(reinterpret_cast<uint64_t>(frame.address(pointer.buffer) + pointer.byte_offset));
+  const auto address = [&](const CudaKernel::Pointer& pointer) {
+    return frame.address(pointer.buffer) + pointer.byte_offset;
+  };
+  std::vector<cuda::TensorMap> matrices;
+  for (const auto& [start, shape] : cuda_.matrices) {
+    const cuda::TensorMap plain{{reinterpret_cast<uint64_t>(address(start)), static_cast<uint64_t>(shape.rows),
+                                 static_cast<uint64_t>(shape.row_bytes)}};
+    matrices.push_back(cuda_.has_tensor_maps ? cuda::map_matrix(address(start), shape) : plain);
   }
+  c10::SmallVector<uint64_t, 16> values;
+  for (const CudaKernel::Pointer& pointer : cuda_.pointers)
+    values.push_back(reinterpret_cast<uint64_t>(address(pointer)));
   values.append(cuda_.constants.begin(), cuda_.constants.end());
+  values.back() = overlap.leads;
   c10::SmallVector<void*, 16> parameters;
+  for (cuda::TensorMap& matrix : matrices) parameters.push_back(&matrix);
   for (uint64_t& value : values) parameters.push_back(&value);
   cuda::launch(*module_, cuda_.blocks, cuda_.threads, cuda_.shared_bytes, current_stream(device_), parameters.data(),
-               early_);
+               early_ && overlap.follows);
 }
 
 }  // namespace respool

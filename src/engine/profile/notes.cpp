@@ -40,6 +40,11 @@ int64_t bytes_moved(const Kernel& kernel, const Tape& tape) {
   };
   add(kernel);
   std::ranges::for_each(kernel.stages, add);
+  for (Kernel weight : kernel.weights) {
+    weight.stores.clear();
+    add(weight);
+  }
+  if (const Matmul& matmul = kernel.matmul) moved[{matmul.input.buffer, false}] += 2 * matmul.rows * matmul.depth;
   int64_t bytes = 0;
   for (const auto& [use, count] : moved) bytes += std::min(count, tape.buffers[use.first].bytes);
   return bytes;
@@ -57,6 +62,8 @@ void describe_kernel(Note& note, const Kernel& kernel, const Tape& tape) {
   note.name = fused_name(kernel, tape);
   for (const View& view : inputs) note.inputs.push_back(operand_of(view));
   note.bytes = bytes_moved(kernel, tape);
+  for (const Kernel& weight : kernel.weights)
+    note.flops += 2 * static_cast<double>(kernel.matmul.rows * weight.numel());
 }
 
 }  // namespace
@@ -91,6 +98,7 @@ Note note_of_step(const Plan& plan, size_t step, int32_t scope) {
   if (note.scopes.empty()) note.scopes.push_back(scope);
   if (source.kernel) {
     describe_kernel(note, *source.kernel, plan.tape);
+    if (source.kernel->matmul) note.results.push_back(operand_of(op.results[0]));  // whose type gives the peak rate
     return note;
   }
   const AtenCall& call = aten_call(op);

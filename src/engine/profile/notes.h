@@ -33,6 +33,7 @@ struct Note {
   std::vector<Operand> inputs;
   std::vector<Operand> results;
   int64_t bytes = 0;           // that a fused kernel moves
+  double flops = 0;            // of a matmul of respool's
   const void* plan = nullptr;  // of a step or a graph
   int32_t caller = -1;         // the scope that the plan is run from
   size_t step = 0;             // a graph's first

@@ -5,6 +5,7 @@
 
 #include "engine/lower/exactness.h"
 #include "engine/profile/notes.h"
+#include "engine/profile/profile.h"
 #include "engine/replay/background_program.h"
 #include "engine/weights/device_budget.h"
 
@@ -30,6 +31,11 @@ std::vector<PlanStats::FusedKernel> fused_kernels_of(const Plan& plan) {
 void CachedPlan::compile(PlannedCall& call, Recording recording, int64_t op_count, Planning planning) {
   op_count_ = op_count;
   planning_ = std::move(planning);
+  if (std::ranges::any_of(accelerators_of(recording.tape), &Device::is_cuda)) {
+    tuner_ = std::make_shared<TrialTuner>(TrialTuner::form_from_environment(), planning_.tunes_at_once,
+                                          planning_.options.extents, planning_.device_budget);
+    planning_.options.matmuls = tuner_;
+  }
   if (planning_.in_background && has_room_in_background(recording.tape)) {
     pending_ = make_program_in_background(std::move(recording), planning_.options);
     return;
@@ -53,22 +59,54 @@ void CachedPlan::take_program(PlannedCall& call) {
   });
 }
 
-void CachedPlan::adopt(PlannedCall& call, c10::function_ref<Program()> make_program) {
+Replayer::Pace CachedPlan::pace() const {
   using enum Replayer::Pace;
-  const bool is_one_of_many = planning_.options.extents == Extents::Variable;
-  const Replayer::Pace pace = !planning_.in_background ? AtOnce : is_one_of_many ? Untimed : WhenRepaid;
+  return !planning_.in_background ? AtOnce : planning_.options.extents == Extents::Variable ? Untimed : WhenRepaid;
+}
+
+void CachedPlan::adopt(PlannedCall& call, c10::function_ref<Program()> make_program) {
   std::unique_ptr<Replayer> made;
   try {
     call.unlocked([&] {
-      made = std::make_unique<Replayer>(make_program(), call.inputs, planning_.pools, planning_.device_budget, pace);
+      made = std::make_unique<Replayer>(make_program(), call.inputs, planning_.pools, planning_.device_budget, pace());
     });
   } catch (const std::exception& error) {
     throw FallbackReason{"planning failed: " + summary_of(error), "", {}};
   }
-  replayer_ = std::move(made);
+  replayer_ = replayers_.emplace_back(std::move(made)).get();
   if (program().has_hidden_aliases(call.inputs)) {
     throw FallbackReason{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
   }
+}
+
+// The plan is made again with matmuls of its own, and takes over if a dry run gives the first one's bits.
+void CachedPlan::tune_matmuls(PlannedCall& call) {
+  constexpr int64_t kReplaysThatRepayTuning = 256;
+  if (tuner_ && payoff_.replays() >= kReplaysThatRepayTuning && !Profile::current()) {
+    const std::shared_ptr<TrialTuner> tuner = std::exchange(tuner_, nullptr);
+    if (!tuner->has_left_untried() || !planning_.in_background || !has_room_in_background(program().recording().tape))
+      return;
+    PlanOptions options = planning_.options;
+    options.matmuls = tuner->that_may_try();
+    tuned_ = make_program_in_background(program().recording(), std::move(options));
+  }
+  if (!tuned_ || tuned_->is_lost() || !tuned_->is_done() || Profile::current()) return;
+  Pending<Program> done = *std::exchange(tuned_, std::nullopt);
+  const Replayer& first = replayer();
+  std::unique_ptr<Replayer> made;
+  try {
+    call.unlocked([&] {
+      Program program = done.take();
+      if (!program.has_matmuls()) return;
+      program.run_prologue();
+      if (!give_same_bits(first.program(), program, call.inputs)) return;
+      const bool had_timed_graph = first.uses_graph() && pace() == Replayer::Pace::WhenRepaid;
+      made = std::make_unique<Replayer>(std::move(program), call.inputs, planning_.pools, nullptr,
+                                        had_timed_graph ? Replayer::Pace::AtOnce : pace());
+    });
+  } catch (const std::exception&) {  // such as a lack of memory: the first plan stays
+  }
+  if (made) replayer_ = replayers_.emplace_back(std::move(made)).get();
 }
 
 bool CachedPlan::is_obsolete() const {
@@ -77,11 +115,13 @@ bool CachedPlan::is_obsolete() const {
 }
 
 Outcome CachedPlan::run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result) {
-  Frame frame = program().frame(call.inputs);
+  tune_matmuls(call);
+  Replayer& current = replayer();
+  Frame frame = current.program().frame(call.inputs);
   const bool is_timed = payoff_.wants_replay_time();
   Outcome outcome;
   call.unlocked([&] {
-    outcome = replayer_->run(frame);
+    outcome = current.run(frame);
     if (is_timed && outcome.done()) program().wait();
   });
   if (!outcome.done()) return outcome;
@@ -91,7 +131,7 @@ Outcome CachedPlan::run(PlannedCall& call, c10::function_ref<void(Frame&)> build
 }
 
 void CachedPlan::count_replay(const PlannedCall& call, bool has_waited) {
-  payoff_.replayed(std::max(call.clock.microseconds(), has_waited ? 0 : replayer_->device_time()));
+  payoff_.replayed(std::max(call.clock.microseconds(), has_waited ? 0 : replayer().device_time()));
 }
 
 double CachedPlan::run_timed(PlannedCall& call) const {
@@ -106,7 +146,7 @@ double CachedPlan::run_timed(PlannedCall& call) const {
 Verdict CachedPlan::verify(PlannedCall& call, c10::function_ref<bool(Frame&)> compare, CollectiveLog* log) {
   const auto within_budget = [&](c10::function_ref<void()> dry_run) {
     call.unlocked([&] {
-      TORCH_CHECK(replayer_->make_room_for_dry_run(), "the budget has no room to verify it");
+      TORCH_CHECK(replayer().make_room_for_dry_run(), "the budget has no room to verify it");
       dry_run();
     });
   };
@@ -120,8 +160,8 @@ Verdict CachedPlan::verify(PlannedCall& call, c10::function_ref<bool(Frame&)> co
 PlanStats CachedPlan::stats() const {
   const Plan& plan = program().plan();
   return {.is_verified = is_verified_,
-          .uses_graph = replayer_->uses_graph(),
-          .graph_problem = replayer_->graph_problem(),
+          .uses_graph = replayer().uses_graph(),
+          .graph_problem = replayer().graph_problem(),
           .fusion_problem = program().fusion_problem(),
           .ops = op_count_,
           .steps = std::ssize(plan.steps),

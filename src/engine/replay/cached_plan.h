@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/background.h"
+#include "engine/replay/matmul_tuner.h"
 #include "engine/replay/planned_call.h"
 #include "engine/replay/replayer.h"
 #include "engine/replay/stats.h"
@@ -15,6 +16,7 @@ struct Planning {
   std::shared_ptr<MemoryPools> pools;
   std::shared_ptr<DeviceBudget> device_budget;  // may be null
   bool in_background = false;                   // if its device has room for that
+  bool tunes_at_once = true;  // otherwise in the background, once the plan has run often, or else never
 };
 
 // A compiled recording in a PlanCache, with its verdict and its times. A front end's subclass adds the guards and
@@ -31,7 +33,7 @@ class CachedPlan {
   bool is_obsolete() const;
   const Payoff& payoff() const { return payoff_; }
   int64_t op_count() const { return op_count_; }
-  const Program& program() const { return replayer_->program(); }
+  const Program& program() const { return replayer().program(); }
   PlanStats stats() const;
 
   // Runs the call eagerly, to learn the time that the plan has to beat.
@@ -55,15 +57,21 @@ class CachedPlan {
   // For a replay that did not go through `run`.
   void count_replay(const PlannedCall& call, bool has_waited);
 
+  // It can change whenever the caller's lock is released, and the earlier one stays alive.
   Replayer& replayer() const { return *replayer_; }
 
  private:
   double run_timed(PlannedCall& call) const;
   void adopt(PlannedCall& call, c10::function_ref<Program()> make_program);
+  Replayer::Pace pace() const;
+  void tune_matmuls(PlannedCall& call);
 
   Planning planning_;
   std::optional<Pending<Program>> pending_;
-  std::unique_ptr<Replayer> replayer_;
+  std::shared_ptr<TrialTuner> tuner_;  // until its missing verdicts are asked for
+  std::optional<Pending<Program>> tuned_;
+  std::vector<std::unique_ptr<Replayer>> replayers_;
+  std::atomic<Replayer*> replayer_ = nullptr;  // the last of those
   int64_t op_count_ = 0;
   bool is_verified_ = false;
   Payoff payoff_;

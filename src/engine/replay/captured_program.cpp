@@ -43,7 +43,8 @@ CapturedProgram::CapturedProgram(const Program& program, const Plan& plan, const
       device_(program.accelerators()[0]),
       streams_(CaptureStreams::of(device_)),
       pool_(pools.scratch(device_.index)),
-      addresses_(plan.tape.buffers.size()) {
+      addresses_(plan.tape.buffers.size()),
+      leads_(find_leading_steps(plan, schedule)) {
   if (std::ranges::any_of(plan.steps, [&](const Step& step) { return may_use_cublas(step, plan.tape); })) {
     streams_.pin_workspaces(streams_used(schedule), pools);
   }
@@ -133,7 +134,7 @@ cuda::Graph CapturedProgram::capture_steps(const Schedule& schedule, size_t begi
     for (BufferId buffer : slot.releases) frame.release(buffer);
     try {
       const c10::StreamGuard guard(streams_.stream(slot.stream));
-      TORCH_CHECK(program_.run_step(step, frame, backup), "it gives another layout while it is captured");
+      TORCH_CHECK(program_.run_step(step, frame, backup, leads_[step]), "it gives another layout while it is captured");
     } catch (const std::exception& error) {
       throw Uncapturable{step, summary_of(error)};
     }

@@ -48,6 +48,7 @@ class CapturedProgram {
   std::shared_ptr<MemoryPool> pool_;
   std::vector<Segment> segments_;
   std::vector<char*> addresses_;  // by buffer: where in the pool the host needs to find it
+  std::vector<bool> leads_;       // by step
   std::vector<std::pair<BufferId, char*>> in_place_;
   std::vector<std::pair<BufferId, char*>> resident_;  // the weights under a budget that the graphs read
   std::vector<BufferId> copied_in_;

@@ -33,6 +33,7 @@ std::vector<ReadyKernel> prepare_kernels(const Plan& plan) {
 std::future<void> compile_ahead(Tape tape, Lowerings expected, PlanOptions options) {
   if (std::ranges::none_of(accelerators_of(tape), &Device::is_cuda)) return {};
   options.remove_dead_ops = options.merge_repeated_ops = options.fold_constants = false;
+  options.matmuls = nullptr;
   options.lower = [expected = std::move(expected)](Tape&) { return expected; };
   return start_beside([tape = std::move(tape), options = std::move(options)]() mutable {
     cuda::ignore_others_captures();
@@ -68,7 +69,10 @@ std::vector<ListedFile> Program::list(const std::function<std::string(Site)>& wh
 
 PlanOptions Program::with_fusion(std::future<void>& ahead) const {
   PlanOptions options = options_;
-  if (!fusion_problem_.empty()) return options;
+  if (!fusion_problem_.empty()) {
+    options.matmuls = nullptr;
+    return options;
+  }
   options.lower = [&](Tape& tape) {
     // Checking a convolution's other spelling takes several times its memory.
     if (!options_.saves_memory) convolve_channels_last(tape);
@@ -82,6 +86,7 @@ void Program::compile() {
   plan_ = make_plan(recording_.tape, with_fusion(ahead));
   if (ahead.valid()) ahead.wait();
   kernels_ = prepare_kernels(plan_);
+  has_matmuls_ = respool::has_matmuls(plan_);
   kernel_of_.clear();
   for (int kernels = 0; const Step& step : plan_.steps) kernel_of_.push_back(step.kernel ? kernels++ : -1);
 }
@@ -184,8 +189,8 @@ bool Program::arrive_at(size_t step, const Frame& frame, Progress& progress) con
   return true;
 }
 
-bool Program::run_step(size_t step, Frame& frame, StateBackup* backup) const {
-  if (paged_[step].empty()) return launch_step(step, frame, backup);
+bool Program::run_step(size_t step, Frame& frame, StateBackup* backup, bool leads) const {
+  if (paged_[step].empty()) return launch_step(step, frame, backup, leads);
   std::list<Lease> leases;
   std::vector<BufferId> bound;
   const auto unbind = c10::make_scope_exit([&] {
@@ -198,14 +203,15 @@ bool Program::run_step(size_t step, Frame& frame, StateBackup* backup) const {
     frame.bind(b, borrow(buffer.device, leases.emplace_back(std::move(weight)).address(), buffer.bytes));
     bound.push_back(b);
   }
-  return launch_step(step, frame, backup);
+  return launch_step(step, frame, backup, leads);
 }
 
-bool Program::launch_step(size_t step, Frame& frame, StateBackup* backup) const {
+bool Program::launch_step(size_t step, Frame& frame, StateBackup* backup, bool leads) const {
   const Profile::Mark mark(plan_, step, frame);
   if (backup) backup->save(written_[step], frame);
   if (kernel_of_[step] >= 0) {
-    kernels_[kernel_of_[step]].run(frame);
+    // A matmul reads its weights before it waits, so whatever wrote them before this run must have ended.
+    kernels_[kernel_of_[step]].run(frame, {.follows = kernel_of_[step] > 0 || !has_matmuls_, .leads = leads});
     return true;
   }
   const Op& op = plan_.tape.ops[plan_.steps[step].op];

@@ -66,8 +66,8 @@ class Program {
   bool arrive_at(size_t step, const Frame& frame, Progress& progress) const;
 
   // Saves what the step changes, if there is a backup, and runs it. It brings the step's paged weights to the device,
-  // except for those that the frame has bound.
-  bool run_step(size_t step, Frame& frame, StateBackup* backup) const;
+  // except for those that the frame has bound. See `find_leading_steps` for `leads`.
+  bool run_step(size_t step, Frame& frame, StateBackup* backup, bool leads = false) const;
 
   // The weights under a budget that a step reads.
   const std::vector<BufferId>& paged_weights(size_t step) const { return paged_[step]; }
@@ -84,6 +84,7 @@ class Program {
   // Lists the tape, the plan after each pass, and the kernels. This runs the planner again.
   std::vector<ListedFile> list(const std::function<std::string(Site)>& where) const;
 
+  const Recording& recording() const { return recording_; }
   const Plan& plan() const { return plan_; }
   const std::vector<View>& outputs() const { return recording_.outputs; }
   const std::vector<ExternalBuffer>& sources() const { return recording_.sources; }
@@ -93,8 +94,11 @@ class Program {
   int64_t backup_bytes() const;
   // About what it holds on the host and on its devices.
   int64_t bytes_held() const;
+  bool has_matmuls() const { return has_matmuls_; }
   const std::vector<ReadyKernel>& kernels() const { return kernels_; }
   bool has_collectives() const { return first_collective_ < plan_.steps.size(); }
+  // A run leaves a trace: it writes to an input or to state, draws numbers or communicates.
+  bool has_effects() const { return !changed_.empty() || !generators().empty() || has_collectives(); }
   bool has_cached_casts() const { return !recording_.casts.empty(); }
   // The devices other than the CPU that the program uses.
   const std::vector<Device>& accelerators() const { return accelerators_; }
@@ -106,9 +110,9 @@ class Program {
   void compile();
   void find_effects();
   void find_paged_weights();
-  bool launch_step(size_t step, Frame& frame, StateBackup* backup) const;
+  bool launch_step(size_t step, Frame& frame, StateBackup* backup, bool leads) const;
 
-  Recording recording_;  // its tape is kept only for `list`
+  Recording recording_;  // its tape is kept only to plan it again
   PlanOptions options_;
   Plan plan_;
   std::vector<ReadyKernel> kernels_;
@@ -119,6 +123,7 @@ class Program {
   std::vector<std::vector<WrittenPart>> written_;  // by step
   size_t saving_steps_ = 0;                        // the leading steps, in or after which a run can fail
   size_t first_collective_ = 0;                    // the count of the steps if there is none
+  bool has_matmuls_ = false;                       // of its own
   std::string fusion_problem_;
 };
 

@@ -150,8 +150,7 @@ Outcome Replayer::run_untuned(Frame& frame) {
   }
   device_time_ = total;
   if (on_host <= kHostShare * total) return outcome;
-  if (pace_ == Pace::Untimed && program_.changed_buffers().empty() && program_.generators().empty())
-    capture_untimed(frame);
+  if (pace_ == Pace::Untimed && !program_.has_effects()) capture_untimed(frame);
   runs_before_tuning_ = 0;
   return outcome;
 }

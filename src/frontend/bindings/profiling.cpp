@@ -112,6 +112,7 @@ class PythonProfile {
       dict["inputs"] = to_list(note.inputs);
       dict["results"] = to_list(note.results);
       if (note.bytes > 0) dict["bytes"] = note.bytes;
+      if (note.flops > 0) dict["flops"] = note.flops;
     }
     return dict;
   }

@@ -21,13 +21,18 @@ void bump_version(PyObject* tensor) {
   if (!impl->is_inference()) impl->bump_version();
 }
 
-// Once a run has communicated, Python cannot take the call over. An op on a GPU does not raise for its data.
+// Once a run has communicated, Python cannot take the call over. An op on a GPU does not raise for its data, but any op
+// can run out of memory.
 void check_collectives(const Tape& tape, const Session& session) {
   const auto first = std::ranges::find_if(tape.ops, [](const Op& op) { return op.traits.collective; });
   if (first == tape.ops.end()) return;
   if (session.budget) throw FallbackReason{"it calls a collective under a budget", "", first->site};
   const auto is_on_cpu = [&](const View& view) { return tape.buffers[view.buffer].device.is_cpu(); };
   for (const Op& op : std::span(first, tape.ops.end())) {
+    if (op.site.is_handled)
+      throw FallbackReason{
+          "it has a collective in or before a `try` or `with` block, whose handler a replay could not reach", "",
+          op.site};
     const bool may_fail = op.traits.may_raise && std::ranges::any_of(op.args, is_on_cpu);
     if (op.traits.collective || !(may_fail || (op.traits.host_read && !(op.traits.foreign && op.results.empty()))))
       continue;
@@ -70,7 +75,7 @@ Planning planning_for(const Session& session, const Tape& tape) {
   const bool uses_cuda = std::ranges::any_of(accelerators_of(tape), &Device::is_cuda);
   const bool may_wait = !session.budget && session.phase == Session::Phase::Usual && !Profile::current();
   return {session.plan_options, session.pools, session.budget ? session.budget->device_budget() : nullptr,
-          may_wait && session.background.value_or(uses_cuda)};
+          may_wait && session.background.value_or(uses_cuda), session.background == false};
 }
 
 GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorder, Extents extents)

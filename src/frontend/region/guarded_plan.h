@@ -48,9 +48,7 @@ class GuardedPlan final : public CachedPlan {
   bool needs_same_arguments() const { return std::ranges::count(guards_.identified(), true) > 0; }
 
   // Of a compiled plan: whether it writes to an argument or to state, draws numbers or communicates.
-  bool has_effects() const {
-    return !program().changed_buffers().empty() || !program().generators().empty() || program().has_collectives();
-  }
+  bool has_effects() const { return program().has_effects(); }
 
   // Then the time that it has to beat is the script's.
   bool is_of_script() const { return is_of_script_; }

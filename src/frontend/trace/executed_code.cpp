@@ -5,6 +5,7 @@
 
 #include "base/lru_cache.h"
 #include "frontend/cpython/bytecode.h"
+#include "frontend/trace/error_handlers.h"
 
 namespace respool {
 namespace {
@@ -167,7 +168,10 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   if (is_new) known.files.push_back(file);
   info->file = entry->second;
   info->is_model = !is_library(file);
-  info->fills_module = !info->is_model && text_of(code->co_qualname) == "Module.__init__";
+  const std::string_view name = text_of(code->co_qualname);
+  info->fills_module = !info->is_model && name == "Module.__init__";
+  info->calls_hooks = !info->is_model && name == "Module._call_impl.<locals>.inner";
+  if (info->is_model || name.starts_with("ContextDecorator.")) info->is_handled = find_handled_instructions(code);
   info->keyed_dict_reads = find_keyed_dict_reads(code);
   known.infos.put(code, info);
   return info;

@@ -36,12 +36,19 @@ struct CodeInfo {
   // Slicing a ModuleList runs Module.__init__. That only fills a new module, and names all of torch's bookkeeping.
   bool fills_module;
   std::vector<int> lines;               // by instruction
+  std::vector<bool> is_handled;         // by instruction: the model's own code would see an error there
+  bool calls_hooks;                     // it is the part of a module's call that runs its hooks and its forward
   std::set<int> number_identity_tests;  // the lines on which `is` has a literal number for an operand
   std::set<int> item_stores;            // the lines that assign to an item
 
   int line_at(PyFrameObject* frame) const {
     const int offset = PyFrame_GetLasti(frame);
     return offset < 0 ? PyFrame_GetLineNumber(frame) : lines[offset / 2];
+  }
+
+  bool handles_error_at(PyFrameObject* frame) const {
+    const int offset = PyFrame_GetLasti(frame);
+    return offset >= 0 && offset / 2 < std::ssize(is_handled) && is_handled[offset / 2];
   }
 
   static std::shared_ptr<const CodeInfo> of(PyCodeObject* code);

@@ -41,6 +41,14 @@ bool is_signal_handler(PyFrameObject* frame) {
   return false;
 }
 
+// Hooks that were registered with `always_call`.
+bool has_hooks_for_errors(PyFrameObject* frame) {
+  const py::object module = owned(PyFrame_GetLocals(frame))["self"];
+  const py::object attributes = owned(PyObject_GenericGetDict(module.ptr(), nullptr));
+  return py::len(attributes["_forward_hooks_always_called"]) > 0 ||
+         py::len(owned(PyFrame_GetGlobals(frame))["_global_forward_hooks_always_called"]) > 0;
+}
+
 // Audit hooks run before a hook is set, and can raise. PyEval_SetProfile and PyEval_SetTrace only print that error.
 bool try_to_set(const Hooks& hooks) {
   PyThreadState* thread = PyThreadState_Get();
@@ -104,8 +112,11 @@ Site Tracer::locate() const {
   const auto in_model = std::find_if(frames_.rbegin(), frames_.rend(), is_model);
   const auto& [frame, member] = in_model == frames_.rend() ? frames_.back() : *in_model;
   const Profile* profile = Profile::current();
+  const auto handles = [&](const auto& entry) {
+    return code_.members()[entry.second].info->handles_error_at(entry.first);
+  };
   return {profile ? profile->path_below(scope_depth_) : -1, code_.members()[member].info->file,
-          code_.members()[member].info->line_at(frame)};
+          code_.members()[member].info->line_at(frame), hooked_frame_ || std::ranges::any_of(frames_, handles)};
 }
 
 bool Tracer::is_in_model(size_t frames_back) const {
@@ -176,7 +187,9 @@ void Tracer::on_call(PyFrameObject* frame) {
     recorder_.enter_python();
     if (!op->is_accounted_for) account_for(*op, frame);
   }
-  if (code_.members()[frames_.back().second].info->matches_collections) code_.add_getter(abc_registry_getter());
+  const CodeInfo& info = *code_.members()[frames_.back().second].info;
+  if (info.calls_hooks && !hooked_frame_ && has_hooks_for_errors(frame)) hooked_frame_ = frame;
+  if (info.matches_collections) code_.add_getter(abc_registry_getter());
 }
 
 uint32_t Tracer::waypoint(PyFrameObject* frame, int event) const {
@@ -296,6 +309,7 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
       tracer->on_call(frame);
     } else if (event == PyTrace_RETURN && !tracer->frames_.empty() && tracer->frames_.back().first == frame) {
       tracer->frames_.pop_back();
+      if (tracer->hooked_frame_ == frame) tracer->hooked_frame_ = nullptr;
     } else if (event == PyTrace_C_CALL) {
       tracer->on_builtin(argument);
     }
@@ -376,6 +390,7 @@ py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::
   }
   tracing = nullptr;
   frames_.clear();
+  hooked_frame_ = nullptr;
   if (std::exchange(unwatched_, nullptr)) --RecordingPause::depth();
   if (leader_ && passed_ < leader_->way_.size()) recorder_.refuse({kOtherWay, "", {}});
   recorder_.stop();

@@ -72,6 +72,7 @@ class Tracer final : Traps::Listener {
 
   ExecutedCode code_;
   std::vector<std::pair<PyFrameObject*, size_t>> frames_;  // each with its member of `code_`
+  PyFrameObject* hooked_frame_ = nullptr;                  // the outermost one with a hook that an error calls too
   int64_t ops_at_last_call_ = 0;
   size_t frames_with_ops_ = 0;     // the outermost ones, in which an op had run by then
   size_t scope_depth_;             // of the thread's profile, when the call began

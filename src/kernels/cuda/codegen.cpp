@@ -9,6 +9,7 @@
 #include "kernels/cuda/accesses.h"
 #include "kernels/cuda/cluster.h"
 #include "kernels/cuda/math.h"
+#include "kernels/cuda/matmul_code.h"
 #include "kernels/cuda/reducer.h"
 
 namespace respool {
@@ -34,6 +35,8 @@ class Generator {
     std::vector<std::string> parameters;
     memory_.add_parameters(parameters, result_);
     parameters.insert(parameters.end(), constants_.begin(), constants_.end());
+    parameters.emplace_back("bool leads");
+    result_.constants.push_back(0);
     result_.threads = layout_.threads();
     result_.blocks = divide_up(product(layout_.rows), layout_.rows_per_block()) * layout_.blocks;
     result_.source = cuda_prelude();
@@ -83,7 +86,7 @@ class Generator {
                          rows_per_block == 1 ? "" : fmt::format(" % {}u", layout_.team));
       text += fmt::format("  {0} rest = ({0})blockIdx.x * {1} + {2};\n", index, rows_per_block, slot);
     }
-    text += prefetches_ + "  wait_for_earlier_kernels();\n";
+    text += prefetches_ + "  if (leads) let_next_kernel_start();\n  wait_for_earlier_kernels();\n";
     if (rows_per_block > 1) text += fmt::format("  if (rest >= {}) return;\n", extent_of(product(layout_.rows)));
     for (size_t d = layout_.rows.size(); d-- > 1;) {
       text += fmt::format("  const {0} i{1} = rest % {2}; rest /= {2};\n", index, d, extent_of(layout_.rows[d]));
@@ -232,6 +235,7 @@ class Generator {
 }  // namespace
 
 CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers, Extents extents) {
+  if (kernel.matmul) return generate_matmul(kernel, buffers);
   std::set<BufferId> elided(kernel.locals.begin(), kernel.locals.end());
   CudaLayout layout = arrange_for_cuda(std::move(kernel), buffers);
   if (extents == Extents::Variable) layout.prefetch.reset();  // its distance depends on the number of rows

@@ -3,6 +3,7 @@
 #include <span>
 #include <string>
 
+#include "cuda/driver.h"
 #include "kernels/kernel.h"
 #include "tape/tape.h"
 
@@ -19,9 +20,16 @@ struct CudaKernel {
     BufferId buffer;
     int64_t byte_offset;
   };
+  struct Matrix {
+    Pointer start;
+    cuda::MatrixShape shape;
+  };
   std::string source;
-  std::vector<Pointer> pointers;    // the first parameters
-  std::vector<uint64_t> constants;  // the others
+  // The parameters, in this order. The last constant is 0, or 1 to let the next kernel start early.
+  std::vector<Matrix> matrices;
+  std::vector<Pointer> pointers;
+  std::vector<uint64_t> constants;
+  bool has_tensor_maps = false;  // for its matrices; otherwise each is its address, its rows and the bytes between them
   unsigned blocks = 1;
   unsigned threads = 1;
   unsigned shared_bytes = 0;  // beyond what its source declares

@@ -98,7 +98,8 @@ class Assembler {
     const std::vector<Operand> results = operands_at(note, "results");
     event.shapes = report_.names(shapes_text(inputs));
     event.bytes = number_at(note, "bytes", aten_bytes(*event.name, inputs, results));
-    event.flops = aten_flops(*event.name, inputs, results.empty() ? std::vector<double>() : results[0].sizes);
+    event.flops = number_at(
+        note, "flops", aten_flops(*event.name, inputs, results.empty() ? std::vector<double>() : results[0].sizes));
     if (event.flops == 0 && holds_matmuls(*event.name, inputs)) event.unknown_flops = UnknownFlops::Formula;
     if (bandwidth_ > 0) event.memory_floor = event.bytes / bandwidth_;
     // Under autocast, only the result has the type that the op computed in.

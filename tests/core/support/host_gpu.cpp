@@ -25,6 +25,7 @@ constexpr const char* kRuntime = R"(#include <math.h>
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
 static struct { unsigned x; } blockIdx, threadIdx;
 static void wait_for_earlier_kernels() {}
+static void let_next_kernel_start() {}
 static float __fadd_rn(float a, float b) { return a + b; }
 static float __fsub_rn(float a, float b) { return a - b; }
 static float __fmul_rn(float a, float b) { return a * b; }

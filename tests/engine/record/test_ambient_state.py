@@ -186,8 +186,7 @@ DRAWS = {
 def test_random_numbers_and_generator_states(draw, device):
     twins = Twins(Sandwich(DRAWS[draw]).to(device))
     assert_same(random_history(twins.fast, device), random_history(twins.plain, device))
-    if (draw, device) == ("attention", "cuda"):
-        assert "can only draw from the default generator" in str(respool.explain(twins.fast))
+    if (draw, device) == ("attention", "cuda"):  # it takes no private generator, so only a script can hold it
         assert summary(twins.fast)["replayed_op_share"] > 0.5
         return
     assert twins.replayed >= 12 - WARM_UP - 1, str(respool.explain(twins.fast))

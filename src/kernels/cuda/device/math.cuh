@@ -73,6 +73,12 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+// Lets the next kernel be launched as soon as there is room. It must itself wait for this one.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 // Into the L2 cache. All stores go through that, so a prefetch that comes before one leaves nothing stale.
 __device__ __forceinline__ void prefetch(const void* from, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
