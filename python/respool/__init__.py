@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from respool._profile.api import Profiler, profile
     from respool._profile.signposts import label, signpost
     from respool._reports.report import Report
-    from respool._weights.load import CheckpointError, check_meta, load_weights
+    from respool._weights.errors import CheckpointError
+    from respool._weights.load import check_meta, load_weights
     from respool._weights.memory import clear_memory
     from respool._weights.meta import meta_init, to_meta
 
@@ -54,7 +55,7 @@ __all__ = [
 # The module of each name that is not in `_accelerate.api`.
 _HOMES = {
     "BudgetError": "_accelerate.budget",
-    "CheckpointError": "_weights.load",
+    "CheckpointError": "_weights.errors",
     "DeviceAudit": "_devices.audit",
     "Explanation": "_accelerate.explain",
     "FactorySite": "_devices.audit",

@@ -77,7 +77,7 @@ std::vector<std::string> load_from(const weights::Checkpoint& checkpoint, const 
   }
   std::vector<std::string> unused;
   unused.reserve(assignment.unused.size());
-  for (const weights::StoredTensor* tensor : assignment.unused) unused.push_back(tensor->name);
+  for (const weights::StoredTensor* tensor : assignment.unused) unused.push_back(tensor->name_in_file());
   return unused;
 }
 
@@ -85,13 +85,29 @@ std::vector<std::string> load_from(const weights::Checkpoint& checkpoint, const 
 
 std::vector<std::string> load_weights(const NamedTensors& tensors, const std::filesystem::path& path,
                                       std::optional<c10::Device> device, bool strict) {
-  return load_from(weights::Checkpoint(path), tensors, device, strict);
+  weights::Checkpoint checkpoint(path);
+  std::vector<std::string> wanted;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.defined()) wanted.push_back(name);
+  }
+  const std::string prefix = weights::find_prefix(wanted, checkpoint, {});
+  std::vector<std::string> outside;
+  for (const weights::StoredTensor& stored : checkpoint.tensors()) {
+    if (!stored.name.starts_with(prefix)) outside.push_back(stored.name);
+  }
+  checkpoint.descend(prefix);
+  std::vector<std::string> unused = load_from(checkpoint, tensors, device, strict);
+  unused.insert(unused.end(), outside.begin(), outside.end());
+  return unused;
 }
 
 NamedTensors read_weights(const std::filesystem::path& path, c10::Device device) {
   const weights::Checkpoint checkpoint(path);
   NamedTensors tensors;
-  for (const weights::StoredTensor& stored : checkpoint.tensors()) tensors.emplace(stored.name, meta_like(stored));
+  for (const weights::StoredTensor& stored : checkpoint.tensors()) {
+    const bool is_packed = stored.type->kind == weights::Kind::Blocks;
+    tensors.emplace(stored.name, meta_like(stored, is_packed ? weights::Form::Bytes : weights::Form::Values));
+  }
   load_from(checkpoint, tensors, device, true);
   return tensors;
 }

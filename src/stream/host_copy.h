@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "stream/pages.h"
-#include "weights/format.h"
+#include "weights/stored_tensor.h"
 
 namespace respool::stream {
 

@@ -5,12 +5,14 @@
 
 namespace respool::weights {
 
-enum class Kind : uint8_t { Integer, Float, Complex, Packed };  // Packed: several values to a byte
+// Packed: several values to a byte. Blocks: GGUF's, which hold values with their scales.
+enum class Kind : uint8_t { Integer, Float, Complex, Packed, Blocks };
 
 struct ElementType {
   std::string_view name;
-  int bits;
+  int bits;  // of a block
   Kind kind;
+  int block = 1;  // the values in one
 };
 
 // All that the safetensors format defines.

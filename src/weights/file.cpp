@@ -60,11 +60,25 @@ void File::read(uint64_t offset, uint64_t bytes, char* to) const {
   check_unchanged(descriptor);
 }
 
-std::string File::read(uint64_t offset, uint64_t bytes) const {
+std::string File::text(uint64_t offset, uint64_t bytes) const {
   std::string text(bytes, '\0');
-  read(offset, bytes, text.data());
+  try {
+    read(offset, bytes, text.data());
+  } catch (const Error& error) {
+    fail(error.what());
+  }
   return text;
 }
+
+void File::check_path() const {
+  struct stat now {};
+  if (stat(path_.c_str(), &now) != 0 || now.st_dev != opened_.st_dev || now.st_ino != opened_.st_ino ||
+      now.st_size != opened_.st_size || !same_time(now.st_mtim, opened_.st_mtim)) {
+    fail("the file was changed after it was opened");
+  }
+}
+
+void File::fail(std::string_view cause) const { throw Error(fmt::format("{}: {}", path_, cause)); }
 
 std::shared_ptr<char> File::map() const {
   try {

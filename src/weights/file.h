@@ -22,9 +22,15 @@ class File {
   // is opened again for each read, which fails unless the path still leads to the same file.
   bool is_held() const { return static_cast<bool>(held_); }
 
-  // These fail if the file has changed. Their Error gives only the cause, so that the caller can say what was read.
+  // Fails if the file has changed. Its Error gives only the cause, so that the caller can say what was read.
   void read(uint64_t offset, uint64_t bytes, char* to) const;
-  std::string read(uint64_t offset, uint64_t bytes) const;
+
+  // For headers. Its Error names the file.
+  std::string text(uint64_t offset, uint64_t bytes) const;
+  // For a reader that has opened the path by itself. Fails unless that still leads to this file, unchanged.
+  void check_path() const;
+  // Throws an Error that names the file.
+  [[noreturn]] void fail(std::string_view cause) const;
 
   // Maps the whole file privately: a write to the mapping does not reach the file.
   std::shared_ptr<char> map() const;

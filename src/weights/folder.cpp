@@ -6,8 +6,8 @@
 #include <set>
 
 #include "weights/error.h"
-#include "weights/format.h"
 #include "weights/listing.h"
+#include "weights/safetensors.h"
 
 namespace respool::weights {
 namespace {
@@ -21,23 +21,25 @@ constexpr const char* kUsualNames[] = {"model.safetensors", "model.safetensors.i
 
 // What those libraries take before any variant.
 constexpr const char* kUsualPickles[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
-                                         "diffusion_pytorch_model.bin"};
+                                         "diffusion_pytorch_model.bin.index.json", "diffusion_pytorch_model.bin"};
+
+// Each format's endings. Safetensors go first, and pickles last, since trainers leave those beside any checkpoint.
+const std::vector<std::string_view> kFormats[] = {{".safetensors"}, {".gguf"}, {".bin", ".pt", ".pth", ".ckpt"}};
 
 // A variant's index is called model.safetensors.index.fp16.json or model.safetensors.fp16.index.json.
-bool is_index(std::string_view name) {
-  return name.ends_with(".json") && name.find(".safetensors.") != name.npos && name.find(".index.") != name.npos;
+bool is_index(std::string_view name, std::string_view ending) {
+  return name.ends_with(".json") && name.find(std::string(ending) + ".") != name.npos &&
+         name.find(".index.") != name.npos;
 }
-
-bool is_single_file(std::string_view name) { return name.ends_with(".safetensors"); }
 
 // model-00001-of-00003.safetensors
-bool is_shard(std::string_view name) {
+bool is_shard(std::string_view name, std::string_view ending) {
   const size_t at = name.rfind("-of-");
-  return is_single_file(name) && at != name.npos && name[at + 4] >= '0' && name[at + 4] <= '9';
+  return name.ends_with(ending) && at != name.npos && name[at + 4] >= '0' && name[at + 4] <= '9';
 }
 
-bool is_pickle(std::string_view name) {
-  return name.ends_with(".bin") || name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".ckpt");
+bool is_whole(std::string_view name, std::string_view ending) {
+  return is_index(name, ending) || (name.ends_with(ending) && !is_shard(name, ending));
 }
 
 // Without hidden files, such as the ._model.safetensors that macOS leaves beside a copy.
@@ -80,22 +82,23 @@ fs::path find_checkpoint(const fs::path& folder) {
     });
     throw failure("it holds a pipeline. Pass the folder of one of its models: " + listing(components));
   }
-  const auto found = select([](auto& name) { return is_index(name) || (is_single_file(name) && !is_shard(name)); });
-  for (const char* pickle : kUsualPickles) {
-    if (found.empty() || !names.contains(pickle)) continue;
-    throw failure(fmt::format("from_pretrained would take its {}, which is not read. Pass a variant instead: {}",
-                              pickle, listing(found)));
+  for (const char* name : kUsualPickles) {
+    if (names.contains(name)) return without_adapter(name);
   }
-  if (found.size() == 1) return folder / found[0];
-  if (found.size() > 1) throw failure("it holds several checkpoints. Pass one of them: " + listing(found));
-  if (const auto shards = select(is_shard); !shards.empty()) {
-    throw failure("it holds shards without their .safetensors.index.json: " + listing(shards));
+  for (const std::vector<std::string_view>& endings : kFormats) {
+    const auto those = [&](auto test) {
+      return select([&](const std::string& name) {
+        return std::any_of(endings.begin(), endings.end(), [&](std::string_view ending) { return test(name, ending); });
+      });
+    };
+    const std::vector<std::string> found = those(is_whole);
+    if (found.size() == 1) return folder / found[0];
+    if (found.size() > 1) throw failure("it holds several checkpoints. Pass one of them: " + listing(found));
+    if (const auto shards = those(is_shard); !shards.empty()) {
+      throw failure(fmt::format("it holds shards without their {}.index.json: {}", endings[0], listing(shards)));
+    }
   }
-  if (const auto pickles = select(is_pickle); !pickles.empty()) {
-    throw failure(
-        fmt::format("it holds no safetensors. Convert {} with safetensors.torch.save_file", listing(pickles)));
-  }
-  throw failure("it holds no .safetensors file and no index");
+  throw failure("it holds no .safetensors file, no index, and no .gguf, .bin, .pt, .pth or .ckpt file");
 }
 
 }  // namespace respool::weights

@@ -4,7 +4,7 @@
 
 namespace respool::weights {
 
-// The safetensors file or index that holds a folder's weights. Throws rather than choose among several.
+// The file or index that holds a folder's weights. Throws rather than choose among several.
 std::filesystem::path find_checkpoint(const std::filesystem::path& folder);
 
 }  // namespace respool::weights

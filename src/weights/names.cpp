@@ -1,6 +1,13 @@
 #include "weights/names.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
+
+#include "weights/error.h"
+#include "weights/listing.h"
 
 namespace respool::weights {
 namespace {
@@ -79,6 +86,30 @@ std::vector<const StoredTensor*> match_names(std::span<const std::string> wanted
     pair_by([&](std::string_view name) { return modernised(without(unwrapped(name), prefix)); });
   }
   return matches;
+}
+
+std::string find_prefix(std::span<const std::string> wanted, const Checkpoint& checkpoint, const Naming& naming) {
+  const std::vector<const StoredTensor*> matches = match_names(wanted, checkpoint.tensors(), naming);
+  if (std::any_of(matches.begin(), matches.end(), std::identity())) return "";
+  std::unordered_set<std::string> names;
+  size_t longest = 0;
+  for (const std::string& name : wanted) longest = std::max(longest, names.insert(modernised(name)).first->size());
+  std::map<std::string, size_t> counts;  // by prefix
+  for (const StoredTensor& tensor : checkpoint.tensors()) {
+    const std::string name = modernised(tensor.name);
+    const size_t earliest = name.size() - std::min(name.size(), longest + 1);
+    for (size_t dot = name.find('.', earliest); dot != name.npos; dot = name.find('.', dot + 1)) {
+      if (names.contains(name.substr(dot + 1))) ++counts[name.substr(0, dot + 1)];
+    }
+  }
+  std::vector<std::string> prefixes;
+  for (const auto& [prefix, count] : counts) {
+    if (2 * count > names.size()) prefixes.push_back(prefix);
+  }
+  if (prefixes.size() < 2) return prefixes.empty() ? "" : prefixes[0];
+  for (std::string& prefix : prefixes) prefix = fmt::format("\"{}\"", prefix);
+  throw Error(fmt::format("{}: it has the model's names below several prefixes: {}. Choose one with `rename`",
+                          checkpoint.path(), listing(prefixes)));
 }
 
 }  // namespace respool::weights

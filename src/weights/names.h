@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "weights/format.h"
+#include "weights/checkpoint.h"
 
 namespace respool::weights {
 
@@ -19,5 +19,9 @@ struct Naming {
 // before one that differs by a wrapper's prefix or has an older spelling.
 std::vector<const StoredTensor*> match_names(std::span<const std::string> wanted, std::span<const StoredTensor> stored,
                                              const Naming& naming);
+
+// The prefix below which a checkpoint has more than half of the wanted names. Empty if there is none, or if any name
+// matches without one. Throws if there are two.
+std::string find_prefix(std::span<const std::string> wanted, const Checkpoint& checkpoint, const Naming& naming);
 
 }  // namespace respool::weights

@@ -30,10 +30,13 @@ void prefer_huge_pages(char* address, uint64_t bytes) {
 }
 
 // In the order of the files, which is what read-ahead expects.
-std::vector<Piece> cut(std::span<const Transfer> transfers, uint64_t step) {
+std::vector<Piece> cut(std::span<const Transfer> transfers, uint64_t room) {
   std::vector<Piece> pieces;
   for (const Transfer& transfer : transfers) {
     const uint64_t bytes = transfer.tensor->bytes;
+    const ElementType& type = *transfer.tensor->type;
+    const uint64_t step = type.kind == Kind::Blocks ? room - room % (type.bits / 8) : room;
+    if (step == 0) throw std::invalid_argument("each thread's part of the ring must hold a block");
     if (transfer.address) prefer_huge_pages(transfer.address, bytes);
     for (uint64_t first = 0; first < bytes; first += step) {
       pieces.push_back({&transfer, first, std::min(step, bytes - first)});

@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "weights/format.h"
+#include "weights/stored_tensor.h"
 
 namespace respool::weights {
 
@@ -11,8 +11,8 @@ struct Transfer {
   const StoredTensor* tensor = nullptr;
   // Host memory that takes the bytes as they are stored. If it is null, they pass through the ring to `deliver`.
   char* address = nullptr;
-  // Takes whole elements, starting at the tensor's byte `first`, and is done with them when it returns. Several
-  // threads call it at once, for different pieces.
+  // Takes whole elements or blocks, starting at the tensor's byte `first`, and is done with them when it returns.
+  // Several threads call it at once, for different pieces.
   std::function<void(uint64_t first, std::span<char> piece)> deliver;
 };
 

@@ -7,12 +7,22 @@
 #include "weights/checkpoint.h"
 #include "weights/error.h"
 #include "weights/names.h"
+#include "weights/scales.h"
 
 namespace respool::weights {
 namespace {
 
 void require(bool holds) {
   if (!holds) std::abort();
+}
+
+void check_scale(const StoredTensor& tensor) {
+  const Scale* scale = scale_for(tensor, *element_type("F32"), {});
+  if (!scale) return;
+  const std::vector<float> factors(scale->tensor.bytes / (scale->tensor.type->bits / 8), 2);
+  std::vector<float> values(tensor.bytes, 1);
+  apply_scale(tensor, *scale, factors, 0, values);
+  for (const float value : values) require(value == 2);
 }
 
 void check_tensors(const Checkpoint& checkpoint) {
@@ -27,6 +37,7 @@ void check_tensors(const Checkpoint& checkpoint) {
   }
   const std::vector<const StoredTensor*> matches = match_names(names, checkpoint.tensors(), {.base_model = "a"});
   for (size_t i = 0; i < matches.size(); ++i) require(matches[i] == &checkpoint.tensors()[i]);
+  for (const StoredTensor& tensor : checkpoint.tensors()) check_scale(tensor);
 }
 
 void try_as(const std::filesystem::path& path, std::string_view contents) {

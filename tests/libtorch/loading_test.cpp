@@ -18,6 +18,15 @@ TEST_P(Loading, FillsMetaAndRealTensorsInTheirOwnTypes) {
   EXPECT_EQ(unused.size(), stored.size() - 2);
 }
 
+TEST_P(Loading, UnpacksGgufBelowAPrefix) {
+  const std::filesystem::path path = std::filesystem::path(cases()).replace_filename("packed.gguf");
+  const NamedTensors stored = read_weights(path);
+  EXPECT_EQ(stored.at("net.weight").sizes(), at::IntArrayRef({2, 36}));
+  const at::Tensor weight = at::zeros({2, 64}, device());
+  EXPECT_THAT(load_weights({{"weight", weight}}, path), ::testing::ElementsAre("expected"));
+  EXPECT_TRUE(same(weight, stored.at("expected").to(device())));
+}
+
 TEST_P(Loading, FailsWithTheFileAndTheTensorAndChangesNothing) {
   const at::Tensor weight = at::zeros({64}, device());
   const auto load_with = [&](const char* name, bool strict = true) {

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+import gguf
 import torch
 from safetensors.torch import save_file
 
@@ -40,4 +41,15 @@ with tempfile.TemporaryDirectory() as folder:
         for name, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
             arguments = {key: torch.randn(shape).to(device, dtype) for key, shape in SHAPES.items()}
             save_file(arguments | cases(**arguments), f"{folder}/{device}-{name}.safetensors")
+    blocks = gguf.quants.quantize(torch.randn(2, 64).numpy(), kind := gguf.GGMLQuantizationType.Q4_0)
+    writer = gguf.GGUFWriter(f"{folder}/packed.gguf", "test")
+    writer.add_tensor("net.weight", blocks, raw_dtype=kind)
+    writer.add_tensor("expected", gguf.quants.dequantize(blocks, kind))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
     sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {"RESPOOL_CASES": folder}))

@@ -3,8 +3,11 @@
 import json
 import struct
 
+import pytest
 from safetensors.torch import save_file
+from torch import nn
 
+import respool
 from tests.support.twins import assert_same, raw_bytes
 
 
@@ -49,3 +52,21 @@ def fingerprint(model):
         name: (id(t), t.device, t.data_ptr(), None if t.is_meta else raw_bytes(t.detach()).numpy().tobytes())
         for name, t in tensors_of(model).items()
     }
+
+
+def assert_load_fails(model, path, message, named=None, **options):
+    """The error names the file, and the model is as it was."""
+    before = fingerprint(model)
+    with pytest.raises(respool.CheckpointError, match=message) as caught:
+        respool.load_weights(model, path, **options)
+    assert str(caught.value).startswith(f"respool: {named or path}: ")
+    assert fingerprint(model) == before
+
+
+def holder(**tensors):
+    """A module with these parameters."""
+    module = nn.Module()
+    for name, tensor in tensors.items():
+        is_wrapped = isinstance(tensor, nn.Parameter)
+        module.register_parameter(name, tensor if is_wrapped else nn.Parameter(tensor, requires_grad=False))
+    return module

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import respool
-from tests.support.checkpoints import assert_same_model, edit_header, fingerprint, save, save_sharded
+from tests.support.checkpoints import assert_load_fails, assert_same_model, edit_header, save, save_sharded
 
 
 def layers():
@@ -24,13 +24,8 @@ def file(tmp_path):
     return save(layers(), tmp_path / "model.safetensors")
 
 
-def assert_refused(path, message, model=None, named=None, **options):
-    model = layers() if model is None else model
-    before = fingerprint(model)
-    with pytest.raises(respool.CheckpointError, match=message) as caught:
-        respool.load_weights(model, path, **options)
-    assert str(caught.value).startswith(f"respool: {named or path}: ")
-    assert fingerprint(model) == before
+def assert_refused(path, message, model=None, **options):
+    assert_load_fails(layers() if model is None else model, path, message, **options)
 
 
 @pytest.mark.parametrize(
@@ -79,13 +74,6 @@ def test_a_damaged_file(file, change, message):
     assert_refused(file, message)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_pickle(tmp_path, zipped):
-    torch.save(layers().state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    assert_refused(tmp_path / "pytorch_model.bin", "it is a torch.save file")
-    assert_refused(tmp_path, "Convert pytorch_model.bin")
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -99,8 +87,8 @@ def test_a_pickle(tmp_path, zipped):
             "tensor 1.weight: it is I8, which is not converted to the F32",
         ),
         (
-            {"1.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "1.weight_scale": torch.ones(())},
-            "tensor 1.weight: it is quantised, and the model has no place for its 1.weight_scale",
+            {"1.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "1.scales": torch.ones(())},
+            "tensor 1.weight: it is quantised, and the model has no place for its 1.scales",
         ),
         ({"1.bias": None, "2.bias": torch.ones(4)}, "lacks the model's 1.bias. The model has no place for its 2.bias"),
     ],
@@ -207,8 +195,8 @@ def test_a_folder_from_which_from_pretrained_would_load_something_else(tmp_path,
     (tmp_path / "adapter_config.json").write_text("{}")
     assert_refused(tmp_path, "also holds an adapter.* pass model.safetensors")
     file.rename(tmp_path / "model.ema.safetensors")
-    (tmp_path / "pytorch_model.bin").write_bytes(b"")
-    assert_refused(tmp_path, "would take its pytorch_model.bin.*: model.ema.safetensors")
+    torch.save(layers().state_dict(), tmp_path / "pytorch_model.bin")
+    assert_refused(tmp_path, "also holds an adapter.* pass pytorch_model.bin")
 
 
 def test_a_shard_that_is_there_is_not_called_missing(tmp_path):

@@ -76,18 +76,6 @@ def test_experts_that_are_stored_one_by_one(transformers, tmp_path):
         reloaded(lambda: transformers.MixtralForCausalLM(config), save(stored, tmp_path / "less.safetensors"))
 
 
-def test_any_other_conversion_is_refused(transformers, tmp_path, monkeypatch):
-    from transformers import conversion_mapping, core_model_loading
-
-    source = transformers.LlamaModel(transformers.LlamaConfig(**SMALL))
-    source.save_pretrained(tmp_path)
-    rule = core_model_loading.WeightConverter("o_proj.weight", "o_proj.weight", [core_model_loading.Transpose(0, 1)])
-    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda model: [rule])
-    for model in (source, torch.compile(source, backend="eager")):
-        with pytest.raises(respool.CheckpointError, match="o_proj.weight: it needs transformers' conversion Transpose"):
-            respool.load_weights(model, tmp_path)
-
-
 def test_a_diffusers_folder_with_todays_names_and_the_first_ones(tmp_path):
     from diffusers import AutoencoderKL
 

@@ -40,9 +40,10 @@ class Slot:
     key: str = ""
     can_untie: bool = False
     is_parameter: bool = False
-    is_read: bool = True  # these three as in src/weights/assignment.h
+    is_read: bool = True  # these four as in src/weights/assignment.h
     is_needed: bool = True
     is_aliased: bool = False
+    is_tile: bool = False
     stands_for: Tensor | None = None  # the model's own tensor, if that is to get the dtype of this meta one
 
     @property

@@ -3,25 +3,15 @@
 import re
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from respool._model.tensor_slots import Role, Slot, by_storage, view_on
 
 _BASE_CLASSES = (("transformers.modeling_utils", "PreTrainedModel"), ("diffusers.models.modeling_utils", "ModelMixin"))
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-@dataclass
-class Translation:
-    renamed: dict[str, str] = field(default_factory=dict)  # from a stored name to the model's
-    parts: dict[str, Tensor] = field(default_factory=dict)  # by stored name: the view of a parameter that it fills
-    refused: dict[str, str] = field(default_factory=dict)  # by stored name: the conversion that it would need
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -90,45 +80,3 @@ def may_be_unused(model: nn.Module) -> re.Pattern[str]:
 
 def _any_of(ours: list[str], theirs: Iterable[str] | None) -> re.Pattern[str]:
     return re.compile("|".join(f"(?:{pattern})" for pattern in (*ours, *(theirs or ()))))
-
-
-def translate(model: nn.Module, state: dict[str, Tensor], stored_names: list[str]) -> Translation:
-    """From version 5 on, transformers keeps checkpoints as they were published, and has rules to fit them."""
-    translation = Translation()
-    if library_of(model) != "transformers":
-        return translation
-    try:
-        loading = import_module("transformers.core_model_loading")
-    except ModuleNotFoundError:
-        return translation
-    rules = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    prefix = base_model(model)
-    for stored in stored_names:
-        name, pattern = loading.rename_source_key(stored, renamings, converters, prefix, state)
-        if name not in state:
-            continue
-        if pattern is None:
-            translation.renamed[stored] = name
-        elif (part := _part_of(state[name], stored, converter_of[pattern], pattern)) is not None:
-            translation.parts[stored] = part
-        else:
-            translation.refused[stored] = " and ".join(type(op).__name__ for op in converter_of[pattern].operations)
-    return translation
-
-
-def _part_of(whole: Tensor, stored: str, converter: Any, pattern: str) -> Tensor | None:
-    """Where a stored expert goes in the stack of all experts. None for any other conversion."""
-    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
-    numbers = re.findall(r"(?<=\.)\d+(?=\.)", stored)
-    pieces = len(converter.source_patterns)
-    stacked = steps == [("MergeModulelist", 0)] and pieces == 1
-    stacked_and_joined = steps == [("MergeModulelist", 0), ("Concatenate", 1)]
-    if not (stacked or stacked_and_joined) or len(converter.target_patterns) != 1 or not numbers:
-        return None
-    if whole.dim() < 2 or int(numbers[-1]) >= len(whole) or whole.shape[1] % pieces:
-        return None
-    piece: int = converter.source_patterns.index(pattern)
-    return whole.detach()[int(numbers[-1])].chunk(pieces)[piece]

@@ -1,6 +1,5 @@
 """load_weights and check_meta."""
 
-import errno
 import os
 import sys
 import warnings
@@ -19,13 +18,14 @@ from respool._devices.rules import Rules
 from respool._loader import load as loader_load
 from respool._model.tensor_slots import Role, Slot, dressed_as, is_plain, slots_of
 from respool._weights import aliases, conventions
+from respool._weights.checkpoint import Checkpoint, Path, Rename
+from respool._weights.errors import CheckpointError
 from respool._weights.load_hooks import Filling, LoadHooks, Outcome, undone_on_error
 from respool._weights.meta import originals_in
 from respool._weights.progress import ProgressBar
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Report = Callable[[int, int], object]
-_Path = str | os.PathLike[str]
 _Loaded = tuple[Tensor, bool, bool]  # as in src/engine/weights/loading.h
 
 _META = torch.device("meta")
@@ -33,27 +33,28 @@ _RING_BYTES = 32 << 20  # a power of two, to which torch rounds pinned memory
 _THREADS = min(16, max(2, len(os.sched_getaffinity(0))))
 
 
-class CheckpointError(RuntimeError):
-    """A checkpoint cannot be read, or does not fit the model. The model is as it was."""
-
-
 def load_weights(
     model: _Model,
-    path: _Path,
+    path: Path,
     device: torch.device | str | int | None = None,
     budget: Amount | None = None,
     host_budget: Amount | None = None,
     *,
     strict: bool = True,
     mmap: bool = False,
+    rename: Rename | None = None,
     progress: bool | Callable[[int, int], object] | None = None,
 ) -> _Model:
-    """Loads a safetensors file, a sharded index or a Hugging Face folder into `model`, and returns it.
+    """Loads a safetensors, GGUF or torch.save file, a sharded index or a Hugging Face folder into `model`.
 
     Each tensor keeps its dtype, strides and ties, but in a meta model the layers that `from_pretrained` keeps in
     float32 get that. Views and load hooks act as under `load_state_dict`. With a `device`, the whole model ends up
     there. With `strict=False`, what the checkpoint lacks stays as it is. `progress` is whether to draw a bar (by
     default on a terminal), or a function of the bytes done and in all. After any exception the model is as it was.
+    It returns the model.
+
+    `rename` gives the model's name for each stored one, or None to leave that tensor out. A common prefix is found
+    without it. GGUF's blocks and scaled FP8 are unpacked where the model's parameter is a float that can hold them.
 
     With `mmap`, tensors on the CPU map the file instead of reading it, so it must not change while they live.
     With a `budget` or a `host_budget` the model is also accelerated within it, and is never whole on the device.
@@ -63,7 +64,7 @@ def load_weights(
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True, False, None or a function of (done, total), not {name_of(progress)}")
     request = None if budget is None and host_budget is None else Request.of(budget, host_budget, device)
-    load = _Load(model, path, strict)
+    load = _Load(model, path, strict, rename)
     kept = kept_budget(model) if not request else None
     native = create(request, model, [model]) if request and not loader_load.is_disabled() else kept
     if kept and device is not None and _resolve(device) != kept.front.device:
@@ -89,10 +90,10 @@ def load_weights(
     return model
 
 
-def check_meta(model: nn.Module, path: _Path | None = None) -> list[str]:
+def check_meta(model: nn.Module, path: Path | None = None, *, rename: Rename | None = None) -> list[str]:
     """One line for each tensor on the meta device that keeps `model` from running. Empty when it can run.
 
-    With a `path`, only those that loading this checkpoint would leave there.
+    With a `path`, only those that loading this checkpoint, with this `rename`, would leave there.
     """
     _check_model("check_meta", model)
     if path is None:
@@ -101,7 +102,7 @@ def check_meta(model: nn.Module, path: _Path | None = None) -> list[str]:
         mixed = any(slot.is_parameter and not slot.tensor.is_meta for slot in slots)
         cause = "while other parameters have values" if mixed else "and no checkpoint was loaded"
     else:
-        load = _Load(model, path, strict=False)
+        load = _Load(model, path, strict=False, rename=rename)
         meta = load.unfilled()
         cause = f"and {load.path} does not hold it"
     return [
@@ -114,17 +115,20 @@ def check_meta(model: nn.Module, path: _Path | None = None) -> list[str]:
 class _Load:
     """A checkpoint that has been opened and checked against a model. The model changes last of all."""
 
-    def __init__(self, model: nn.Module, path: _Path, strict: bool) -> None:
+    def __init__(self, model: nn.Module, path: Path, strict: bool, rename: Rename | None) -> None:
         self._engine = loader_load.load()
         self._model = model = conventions.unwrapped(model)
         self._strict = bool(strict)
-        checkpoint = self._engine.Checkpoint(_existing(path))
-        self.path = os.fsdecode(checkpoint.path())
+        self._checkpoint = checkpoint = Checkpoint(path, rename)
+        self.path = checkpoint.path
         self._optional = conventions.may_be_missing(model)
         self._harmless = conventions.may_be_unused(model)
         self._moved: set[int] = set()
         originals = originals_in(model)
-        self.slots, unsaved = self._split_as_saved(slots_of(model), set(checkpoint.names()))
+        slots, entries = slots_of(model), model.state_dict(keep_vars=True)
+        if not LoadHooks(model, []).see_all_keys:  # such hooks may be there to deal with a prefix
+            checkpoint.drop_prefix(model, entries)
+        self.slots, unsaved = self._split_as_saved(slots, entries, set(checkpoint.names()))
         self.slots += [slot for slot in unsaved if is_plain(slot.tensor)]
         self._others = [slot for slot in unsaved if not is_plain(slot.tensor)]
         self._originals = [(original, copy) for _, original, copy in originals]
@@ -135,16 +139,14 @@ class _Load:
         self.slots += aliases.find(self.slots)
 
         state = {slot.name: slot.tensor for slot in self.slots if slot.role < Role.UNSAVED}
-        translation = conventions.translate(model, state, checkpoint.names())
-        for name, conversion in translation.refused.items():
-            raise self._error(name, f"it needs transformers' conversion {conversion}. Load it with from_pretrained")
-        self.slots += [Slot(name, part, Role.STATE, is_parameter=True) for name, part in translation.parts.items()]
+        translation = checkpoint.convert(model, state)
+        self.slots += translation.parts
         conventions.widen(model, self.slots, {*checkpoint.names(), *translation.renamed.values()})
         self._hooks = LoadHooks(model, self.slots)
         self._hooks.defer(self.slots)
         self._keys = self._hooks.keys_for(checkpoint.names(), translation.renamed)
         base_model = conventions.base_model(model)
-        self.native = self._engine.Load(checkpoint, self.slots, translation.renamed, base_model, self._strict)
+        self.native = self._engine.Load(checkpoint.native, self.slots, translation.renamed, base_model, self._strict)
 
     def unfilled(self) -> list[Slot]:
         keys = set(self._keys.values())
@@ -155,17 +157,16 @@ class _Load:
     def has_moved(self, tensor: Tensor) -> bool:
         return id(tensor) in self._moved
 
-    def _error(self, name: str, cause: str) -> CheckpointError:
-        return CheckpointError(f"respool: {self.path}: tensor {name}: {cause}")
-
-    def _split_as_saved(self, slots: list[Slot], stored: set[str]) -> tuple[list[Slot], list[Slot]]:
+    def _split_as_saved(
+        self, slots: list[Slot], entries: dict[str, Any], stored: set[str]
+    ) -> tuple[list[Slot], list[Slot]]:
         """The saved slots and the others. The state dict has the last word, since hooks rename and drop entries."""
         by_name = {slot.name: slot for slot in slots}
         by_tensor = {id(slot.tensor): slot for slot in slots}
         saved = []
-        for name, tensor in self._model.state_dict(keep_vars=True).items():
+        for name, tensor in entries.items():
             if id(tensor) not in by_tensor or not is_plain(tensor):
-                raise self._error(name, f"{_obstacle(tensor)}. Load it with load_state_dict")
+                raise self._checkpoint.error(name, f"{_obstacle(tensor)}. Load it with load_state_dict")
             if name in by_name and by_name[name].tensor is tensor:
                 slot = by_name.pop(name)
             else:
@@ -176,7 +177,7 @@ class _Load:
         for name in sorted(stored.intersection(by_name).difference(slot.name for slot in saved)):
             if by_name[name].role == Role.STATE:
                 if not is_plain(tensor := by_name[name].tensor):
-                    raise self._error(name, f"{_obstacle(tensor)}. Load it with load_state_dict")
+                    raise self._checkpoint.error(name, f"{_obstacle(tensor)}. Load it with load_state_dict")
                 saved.append(by_name.pop(name))
         return saved, [replace(slot, role=max(slot.role, Role.UNSAVED)) for slot in by_name.values()]
 
@@ -217,7 +218,7 @@ class _Load:
             self._commit(loaded, device if moves_all else None)
             loaded.clear()
             if self._hooks.exist:
-                self._run_hooks({self._keys[name]: tensor for name, tensor in stored.items()}, device, budget)
+                self._run_hooks(stored, device, budget)
                 if moves_all and any(s.tensor.device not in (device, _META) for s in _registered(self._model)):
                     self._model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
 
@@ -244,7 +245,7 @@ class _Load:
         self._moved.update(id(tensor) for tensor, _ in rebinds)
         return rebinds + [pair for pair in self._originals if self.has_moved(pair[1]) or not pair[1].is_meta]
 
-    def _run_hooks(self, state: dict[str, Tensor], device: torch.device, budget: Any) -> None:
+    def _run_hooks(self, stored: dict[str, Tensor], device: torch.device, budget: Any) -> None:
         def arrive(rebinds: list[tuple[Tensor, Tensor]]) -> None:
             if budget:
                 budget.offload([contents for _, contents in rebinds], [])
@@ -254,14 +255,22 @@ class _Load:
         filling = Filling(self.slots, unread, device, arrive)
         lacking = [s.name for i, s in enumerate(self.slots) if i in unread and s.is_read and s.role == Role.STATE]
         rest = Outcome(lacking, [name for name in self.native.unused() if name not in self._keys], [])
-        narrow = {key.rpartition(".")[0] for key, tensor in state.items() if tensor.element_size() == 1}
+        narrow = {
+            key.rpartition(".")[0]
+            for name, tensor in stored.items()
+            for key in (name, self._keys[name])  # transformers renames a weight, but not a scale that has no place
+            if tensor.element_size() == 1
+        }
+        state = {self._keys[name]: stored.pop(name) for name in list(stored)}
         missing, unexpected, errors = self._hooks.run(state, rest, self._strict, filling.prepare)
         for error in errors:
             raise CheckpointError(f"respool: {self.path}: {error}")
         for key in unexpected:
             module, _, name = key.rpartition(".")
             if "scale" in name and module in narrow:
-                raise self._error(key, "it is the scale of quantised values, and the model has no place for it")
+                raise self._checkpoint.error(
+                    key, "it is the scale of quantised values, and the model has no place for it"
+                )
         if self._strict:
             found = filling.names()  # also through a tie
             if missing := [key for key in missing if key not in found and not self._optional.search(key)]:
@@ -292,18 +301,6 @@ def _obstacle(value: object) -> str:
     if nn.parameter.is_lazy(value):
         return "the model's is lazy and has no shape yet"
     return f"the model's is not a plain strided tensor ({type(value).__name__}, {value.layout}, {value.dtype})"
-
-
-def _existing(path: _Path) -> bytes:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must name a file or a folder, not {name_of(path)}")
-    expanded = os.path.expanduser(path)
-    try:
-        os.stat(expanded)
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        advice = "No such file or folder (for a model on the Hub, pass what huggingface_hub.snapshot_download returns)"
-        raise FileNotFoundError(errno.ENOENT, advice, expanded) from None
-    return os.fsencode(expanded)
 
 
 def _resolve(device: torch.device | str | int) -> torch.device:

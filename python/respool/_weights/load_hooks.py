@@ -44,6 +44,7 @@ class LoadHooks:
         self._after = [prefix for prefix, module in self._by_prefix.items() if module._load_state_dict_post_hooks]
         self.exist = bool(before or self._after)
         self._prefixes = (*before, *self._tied_across(before + self._after, slots)) if self.exist else ()
+        self.see_all_keys = "" in before
         self._modules = [module for prefix, module in self._by_prefix.items() if prefix.startswith(self._prefixes)]
 
     def _sees_state(self, module: nn.Module) -> bool:
@@ -128,7 +129,7 @@ class LoadHooks:
         self, module: nn.Module, state: dict[str, Tensor], prefix: str, direct: dict[str, Outcome], outcome: Outcome
     ) -> None:
         if prefix.startswith(self._prefixes):
-            module._load_from_state_dict(state, prefix, {}, True, *outcome)  # safetensors hold no metadata
+            module._load_from_state_dict(state, prefix, {}, True, *outcome)  # only pickles hold metadata
         if prefix in direct:
             outcome.missing.extend(direct[prefix].missing)
             outcome.unexpected.extend(direct[prefix].unexpected)

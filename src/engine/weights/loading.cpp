@@ -1,9 +1,6 @@
 #include "engine/weights/loading.h"
 
-#include <ATen/MemoryOverlap.h>
-#include <ATen/TensorIterator.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 
@@ -11,51 +8,15 @@
 
 #include "engine/aten/tensors.h"
 #include "engine/weights/paged_storage.h"
+#include "engine/weights/transfers.h"
 
 namespace respool {
 namespace {
 
 using weights::Fate;
+using weights::Form;
 using weights::StoredTensor;
 using Type = c10::ScalarType;
-
-constexpr std::pair<std::string_view, Type> kTypes[] = {
-    {"BOOL", Type::Bool},
-    {"U8", Type::Byte},
-    {"I8", Type::Char},
-    {"U16", Type::UInt16},
-    {"I16", Type::Short},
-    {"U32", Type::UInt32},
-    {"I32", Type::Int},
-    {"U64", Type::UInt64},
-    {"I64", Type::Long},
-    {"F8_E4M3", Type::Float8_e4m3fn},
-    {"F8_E5M2", Type::Float8_e5m2},
-    {"F8_E4M3FNUZ", Type::Float8_e4m3fnuz},
-    {"F8_E5M2FNUZ", Type::Float8_e5m2fnuz},
-    {"F8_E8M0", Type::Float8_e8m0fnu},
-    {"F16", Type::Half},
-    {"BF16", Type::BFloat16},
-    {"F32", Type::Float},
-    {"F64", Type::Double},
-    {"C64", Type::ComplexFloat},
-    {"F4", Type::Float4_e2m1fn_x2},
-};
-
-Type type_of(const StoredTensor& tensor) {
-  for (const auto& [name, type] : kTypes) {
-    if (name == tensor.type->name) return type;
-  }
-  tensor.fail("torch has no dtype for " + std::string(tensor.type->name));
-}
-
-weights::ElementType element_type_of(Type type) {
-  const int bits = static_cast<int>(8 * c10::elementSize(type));
-  for (const auto& [name, known] : kTypes) {
-    if (known == type) return {name, bits, weights::element_type(name)->kind};
-  }
-  return {c10::toString(type), bits, c10::isComplexType(type) ? weights::Kind::Complex : weights::Kind::Packed};
-}
 
 at::Tensor new_bytes(const at::Tensor& like, c10::Device device) {
   return at::empty({static_cast<int64_t>(like.storage().nbytes())}, at::TensorOptions(device).dtype(at::kByte));
@@ -63,45 +24,6 @@ at::Tensor new_bytes(const at::Tensor& like, c10::Device device) {
 
 at::Tensor old_bytes(const at::Tensor& tensor) {
   return bytes_of(tensor.storage(), 0, static_cast<int64_t>(tensor.storage().nbytes())).view(at::kByte);
-}
-
-// Copies a row of values to `to`, from its element `first` on, counted in the order of a contiguous tensor.
-void copy_elements(const at::Tensor& to, int64_t first, const at::Tensor& values) {
-  if (to.is_contiguous()) {
-    to.view(-1).narrow(0, first, values.numel()).copy_(values);
-    return;
-  }
-  const int64_t row = to.numel() / to.size(0);
-  for (int64_t done = 0, count = 0; done < values.numel(); done += count) {
-    const int64_t at = first + done;
-    const int64_t left = values.numel() - done;
-    if (at % row == 0 && left >= row) {
-      const at::Tensor rows = to.narrow(0, at / row, left / row);
-      count = rows.numel();
-      rows.copy_(values.narrow(0, done, count).view(rows.sizes()));
-    } else {
-      count = std::min(left, row - at % row);
-      copy_elements(to.select(0, at / row), at % row, values.narrow(0, done, count));
-    }
-  }
-}
-
-void copy_piece(const at::Tensor& to, int64_t first, const at::Tensor& values) {
-  if (!to.is_cpu()) {
-    // Either copy from the host blocks, so the ring's slot is free afterwards. The device converts and rearranges.
-    copy_elements(to, first, to.is_contiguous() && to.dtype() == values.dtype() ? values : values.to(to.device()));
-    return;
-  }
-  // For a larger copy ATen would start a team of threads under each reader.
-  for (int64_t done = 0; done < values.numel(); done += at::internal::GRAIN_SIZE) {
-    copy_elements(to, first + done, values.slice(0, done, done + at::internal::GRAIN_SIZE));
-  }
-}
-
-// The stream of this thread, for which the allocator has handed out the tensor's memory.
-std::optional<c10::Stream> stream_for(const at::Tensor& tensor) {
-  if (tensor.is_cpu()) return std::nullopt;
-  return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
 }
 
 // The model may be called on any stream next.
@@ -116,39 +38,35 @@ void wait_for(const std::vector<at::Tensor>& tensors) {
   }
 }
 
-bool is_laid_out_as(const StoredTensor& stored, const at::Tensor& tensor) {
-  return tensor.is_contiguous() && tensor.scalar_type() == type_of(stored) && !tensor.is_conj() && !tensor.is_neg();
-}
-
-weights::Transfer transfer(const StoredTensor& stored, const at::Tensor& to) {
-  const Type type = type_of(stored);
-  if (at::has_internal_overlap(to) == at::MemOverlap::Yes) {
-    stored.fail("the model's tensor is an expanded one, which cannot hold a value for each element");
-  }
-  if (to.is_cpu() && is_laid_out_as(stored, to)) return {&stored, static_cast<char*>(to.data_ptr())};
-  return {&stored, nullptr, [to, type, stream = stream_for(to)](uint64_t first, std::span<char> piece) {
-            const c10::InferenceMode mode;
-            const c10::OptionalStreamGuard guard(stream);
-            const size_t width = c10::elementSize(type);
-            const auto count = static_cast<int64_t>(piece.size() / width);
-            copy_piece(to, static_cast<int64_t>(first / width), at::from_blob(piece.data(), {count}, type));
-          }};
-}
-
 void run(std::span<const weights::Transfer> transfers, const LoadOptions& options, const weights::Progress& progress) {
   const std::span ring(static_cast<char*>(options.ring.data_ptr()), options.ring.nbytes());
   weights::read_tensors(transfers, ring, options.threads, progress);
 }
 
 // Tensors that were read into the same bytes must have agreed on them.
-void check_overlap(const StoredTensor& stored, const at::Tensor& loaded, const LoadOptions& options) {
+void check_overlap(const weights::Source& source, const at::Tensor& loaded, const LoadOptions& options) {
   const at::Tensor alone = at::empty(loaded.sizes(), loaded.options());
-  const weights::Transfer again = transfer(stored, alone);
+  const weights::Transfer again = transfer_to(source, alone);
   run({&again, 1}, options, [](uint64_t, uint64_t) {});
-  if (!same_bits(alone, loaded)) stored.fail("it shares memory in the model with a tensor that is stored otherwise");
+  if (!same_bits(alone, loaded)) {
+    source.tensor->fail("it shares memory in the model with a tensor that is stored otherwise");
+  }
 }
 
-using Mappings = std::map<const weights::File*, std::shared_ptr<char>>;
+struct Mapping {
+  std::shared_ptr<char> memory;
+  std::map<uint64_t, uint64_t> given;  // from the end of a range to its start
+
+  // False if another tensor has some of these bytes, as views in a pickle do. An edit of one would reach the other.
+  bool claim(const StoredTensor& stored) {
+    const auto next = given.upper_bound(stored.offset);
+    if (next != given.end() && next->second < stored.offset + stored.bytes) return false;
+    if (stored.bytes > 0) given.emplace(stored.offset + stored.bytes, stored.offset);
+    return true;
+  }
+};
+
+using Mappings = std::map<const weights::File*, Mapping>;
 
 void release_mapping(void* mapping) { delete static_cast<std::shared_ptr<char>*>(mapping); }
 
@@ -166,8 +84,8 @@ c10::Storage storage_left_unread(const at::Tensor& tensor, const weights::Source
   if (options.verbatim == Verbatim::Skipped) {
     return stored.file->is_held() ? allocate({}, static_cast<int64_t>(stored.bytes)) : c10::Storage();
   }
-  if (stored.offset % tensor.element_size() != 0) return {};
-  std::shared_ptr<char>& mapping = mappings[stored.file];
+  if (stored.offset % tensor.element_size() != 0 || !mappings[stored.file].claim(stored)) return {};
+  std::shared_ptr<char>& mapping = mappings[stored.file].memory;
   if (!mapping) mapping = stored.file->map();
   return {c10::Storage::use_byte_size_t(), stored.bytes,
           c10::DataPtr(mapping.get() + stored.offset, new std::shared_ptr<char>(mapping), release_mapping, c10::kCPU),
@@ -261,15 +179,36 @@ at::Tensor view_like(const at::Tensor& like, const c10::Storage& storage) {
 }
 
 bool is_stored_verbatim(const at::Tensor& tensor, const weights::Source& source) {
-  return source.tensor && !source.overlaps && is_laid_out_as(*source.tensor, tensor) &&
+  return source.tensor && source.tensor->is_verbatim() && !source.overlaps && is_laid_out_as(source, tensor) &&
          tensor.storage().nbytes() == source.tensor->bytes;
 }
 
-at::Tensor meta_like(const StoredTensor& stored) {
+at::Tensor meta_like(const StoredTensor& stored, Form form) {
+  if (form == Form::Decoded) return at::empty(stored.shape, at::TensorOptions(at::kMeta).dtype(at::kFloat));
+  if (form == Form::Bytes) {
+    const auto shape =
+        weights::shape_in_bytes(*stored.type, stored.file_shape.empty() ? stored.shape : stored.file_shape);
+    return at::empty(shape.value(), at::TensorOptions(at::kMeta).dtype(at::kByte));
+  }
   const Type type = type_of(stored);
   std::vector<int64_t> shape = stored.shape;
   if (!shape.empty()) shape.back() /= element_type_of(type).bits / stored.type->bits;  // torch counts packed pairs
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(type));
+}
+
+StoredTensor describe_unpickled(const weights::File& file, std::string name, const at::Tensor& tensor,
+                                std::optional<uint64_t> offset) {
+  const weights::ElementType type = element_type_of(tensor.scalar_type());
+  StoredTensor stored{std::move(name),      weights::element_type(type.name),
+                      tensor.sizes().vec(), &file,
+                      offset.value_or(0),   tensor.nbytes()};
+  if (!stored.type) stored.fail("its dtype " + std::string(type.name) + " is not read");
+  if (!stored.shape.empty()) stored.shape.back() *= type.bits / stored.type->bits;
+  TORCH_CHECK(tensor.is_contiguous() && (offset || tensor.is_cpu()),
+              "an unpickled tensor must be contiguous on the CPU");
+  if (!offset) stored.memory = static_cast<const char*>(tensor.const_data_ptr());
+  if (offset && (*offset > file.size() || stored.bytes > file.size() - *offset)) stored.fail("the file is truncated");
+  return stored;
 }
 
 void describe_tensor(const at::Tensor& tensor, weights::Slot& slot) {
@@ -295,13 +234,13 @@ std::vector<Loaded> load_tensors(std::span<const at::Tensor> tensors, std::span<
   std::vector<at::Tensor> filled;
   for (size_t i = 0; i < loaded.size(); ++i) {
     if (!sources[i].tensor || unread[i]) continue;
-    transfers.push_back(transfer(*sources[i].tensor, loaded[i].contents));
+    transfers.push_back(transfer_to(sources[i], loaded[i].contents));
     filled.push_back(loaded[i].contents);
   }
-  for (const auto& [stored, tensor] : options.extras) transfers.push_back(transfer(*stored, tensor));
+  for (const auto& [source, tensor] : options.extras) transfers.push_back(transfer_to(source, tensor));
   run(transfers, options, options.progress);
   for (size_t i = 0; i < loaded.size(); ++i) {
-    if (sources[i].overlaps) check_overlap(*sources[i].tensor, loaded[i].contents, options);
+    if (sources[i].overlaps) check_overlap(sources[i], loaded[i].contents, options);
   }
   wait_for(filled);
   return loaded;

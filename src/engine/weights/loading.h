@@ -13,8 +13,12 @@ namespace respool {
 // Fills in all of a slot that its tensor tells.
 void describe_tensor(const at::Tensor& tensor, weights::Slot& slot);
 
-// A meta tensor with the stored tensor's shape and dtype.
-at::Tensor meta_like(const weights::StoredTensor& stored);
+// A meta tensor that takes a stored tensor in that form: with its own shape and dtype, as bytes, or in float32.
+at::Tensor meta_like(const weights::StoredTensor& stored, weights::Form form);
+
+// Describes a contiguous tensor that torch.load has found in a file: at `offset`, or else in the tensor's own memory.
+weights::StoredTensor describe_unpickled(const weights::File& file, std::string name, const at::Tensor& tensor,
+                                         std::optional<uint64_t> offset);
 
 // What becomes of a tensor for the CPU whose stored bytes are exactly those of its storage.
 enum class Verbatim : uint8_t {
@@ -32,7 +36,7 @@ struct LoadOptions {
   Verbatim verbatim = Verbatim::Read;
   bool for_budget = false;  // which moves what is not loaded anew
   // Read besides, in the dtypes and shapes of `meta_like`, into contiguous tensors on the CPU.
-  std::vector<std::pair<const weights::StoredTensor*, at::Tensor>> extras;
+  std::vector<std::pair<weights::Source, at::Tensor>> extras;
 };
 
 // What a tensor is to become. One that stays as it is has no contents.

@@ -10,6 +10,7 @@
 #include "frontend/budget/model_budget.h"
 #include "frontend/cpython/torch_objects.h"
 #include "frontend/cpython/translated.h"
+#include "weights/blocks.h"
 
 namespace respool {
 namespace {
@@ -17,18 +18,47 @@ namespace {
 using weights::Fate;
 using TensorPairs = std::vector<std::pair<py::object, py::object>>;
 
-std::shared_ptr<weights::Checkpoint> open_checkpoint(const std::string& path) {
+// `unpickle` takes a path, and returns (name, tensor, offset) as `describe_unpickled` takes them.
+std::shared_ptr<weights::Checkpoint> open_checkpoint(const std::string& path, const py::object& unpickle) {
+  const auto list_pickle = [&](const weights::File& file) {
+    const py::gil_scoped_acquire locked;
+    std::vector<weights::StoredTensor> tensors;
+    for (const py::handle entry : unpickle(py::bytes(file.path()))) {
+      auto [name, tensor, offset] = entry.cast<std::tuple<std::string, py::object, std::optional<uint64_t>>>();
+      tensors.push_back(describe_unpickled(file, std::move(name), checked_tensor(tensor), offset));
+    }
+    return tensors;
+  };
   return translated([&] {
     const py::gil_scoped_release unlocked;
-    return std::make_shared<weights::Checkpoint>(path);
+    return std::make_shared<weights::Checkpoint>(path, list_pickle);
   });
 }
 
-std::vector<std::string> names_in(const weights::Checkpoint& checkpoint) {
-  std::vector<std::string> names;
-  names.reserve(checkpoint.tensors().size());
-  for (const weights::StoredTensor& tensor : checkpoint.tensors()) names.push_back(tensor.name);
-  return names;
+py::dict shapes_in(const weights::Checkpoint& checkpoint) {
+  py::dict shapes;
+  for (const weights::StoredTensor& tensor : checkpoint.tensors()) shapes[py::str(tensor.name)] = tensor.shape;
+  return shapes;
+}
+
+void rename_tensors(weights::Checkpoint& checkpoint, const std::map<std::string, std::string>& names) {
+  translated([&] { checkpoint.rename(names); });
+}
+
+void chunk_tensors(weights::Checkpoint& checkpoint, const weights::Checkpoint::Chunks& chunks) {
+  translated([&] { checkpoint.chunk(chunks); });
+}
+
+void descend_to(weights::Checkpoint& checkpoint, const std::vector<std::string>& wanted,
+                const std::string& base_model) {
+  translated([&] { checkpoint.descend(find_prefix(wanted, checkpoint, {.base_model = base_model})); });
+}
+
+// diffusers' GGUFParameter has GGUF's number for its type. bitsandbytes has a string under the same name.
+const weights::ElementType* packing_of(const py::handle& tensor) {
+  if (checked_tensor(tensor).scalar_type() != at::kByte) return nullptr;
+  const py::object number = py::getattr(tensor, "quant_type", py::none());
+  return py::isinstance<py::int_>(number) ? weights::gguf_type(number.cast<int64_t>()) : nullptr;
 }
 
 // A checkpoint, checked against a model.
@@ -61,7 +91,7 @@ class Load {
     return indices;
   }
 
-  // Returns (contents, is_written, is_rebound) for each slot, and the `extras` by name, as they are stored.
+  // Returns (contents, is_written, is_rebound) for each slot, and the `extras` by name, for load hooks.
   // With `from_file`, what can stay in the file does: for the budget to read, or else mapped.
   py::tuple read(const std::string& device, bool move_all, const py::handle& ring, int threads,
                  const py::object& progress, const std::shared_ptr<ModelBudget>& budget, bool from_file,
@@ -77,9 +107,9 @@ class Load {
       std::vector<Loaded> loaded;
       {
         const py::gil_scoped_release unlocked;
-        for (const weights::StoredTensor& stored : checkpoint_->tensors()) {
-          if (!extras.contains(stored.name)) continue;
-          options.extras.emplace_back(&stored, at::empty_like(meta_like(stored), at::TensorOptions(at::kCPU)));
+        for (const weights::Source& source : hand_over(extras, *checkpoint_, assignment_)) {
+          const at::Tensor meta = meta_like(*source.tensor, source.form);
+          options.extras.emplace_back(source, at::empty_like(meta, at::TensorOptions(at::kCPU)));
         }
         loaded = load_tensors(tensors_, slots_, assignment_.sources, options);
         if (budget) page(loaded, budget->device_budget(), from_file);
@@ -89,7 +119,7 @@ class Load {
         by_slot.append(py::make_tuple(wrap(each.contents), each.is_written, each.is_rebound));
       }
       py::dict by_name;
-      for (const auto& [stored, tensor] : options.extras) by_name[py::str(stored->name)] = wrap(tensor);
+      for (const auto& [source, tensor] : options.extras) by_name[py::str(source.tensor->name)] = wrap(tensor);
       return py::make_tuple(by_slot, by_name);
     });
   }
@@ -118,7 +148,9 @@ class Load {
                       .can_untie = slot.attr("can_untie").cast<bool>(),
                       .is_read = slot.attr("is_read").cast<bool>(),
                       .is_needed = slot.attr("is_needed").cast<bool>(),
-                      .is_aliased = slot.attr("is_aliased").cast<bool>()});
+                      .is_aliased = slot.attr("is_aliased").cast<bool>(),
+                      .is_tile = slot.attr("is_tile").cast<bool>(),
+                      .packing = packing_of(slot.attr("tensor"))});
     describe_tensor(tensors_.back(), slots_.back());
   }
 
@@ -152,7 +184,10 @@ void add_weight_types(py::module_& module) {
   py::class_<weights::Checkpoint, std::shared_ptr<weights::Checkpoint>>(module, "Checkpoint", py::module_local())
       .def(py::init(&open_checkpoint))
       .def("path", [](const weights::Checkpoint& checkpoint) { return py::bytes(checkpoint.path()); })
-      .def("names", &names_in);
+      .def("shapes", &shapes_in)
+      .def("rename", &rename_tensors)
+      .def("chunk", &chunk_tensors)
+      .def("descend_to", &descend_to);
   py::class_<Load>(module, "Load", py::module_local())
       .def(py::init<std::shared_ptr<weights::Checkpoint>, const py::list&, std::map<std::string, std::string>,
                     std::string, bool>())

@@ -76,6 +76,30 @@ TEST_F(Weights, AViewIsFilledOnlyByViewsWithoutGaps) {
   EXPECT_THAT(fates(2), ElementsAre(Fate::Read, Fate::Unfilled));
 }
 
+TEST_F(Weights, ChunksAreVerbatimOnlyWhereTheirBytesLieTogether) {
+  Checkpoint checkpoint(path);
+  checkpoint.chunk({{"a", {0, {"a0", "a1"}}}, {"b", {1, {"b0", "b1", "b2"}}}});
+  const StoredTensor& half = checkpoint.tensors()[1];
+  const StoredTensor& columns = checkpoint.tensors()[4];
+  EXPECT_TRUE(half.is_verbatim());
+  EXPECT_EQ(half.file->text(half.offset, half.bytes), data.substr(12, 12));
+  EXPECT_FALSE(columns.is_verbatim());
+  EXPECT_THAT(columns.shape, ElementsAre(10, 32));
+  std::string read(4, '\0');
+  columns.read(30, 4, read.data());
+  EXPECT_EQ(read, data.substr(24 + 98, 2) + data.substr(24 + 168, 2));
+}
+
+TEST_F(Weights, APickleIsRefusedWithoutPython) {
+  testing::write_file(path, "PK\x03\x04 and so on");
+  EXPECT_THAT([&] { return Checkpoint(path).path(); }, ThrowsMessage<Error>(HasSubstr("it is a torch.save file")));
+}
+
+TEST_F(Weights, SafetensorsMayBeginAsAPickleDoes) {
+  testing::write_file(path, testing::safetensors(std::string(kHeader).append(0x280 - kHeader.size(), ' '), data));
+  EXPECT_EQ(Checkpoint(path).tensors().size(), 2U);
+}
+
 std::vector<std::string> matched(const std::vector<std::string>& wanted, const std::vector<StoredTensor>& stored,
                                  const Naming& naming = {}) {
   std::vector<std::string> names;

@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "weights/element_type.h"
-#include "weights/file.h"
+#include "weights/stored_tensor.h"
 
 // The safetensors format: a file's header, the index of a sharded checkpoint, and a config's choice among files.
 namespace respool::weights {
@@ -14,22 +13,8 @@ namespace respool::weights {
 // The official reader has the same limit for a header.
 inline constexpr uint64_t kMaxJsonBytes = 100'000'000;
 
-struct StoredTensor {
-  std::string name;
-  const ElementType* type = nullptr;
-  std::vector<int64_t> shape;
-  const File* file = nullptr;
-  uint64_t offset = 0;  // from the start of the file
-  uint64_t bytes = 0;
-
-  // Reads `count` of the tensor's bytes, starting at `first`.
-  void read(uint64_t first, uint64_t count, char* to) const;
-  // Throws an Error that names the file and the tensor.
-  [[noreturn]] void fail(std::string_view cause) const;
-};
-
 // The tensors in the order of their bytes, which are checked to fill the rest of the file exactly.
-std::vector<StoredTensor> read_header(const File& file);
+std::vector<StoredTensor> read_safetensors(const File& file);
 
 // The shard of each tensor, as a path below the index's folder.
 std::map<std::string, std::string> read_index(const File& file);
