@@ -145,7 +145,8 @@ void link_companions(std::span<StoredTensor> tensors) {
   for (const auto& [weight, scale] : pairs) find_blocks(*weight, *scale, habits);
   for (StoredTensor& tensor : tensors) {
     const auto found = by_module.find(module_of(tensor.name));
-    if (tensor.type->bits <= 8 && found != by_module.end()) tensor.companions = found->second;
+    const bool is_narrow = tensor.type->bits <= 8 || tensor.type->kind == Kind::Blocks;
+    if (is_narrow && found != by_module.end()) tensor.companions = found->second;
   }
 }
 

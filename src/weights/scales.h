@@ -26,7 +26,7 @@ using Names = std::set<std::string>;
 // All up to and with the last dot.
 inline std::string_view module_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
 
-// Gives the tensors of 8 bits or fewer their companions.
+// Gives the tensors of 8 bits or fewer, and those in blocks, their companions.
 void link_companions(std::span<StoredTensor> tensors);
 
 // The scale to apply to a tensor, or null if it needs none or the model has `taken` it. Throws if the model lacks a

@@ -30,7 +30,7 @@ struct StoredTensor {
   std::string former_name;          // the file's, if it was renamed
   std::vector<int64_t> file_shape;  // if a GGUF file has folded the values into rows that suit its blocks
   std::optional<Cut> cut;
-  std::shared_ptr<const Companions> companions;  // of values of 8 bits or fewer
+  std::shared_ptr<const Companions> companions;  // if its values may be quantised
 
   const std::string& name_in_file() const { return former_name.empty() ? name : former_name; }
   // Whether its bytes are those of the file from `offset` on.

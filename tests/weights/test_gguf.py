@@ -146,6 +146,11 @@ def test_a_load_hook_gets_what_its_parameter_holds(packed, file, blocks):
     assert_same(seen, {"weight": expected})
 
 
+def test_blocks_with_a_scale_of_their_own_are_refused(file, blocks):
+    save_gguf(file, {"weight": (Type.Q8_0, blocks), "weight_scale": np.ones(1, np.float32)})
+    assert_load_fails(empty(4, 64), file, "tensor weight: it is quantised, and .* no place for its weight_scale")
+
+
 def test_check_meta(file):
     model = holder(weight=torch.empty(4, 64, device="meta"), bias=torch.empty(4, device="meta"))
     assert respool.check_meta(model, file) == [f"parameter bias is on the meta device, and {file} does not hold it"]

@@ -149,6 +149,22 @@ def test_a_truncated_file(zipped, file):
         assert_load_fails(layers(), file, "truncated")
 
 
-def test_the_engine_reads_the_values_from_the_file(file):
-    torch.save(layers().state_dict(), file)
-    assert_load_fails(layers(), file, "truncated after it was opened", progress=lambda *_: os.truncate(file, 10))
+def as_older_torch_wrote_it(file):
+    """Without a version of the format, and with storage 10 before storage 2."""
+    with zipfile.ZipFile(file) as archive:
+        records = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    writer = torch._C.PyTorchFileWriter(str(file))
+    for name in sorted(name for name in records if name.startswith("data")):
+        writer.write_record(name, records[name], len(records[name]))
+    writer.write_end_of_file()
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_engine_reads_the_values_from_the_file(is_old, file):
+    source = nn.Sequential(*layers(), *layers())
+    torch.save(source.state_dict(), file)
+    if is_old:
+        as_older_torch_wrote_it(file)
+    model = respool.load_weights(nn.Sequential(*layers(), *layers()), file)
+    assert_same_model(model, source)
+    assert_load_fails(model, file, "truncated after it was opened", progress=lambda *_: os.truncate(file, 10))
