@@ -4,8 +4,8 @@ Each row is a forked process, and only one has a CUDA context at a time, so the 
 starts on the CPU. Memory is what the driver reports beyond the bare context: the peak is read every millisecond from
 the set-up to the end of the warm-up, and "in use" is the last reading. Times are medians of whole, synchronised calls.
 
-The floor is the larger of the resident model's time, under respool, and the bytes that a call uploads over the rate of
-a copy from pinned memory. That rate varies, so each row measures its own, with copies and calls taking turns.
+The floor is the larger of the resident model's time, under respool, and the raw bytes of the streamed weights over the
+rate of a copy from pinned memory. That rate varies, so each row measures its own, with copies and calls taking turns.
 "smallest" is the minimum that respool's error states. accelerate and mmgp may keep a quarter of the weights, and
 FlexTensor chooses for itself. respool then runs with each peer's peak as its budget. A peer that stays below respool's
 minimum runs again, and may keep half.
@@ -16,7 +16,6 @@ import functools
 import json
 import sys
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -29,8 +28,8 @@ THREADS = torch.get_num_threads()
 PEER_SHARES = (0.25, 0.5)
 LONGEST_ROW = 180  # seconds
 COLUMNS = (
-    "model | run | budget MB | peak MB | in use | ms | link GB/s | of floor | uploaded MB | pinned MB"
-    " | warm-up s | bits"
+    "model | run | budget MB | peak MB | in use | ms | link GB/s | of floor | streamed MB | uploaded MB | pinned MB"
+    " | warm-up s | then compressing s | bits"
 )
 
 
@@ -53,23 +52,22 @@ def row(model: str, name: str, result: Result, resident: Result, budget: int | N
     cells += [f"{result['steady_bytes'] / budget:.0%}" if budget else "", f"{result['ms']:.1f}"]
     if budget:
         memory = result["explain"]
-        floor = max(resident["ms"], memory["uploaded_bytes"] / result["link_rate"] * 1e3)
+        floor = max(resident["ms"], memory["streamed_bytes"] / result["link_rate"] * 1e3)
         cells += [
             f"{result['link_rate'] / 1e9:.1f}",
             f"{result['ms'] / floor:.2f}x",
-            *(f"{memory[f'{k}_bytes'] / 1e6:.0f}" for k in ("uploaded", "pinned")),
+            *(f"{memory[f'{k}_bytes'] / 1e6:.0f}" for k in ("streamed", "uploaded", "pinned")),
         ]
     else:
-        cells += ["", "", "", ""]
-    cells += [f"{result['set_up_s'] + sum(result['first_calls_s']):.1f}"]
+        cells += [""] * 5
+    cells += [f"{result['set_up_s'] + sum(result['first_calls_s']):.1f}", f"{result.get('compressing_s', 0):.1f}"]
     cells += ["equal" if result["digest"] == resident["eager_digest"] else "DIFFER"]
     return f"| {' | '.join(cells)} |"
 
 
 def measure(model: str, options: argparse.Namespace) -> bool:
     """Prints the model's rows. Returns whether respool ran with eager's bits in all of them."""
-    # Importing diffusers asks for a GPU. That would start the driver, which a fork then cannot use.
-    with mock.patch("torch.cuda.is_available", return_value=True):
+    with streaming_worker.without_the_driver():
         workload = streaming_worker.build(model, options.small)
     equal = []
 

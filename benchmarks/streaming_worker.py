@@ -2,12 +2,15 @@
 
 import hashlib
 import statistics
+import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -22,6 +25,12 @@ TIMING_SECONDS = 1
 Model = Callable[..., object]
 
 
+def without_the_driver() -> AbstractContextManager[object]:
+    """Importing diffusers asks for a GPU, and so does torchao. That would start the driver, which a fork cannot use."""
+    sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
+    return mock.patch("torch.cuda.is_available", return_value=True)
+
+
 def wan_14b(device: str, dtype: torch.dtype, small: bool) -> zoo.Workload:
     """The zoo's step, with the architecture of Wan 2.1 14B."""
     from diffusers import WanTransformer3DModel
@@ -29,12 +38,18 @@ def wan_14b(device: str, dtype: torch.dtype, small: bool) -> zoo.Workload:
     return WanTransformer3DModel(num_layers=1 if small else 40), zoo.wan(device, dtype, small)[1]
 
 
+def realistic_values(count: int) -> torch.Tensor:
+    """Normal, with scales that vary. Their exponents take as many bits as those of published checkpoints."""
+    values, scales = torch.randn(2, count, generator=torch.Generator().manual_seed(0))
+    return values.mul_(scales.mul_(0.35).exp_()).mul_(0.02).bfloat16()
+
+
 def build(name: str, small: bool) -> zoo.Workload:
     """On the CPU. The weights are stretches of one seeded row, which is far quicker than drawing each."""
     with respool.meta_init():
         model, make_inputs = (zoo.MODELS | {"wan-14b": wan_14b})[name]("cpu", torch.bfloat16, small)
     weights = list(model.to(torch.bfloat16).parameters())
-    pool = torch.randn(1 << 24, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
+    pool = realistic_values(1 << 24)
     pool = pool.repeat(max(weight.numel() for weight in weights) // len(pool) + 2)
 
     def fill(index: int) -> None:
@@ -136,6 +151,18 @@ def time_beside_the_link(run: Model, inputs: list[dict[str, Any]], count: int) -
     return {"ms": statistics.median(calls) * 1e3, "link_rate": len(host) / statistics.median(copies)}
 
 
+def settle(model: Any, inputs: dict[str, Any]) -> float:
+    """Calls the model until it pins no more, and returns the seconds until its last change."""
+    start = changed = time.perf_counter()
+    pinned, steady_calls = 0, 0
+    while steady_calls < 4 or time.perf_counter() < changed + 0.5:
+        timed_call(model, inputs, torch.device("cuda"))
+        steady_calls += 1
+        if (now := respool.explain(model).to_dict()["memory"]["pinned_bytes"]) != pinned:
+            pinned, steady_calls, changed = now, 0, time.perf_counter()
+    return changed - start
+
+
 def find_minimum(model: nn.Module, inputs: dict[str, Any]) -> int:
     """As a user finds it: the first error states what the weights need, and the second adds the activations."""
     try:
@@ -173,6 +200,8 @@ def measure(model: nn.Module, make_inputs: Callable[[int], dict[str, Any]], orde
         result["set_up_s"] = time.perf_counter() - start
         calls = 3 if runner in ("accelerate", "group offload", "mmgp") else WARM_UP_CALLS  # they learn nothing more
         result["first_calls_s"] = [timed_call(run, inputs[call % 3], gpu) for call in range(calls)]
+        if runner == "respool":
+            result["compressing_s"] = settle(run, inputs[0])
     result["steady_bytes"] = memory.read()
     result |= {"peak_bytes": memory.peak, "digest": digest(run)}
     result |= time_beside_the_link(run, inputs, max(3, round(TIMING_SECONDS / result["first_calls_s"][-1])))

@@ -54,7 +54,7 @@ struct Api {
   int (*copy)(void*, const void*, size_t, Stream);
   int (*allocate)(char**, size_t, Stream);
   int (*free)(char*, Stream);
-  int (*create_stream)(Stream*, unsigned);
+  int (*create_stream)(Stream*, unsigned, int);
   int (*synchronize)(Stream);
   int (*is_capturing)(Stream, int*);
   int (*create_event)(CUevent_st**, unsigned);
@@ -95,7 +95,7 @@ Api load_api() {
   library.bind(api.copy, "cuMemcpyDtoDAsync_v2");
   library.bind(api.allocate, "cuMemAllocAsync");
   library.bind(api.free, "cuMemFreeAsync");
-  library.bind(api.create_stream, "cuStreamCreate");
+  library.bind(api.create_stream, "cuStreamCreateWithPriority");
   library.bind(api.synchronize, "cuStreamSynchronize");
   library.bind(api.is_capturing, "cuStreamIsCapturing");
   library.bind(api.create_event, "cuEventCreate");
@@ -248,9 +248,9 @@ std::shared_ptr<char> allocate_on(Stream stream, size_t bytes) {
   return {address, [stream](char* freed) { api().free(freed, stream); }};
 }
 
-Stream create_stream() {
+Stream create_stream(bool is_urgent) {
   Stream stream = nullptr;
-  check(api().create_stream(&stream, kStreamNonBlocking), "creating a stream");
+  check(api().create_stream(&stream, kStreamNonBlocking, is_urgent ? -1 : 0), "creating a stream");
   return stream;
 }
 

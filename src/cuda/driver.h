@@ -101,7 +101,7 @@ void synchronize(Stream stream);
 std::shared_ptr<char> allocate_on(Stream stream, size_t bytes);
 
 // A stream that does not wait for the default one. It lives as long as the process.
-Stream create_stream();
+Stream create_stream(bool is_urgent = false);
 bool is_capturing(Stream stream);
 
 class Event {

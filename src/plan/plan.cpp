@@ -30,8 +30,8 @@ Plan make_plan(Tape tape, const PlanOptions& options) {
   run("fold_constants", options.fold_constants, [&] { plan.prologue = fold_constants(tape); });
   Lowerings lowerings = options.lower ? options.lower(tape) : Lowerings(tape.ops.size());
   run("fuse", true, [&] { plan.steps = fuse(tape, options.matmuls ? Lowerings(lowerings) : std::move(lowerings)); });
-  run("fuse_matmuls", options.matmuls != nullptr,
-      [&] { fuse_matmuls(tape, plan.steps, lowerings, *options.matmuls, options.saves_memory); });
+  if (options.matmuls) fuse_matmuls(tape, plan.steps, lowerings, *options.matmuls, options.saves_memory);
+  if (options.after_pass && has_matmuls(plan)) options.after_pass("fuse_matmuls", tape, plan);
   run("overwrite_dead_inputs", options.overwrite_dead_inputs, [&] { overwrite_dead_inputs(tape, plan.steps); });
   mark_host_steps(tape, plan.steps);
   plan.tape = std::move(tape);

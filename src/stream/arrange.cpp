@@ -39,7 +39,7 @@ Pager::Demand Pager::demand_since(int64_t since) const {
 
 int64_t Pager::smallest_arena() const {
   const std::lock_guard lock(mutex_);
-  if (smallest_arena_ < 0) smallest_arena_ = ring_for(demand_since(forecast_.end()).candidates, together_);
+  if (smallest_arena_ < 0) smallest_arena_ = smallest_ring(demand_since(forecast_.end()).candidates, together_);
   return smallest_arena_;
 }
 
@@ -98,10 +98,27 @@ void Pager::lay_out(const Demand& demand, const Placement& placement, bool givin
     if (!weight.gave_way) unpin(weight);
   }
   usage_.arena = link_->resize(std::min(usage_.arena, round_up(placement.bytes, link_->granule())));
-  ring_start_ = end;
-  ring_.reset(usage_.arena - (end - link_->arena()));
+  place_ring(end);
   prepare_anew();
   pinning_failed_ = false;
+}
+
+// The staging takes a part of the room for weights that arrive ahead of their use.
+void Pager::place_ring(char* start) {
+  constexpr int64_t kSmallestStaging = 256 << 10;
+  int64_t largest = together_;
+  bool decodes = false;
+  for (const Weight& weight : weights_) {
+    if (!weight.host || weight.home) continue;
+    largest = std::max(largest, weight.footprint);
+    decodes |= weight.host->may_compress() || weight.host->compressed();
+  }
+  const int64_t room = usage_.arena - (start - link_->arena());
+  staging_ = std::min(kStaging, room - largest) / kSmallestStaging * kSmallestStaging;
+  if (staging_ < 0 || !decodes) staging_ = 0;
+  ring_start_ = start + staging_;
+  ring_.reset(room - staging_);
+  link_->set_staging({start, ring_start_});
 }
 
 // Closes the gaps between the residents, and returns their end.
@@ -131,9 +148,12 @@ void Pager::close() {
   if (holds_ > 0) return;
   const Demand demand = demand_since(forecast_.end());
   lay_out(demand, {std::vector<bool>(demand.order.size())}, false);
-  for (Weight& weight : weights_) unpin(weight);
+  for (Weight& weight : weights_) {
+    stop_compressing(weight);
+    unpin(weight);
+  }
   considered_.first = -1;
-  uploader_ = std::make_unique<Uploader>(*link_, pin_limit_);
+  uploader_ = std::make_unique<Uploader>(*link_, host_.pin_limit);
 }
 
 }  // namespace respool::stream

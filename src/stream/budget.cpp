@@ -13,9 +13,9 @@ constexpr int64_t kGraphWorkspace = int64_t{40} << 20;
 
 }  // namespace
 
-Budget::Budget(int64_t bytes, std::unique_ptr<Meter> meter, std::unique_ptr<Link> link, int64_t pin_limit,
+Budget::Budget(int64_t bytes, std::unique_ptr<Meter> meter, std::unique_ptr<Link> link, HostTerms host,
                Pager::Spill spill)
-    : bytes_(bytes), meter_(std::move(meter)), pager_(std::move(link), pin_limit, std::move(spill)) {}
+    : bytes_(bytes), meter_(std::move(meter)), pager_(std::move(link), host, std::move(spill)) {}
 
 void Budget::set_fixed(int64_t bytes) {
   const std::lock_guard lock(mutex_);
@@ -56,7 +56,7 @@ Minimum Budget::minimum(int64_t activations) const {
 Minimum Budget::minimum_for(std::span<const Candidate> paged, int64_t fixed) const {
   int64_t bytes = 0;
   for (const Candidate& candidate : paged) bytes += candidate.bytes;
-  return {fixed + ring_for(paged), 0, meter_->margin(bytes)};
+  return {fixed + smallest_ring(paged), 0, meter_->margin(bytes)};
 }
 
 std::optional<Minimum> Budget::minimum_for(const Caller& caller, const CallSize& size) const {

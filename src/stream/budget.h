@@ -38,8 +38,7 @@ class Budget {
     int64_t uploaded_by_last_call = 0;
   };
 
-  Budget(int64_t bytes, std::unique_ptr<Meter> meter, std::unique_ptr<Link> link, int64_t pin_limit,
-         Pager::Spill spill);
+  Budget(int64_t bytes, std::unique_ptr<Meter> meter, std::unique_ptr<Link> link, HostTerms host, Pager::Spill spill);
 
   int64_t bytes() const { return bytes_; }
   Pager& pager() { return pager_; }

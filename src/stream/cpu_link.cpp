@@ -2,6 +2,7 @@
 #include <cstring>
 #include <thread>
 
+#include "stream/compressed.h"
 #include "stream/link.h"
 #include "stream/pages.h"
 #include "stream/workers.h"
@@ -34,17 +35,11 @@ class CpuLink final : public Link {
   void unpin(char*, int64_t bytes) override { pinned_ -= bytes; }
 
   Event upload(char* to, const char* from, int64_t bytes) override {
-    auto done = std::make_shared<std::atomic<bool>>(false);
-    copier_.post([=, delay = faults_.delay](int) {
-      if (delay.count() > 0) {
-        std::memset(to, 0xff, bytes);
-        std::this_thread::sleep_for(delay);
-      }
-      std::memcpy(to, from, bytes);
-      *done = true;
-      done->notify_all();
-    });
-    return done;
+    return post(to, bytes, [=] { std::memcpy(to, from, bytes); });
+  }
+
+  Event decode(char* to, const Compressed& from) override {
+    return post(to, from.raw_bytes(), [to, &from] { from.read(0, from.raw_bytes(), to); });
   }
 
   Event move(char* to, const char* from, int64_t bytes) override { return upload(to, from, bytes); }
@@ -59,6 +54,20 @@ class CpuLink final : public Link {
   }
 
  private:
+  Event post(char* to, int64_t bytes, std::function<void()> fill) {
+    auto done = std::make_shared<std::atomic<bool>>(false);
+    copier_.post([=, fill = std::move(fill), delay = faults_.delay](int) {
+      if (delay.count() > 0) {
+        std::memset(to, 0xff, bytes);
+        std::this_thread::sleep_for(delay);
+      }
+      fill();
+      *done = true;
+      done->notify_all();
+    });
+    return done;
+  }
+
   Pages arena_;
   LinkFaults faults_;
   std::atomic<int64_t> pinned_ = 0;

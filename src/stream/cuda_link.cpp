@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "cuda/memory.h"
+#include "stream/cuda_decoder.h"
 #include "stream/link.h"
 
 namespace respool::stream {
@@ -11,13 +12,14 @@ namespace {
 // The arena is mapped in at most this many pieces.
 constexpr int64_t kMaxPieces = 256;
 
-cuda::Stream upload_stream(int device) {
+// The first orders the uploads, and its kernels go before the model's. The second fills the staging.
+std::array<cuda::Stream, 2> upload_streams(int device) {
   static std::mutex mutex;
-  static std::map<int, cuda::Stream> streams;
+  static std::map<int, std::array<cuda::Stream, 2>> all;
   const std::lock_guard lock(mutex);
-  cuda::Stream& stream = streams[device];
-  if (!stream) stream = cuda::create_stream();
-  return stream;
+  std::array<cuda::Stream, 2>& streams = all[device];
+  if (!streams[0]) streams = {cuda::create_stream(true), cuda::create_stream()};
+  return streams;
 }
 
 const cuda::Event& event_of(const Event& mark) { return *static_cast<const cuda::Event*>(mark.get()); }
@@ -30,7 +32,8 @@ class CudaLink final : public Link {
     most_bytes = std::min(most_bytes, cuda::memory_info().total);
     piece_ = round_up(most_bytes / kMaxPieces + 1, cuda::mapping_granularity(device_));
     reserved_ = round_up(most_bytes + 1, piece_);
-    stream_ = upload_stream(device_);
+    stream_ = upload_streams(device_)[0];
+    decoder_ = std::make_unique<CudaDecoder>(device_, upload_streams(device_)[1]);
     arena_ = cuda::reserve_addresses(reserved_);
   }
   CudaLink(const CudaLink&) = delete;
@@ -66,6 +69,15 @@ class CudaLink final : public Link {
   Event upload(char* to, const char* from, int64_t bytes) override {
     const cuda::DeviceScope scope(device_);
     cuda::upload(to, from, bytes, stream_);
+    return record(stream_);
+  }
+
+  bool prepare_decoder() override { return decoder_->prepare(); }
+  void set_staging(std::span<char> staging) override { decoder_->set_staging(staging); }
+
+  Event decode(char* to, const Compressed& from) override {
+    const cuda::DeviceScope scope(device_);
+    decoder_->decode(to, from, stream_);
     return record(stream_);
   }
 
@@ -113,6 +125,7 @@ class CudaLink final : public Link {
   int64_t reserved_ = 0;
   int64_t mapped_ = 0;
   cuda::Stream stream_ = nullptr;
+  std::unique_ptr<CudaDecoder> decoder_;
   char* arena_ = nullptr;
 };
 

@@ -30,6 +30,7 @@ void Pager::download(Weight& weight, Stream queue) {
       if (on_device[i] != before[i]) host.address()[i] = before[i] = on_device[i];
     }
   } else if (!host.is_in_file() || differs_from_file(weight, queue)) {
+    before_edit(weight);
     link_->download(host.overwrite(), on_device, host.bytes(), queue);
   }
   weight.edited = false;
@@ -72,6 +73,7 @@ void Pager::hand_over(WeightId id) {
   write_back(weight);
   if (weight.holders.empty()) drop(weight);
   link_->wait(weight.sent);
+  stop_compressing(weight);
   unpin(weight);
 }
 
@@ -86,6 +88,7 @@ char* Pager::lend(WeightId id, Stream queue) {
   drop(weight);
   link_->wait(weight.sent);
   has_lent_ = true;
+  before_edit(weight);
   char* address = weight.host->edit();
   pin(weight);  // a kernel can reach only pinned memory
   if (std::erase(loans_, id) > 0 || !weight.pinned) pin_for_loan(id);
@@ -96,10 +99,10 @@ void Pager::pin_for_loan(WeightId id) {
   end_loans(kMaxLoans - 1);
   loans_.push_back(id);
   Weight& weight = weights_[id];
-  const Pages& pages = weight.host->pages();
-  if (weight.pinned || !link_->pin(pages.data(), pages.size())) return;
+  const std::span<char> pages = weight.host->pages();
+  if (weight.pinned || !link_->pin(pages.data(), std::ssize(pages))) return;
   weight.pinned = true;
-  usage_.pinned += pages.size();
+  usage_.pinned += std::ssize(pages);
 }
 
 void Pager::end_loans(size_t kept) {
@@ -115,7 +118,10 @@ void Pager::share(WeightId id) {
   if (weight.holders.empty()) {
     write_back(weight);
     drop(weight);
+    link_->wait(weight.sent);
+    before_edit(weight);
   } else {
+    before_edit(weight);
     weight.when_shared.assign(weight.place + host.skew(), weight.place + host.skew() + host.bytes());
     std::memcpy(host.overwrite(), weight.when_shared.data(), host.bytes());
     weight.edited = false;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <span>
 
 namespace respool::stream {
 
@@ -15,6 +16,8 @@ inline int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1)
 using Stream = void*;
 // A point in a stream's work, or in that of the uploads. Null has always passed.
 using Event = std::shared_ptr<void>;
+
+class Compressed;
 
 // A device as streaming sees it: one arena of memory, and uploads that run in order beside the computation.
 // Any thread may call it.
@@ -33,6 +36,12 @@ class Link {
   virtual void unpin(char* address, int64_t bytes) = 0;
 
   virtual Event upload(char* to, const char* from, int64_t bytes) = 0;
+  // Gets ready for compressed weights, which may take a moment. False if it cannot take them.
+  virtual bool prepare_decoder() { return true; }
+  // Where they arrive before they are decoded: a part of the arena, or nothing. No upload may be under way.
+  virtual void set_staging(std::span<char> /*staging*/) {}
+  // From pinned memory, through the staging, to an address that is a multiple of 16. One thread at a time.
+  virtual Event decode(char* to, const Compressed& from) = 0;
   // Copies within the arena, in the order of the uploads. The two ranges do not overlap.
   virtual Event move(char* to, const char* from, int64_t bytes) = 0;
   // Copies to the host, after the stream's work so far. Returns when the bytes are there.

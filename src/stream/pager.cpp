@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/add_once.h"
-#include "weights/error.h"
 
 namespace respool::stream {
 namespace {
@@ -14,11 +13,11 @@ constexpr int64_t kWeightAlignment = 512;
 
 }  // namespace
 
-Pager::Pager(std::unique_ptr<Link> link, int64_t pin_limit, Spill spill)
+Pager::Pager(std::unique_ptr<Link> link, HostTerms host, Spill spill)
     : link_(std::move(link)),
-      pin_limit_(pin_limit),
+      host_(host),
       spill_(std::move(spill)),
-      uploader_(std::make_unique<Uploader>(*link_, pin_limit)) {}
+      uploader_(std::make_unique<Uploader>(*link_, host.pin_limit)) {}
 
 WeightId Pager::add(std::shared_ptr<HostCopy> host) {
   const std::lock_guard lock(mutex_);
@@ -39,6 +38,7 @@ WeightId Pager::add(std::shared_ptr<HostCopy> host) {
 void Pager::remove(WeightId id) {
   const std::lock_guard lock(mutex_);
   Weight& weight = weights_[id];
+  stop_compressing(weight);
   drop(weight);
   link_->wait(weight.sent);
   unpin(weight);
@@ -52,6 +52,7 @@ void Pager::remove(WeightId id) {
 char* Pager::acquire(WeightId id, Stream queue, double reuse) {
   const std::lock_guard lock(mutex_);
   drop_lost_holds();
+  take_compressed();
   Weight& weight = weights_[id];
   add_once(queues_, queue);
   if (weight.holders.empty() && phase_ != Phase::Idle) note_use(id);
@@ -67,6 +68,7 @@ char* Pager::acquire(WeightId id, Stream queue, double reuse) {
     throw;
   }
   weight.ready_for = queue;
+  if (host_.is_devices) give_up_host_copy(weight);
   return current_address(weight);
 }
 
@@ -145,7 +147,7 @@ bool Pager::fetch(WeightId id, bool now) {
     if (weights_[other].next_use >= forecast_.end()) prepare_anew();
     drop(weights_[other]);
   }
-  if (phase_ == Phase::Calling) pin(weight);
+  if (phase_ == Phase::Calling) prepare_host_copy(id);
   start_upload(weight, ring_start_ + *offset);
   ring_.put(id, *offset, weight.footprint);
   return true;
@@ -161,14 +163,17 @@ void Pager::spill(Weight& weight, Stream queue) {
 
 void Pager::start_upload(Weight& weight, char* place) {
   if (std::exchange(has_lent_, false)) finish_work();  // a kernel may be writing to pinned memory
-  weight.upload = uploader_->start(*weight.host, weight.pinned, place + weight.host->skew());
+  const Compressed* compressed = weight.host->compressed();
+  const bool is_direct = weight.pinned && (!compressed || (staging_ > 0 && link_->prepare_decoder()));
+  weight.upload = uploader_->start(*weight.host, is_direct, place + weight.host->skew());
   weight.place = place;
   weight.ready_for.reset();
-  usage_.uploaded += weight.host->bytes();
+  usage_.uploaded += is_direct && compressed ? compressed->bytes() : weight.host->bytes();
 }
 
 void Pager::prefetch() {
   if (phase_ == Phase::Idle) return;
+  read_ahead();
   const int64_t horizon = forecast_.end() + forecast_.period();
   for (prepared_until_ = std::max(prepared_until_, forecast_.end()); prepared_until_ < horizon; ++prepared_until_) {
     const WeightId id = forecast_.at(prepared_until_);
@@ -197,29 +202,6 @@ void Pager::finish_work() {
   for (Stream queue : queues_) link_->wait(link_->mark(queue));
 }
 
-void Pager::pin(Weight& weight) {
-  const Pages& pages = weight.host->pages();
-  if (weight.pinned || pinning_failed_ || pages.size() > pin_limit_ - uploader_->ring_bytes() - usage_.pinned) return;
-  try {
-    weight.host->cache();
-    weight.pinned = link_->pin(pages.data(), pages.size());
-  } catch (const weights::Error&) {  // its upload fails in the same way, and is reported if the weight is used
-  }
-  pinning_failed_ = !weight.pinned;
-  if (weight.pinned) usage_.pinned += pages.size();
-  if (!weight.pinned) weight.host->uncache();
-}
-
-// The weight must have no upload that is being issued.
-void Pager::unpin(Weight& weight) {
-  if (!weight.pinned) return;
-  link_->wait(weight.upload ? weight.upload->issued() : weight.sent);
-  link_->unpin(weight.host->pages().data(), weight.host->pages().size());
-  usage_.pinned -= weight.host->pages().size();
-  weight.pinned = false;
-  weight.host->uncache();
-}
-
 char* Pager::home_of(WeightId id) const {
   const std::lock_guard lock(mutex_);
   return weights_[id].home ? weights_[id].home + weights_[id].host->skew() : nullptr;
@@ -244,7 +226,7 @@ int64_t Pager::position() const {
 Pager::Usage Pager::usage() const {
   const std::lock_guard lock(mutex_);
   Usage usage = usage_;
-  usage.ring = ring_.bytes();
+  usage.ring = ring_.bytes() + staging_;
   usage.pinned += uploader_->pinned_bytes();
   return usage;
 }

@@ -10,8 +10,14 @@
 
 namespace respool::stream {
 
+// What a pager may do with the host's memory.
+struct HostTerms {
+  int64_t pin_limit = kUnlimited;
+  bool is_devices = false;  // the device's memory is the host's, so a resident weight has no second copy
+};
+
 // Brings weights to a device when they are needed, and prefetches those that it can foresee. Its arena holds the
-// resident weights and then the ring. Any thread may call it.
+// resident weights, the staging in which compressed ones arrive, and the ring. Any thread may call it.
 class Pager {
  public:
   // Memory outside the arena, for an op whose weights do not fit in the ring together.
@@ -24,13 +30,13 @@ class Pager {
     int64_t weights = 0;   // all of them
     int64_t resident = 0;  // those with a place of their own
     int64_t arena = 0;
-    int64_t ring = 0;  // of the arena
+    int64_t ring = 0;  // of the arena, with the staging
     int64_t pinned = 0;
-    int64_t uploaded = 0;  // ever
+    int64_t uploaded = 0;  // ever, as the link has carried them
     int64_t spilled = 0;   // ever
   };
 
-  Pager(std::unique_ptr<Link> link, int64_t pin_limit, Spill spill);
+  Pager(std::unique_ptr<Link> link, HostTerms host, Spill spill);
 
   // The order of adding is the first guess at the order of use.
   WeightId add(std::shared_ptr<HostCopy> host);
@@ -69,6 +75,13 @@ class Pager {
   Usage usage() const;
 
  private:
+  // A job of the compressing threads.
+  struct Compression {
+    std::atomic<bool> stop = false;
+    std::atomic<bool> is_done = false;
+    std::unique_ptr<Compressed> result;  // null if it does not pay
+  };
+
   struct Weight {
     std::shared_ptr<HostCopy> host;  // null once it is removed
     int64_t footprint = 0;           // on the device
@@ -90,6 +103,10 @@ class Pager {
     std::vector<char> when_shared;  // its bytes on the device, if an op was using them at that moment
     bool pinned = false;
     bool gave_way = false;
+
+    std::shared_ptr<Compression> compression;
+    int64_t uploads_before_compressing = 0;
+    int edits = 0;
   };
 
   struct Demand {
@@ -108,9 +125,20 @@ class Pager {
   void start_upload(Weight& weight, char* place);
   void prefetch();
   void drop(Weight& weight);
+  void finish_work();
+
+  // In host_side.cpp: where a streamed weight's bytes are kept.
+  static int compressing_threads();
+  void prepare_host_copy(WeightId weight);
+  int64_t room_to_pin() const { return host_.pin_limit - uploader_->ring_bytes() - usage_.pinned; }
   void pin(Weight& weight);
   void unpin(Weight& weight);
-  void finish_work();
+  void start_compressing(WeightId weight);
+  void stop_compressing(Weight& weight);
+  void take_compressed();
+  void before_edit(Weight& weight);
+  void give_up_host_copy(Weight& weight);
+  void read_ahead();
 
   // In edits.cpp: how the host copy and the device's are kept the same.
   void write_back(Weight& weight);
@@ -124,15 +152,21 @@ class Pager {
   Demand demand_since(int64_t since) const;
   void lay_out(const Demand& demand, const Placement& placement, bool giving_way);
   char* compact();
+  void place_ring(char* start);
 
   mutable ForkSafeMutex mutex_;
   std::unique_ptr<Link> link_;
-  int64_t pin_limit_;
+  HostTerms host_;
   Spill spill_;
   std::vector<Weight> weights_;
   std::vector<WeightId> unused_ids_;
   std::unique_ptr<Uploader> uploader_;
   std::vector<Stream> queues_;  // that have used the arena
+
+  std::vector<WeightId> compressing_;
+  Workers compressors_{compressing_threads()};
+  Workers file_advice_{1};
+  int64_t advised_until_ = 0;  // a position
 
   Forecast forecast_;
   int64_t prepared_until_ = 0;  // a position
@@ -146,6 +180,7 @@ class Pager {
 
   Ring ring_;
   char* ring_start_ = nullptr;
+  int64_t staging_ = 0;
   Usage usage_;
   bool pinning_failed_ = false;                     // since the last layout
   mutable int64_t smallest_arena_ = -1;             // if it is known

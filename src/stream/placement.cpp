@@ -100,6 +100,11 @@ Placement place_with(std::span<const Candidate> candidates, int64_t capacity, in
 
 }  // namespace
 
+int64_t smallest_ring(std::span<const Candidate> candidates, int64_t together) {
+  const Sizes sizes = sizes_of(candidates);
+  return std::min(std::max(sizes.largest, together) + std::min(kStaging, sizes.ahead()), sizes.total);
+}
+
 int64_t ring_for(std::span<const Candidate> candidates, int64_t together) {
   const Sizes sizes = sizes_of(candidates);
   return std::min(std::max(sizes.largest, together) + sizes.ahead(), sizes.total);
@@ -108,7 +113,8 @@ int64_t ring_for(std::span<const Candidate> candidates, int64_t together) {
 Placement place(std::span<const Candidate> candidates, int64_t capacity, int64_t together) {
   const Sizes sizes = sizes_of(candidates);
   if (sizes.total <= capacity) return {std::vector<bool>(candidates.size(), true), sizes.total};
-  Placement plain = place_with(candidates, capacity, sizes.largest, ring_for(candidates, together));
+  const int64_t ring = std::clamp(capacity, smallest_ring(candidates, together), ring_for(candidates, together));
+  Placement plain = place_with(candidates, capacity, sizes.largest, ring);
 
   // A giant, such as an embedding, takes as much room in the ring as it would for itself.
   int64_t ordinary = 0;

@@ -19,8 +19,13 @@ struct Placement {
   int64_t traffic = 0;         // the bytes that those uses would upload
 };
 
-// The ring that all of these can stream through: the largest, or what one op takes `together` if that is more, and
-// room for the next ones to arrive meanwhile.
+inline constexpr int64_t kStaging = 32 << 20;  // the most
+
+// The least that all of these can stream through: the largest, or what one op takes `together` if that is more, and
+// the staging.
+int64_t smallest_ring(std::span<const Candidate> candidates, int64_t together = 0);
+
+// That with room for the next weights to arrive meanwhile, which comes before any stays.
 int64_t ring_for(std::span<const Candidate> candidates, int64_t together = 0);
 
 // The candidates come in the order of their first use, then the unused ones, most worth keeping first. The most used

@@ -27,6 +27,11 @@ Event Upload::issued() {
   return last_;
 }
 
+bool Upload::is_issued() {
+  const std::lock_guard lock(mutex_);
+  return waiting_ + running_ == 0;
+}
+
 Event Upload::cancel() {
   std::unique_lock lock(mutex_);
   cancelled_ = true;
@@ -55,10 +60,11 @@ Uploader::~Uploader() {
   }
 }
 
-std::shared_ptr<Upload> Uploader::start(const HostCopy& from, bool is_pinned, char* to) {
+std::shared_ptr<Upload> Uploader::start(const HostCopy& from, bool is_direct, char* to) {
   auto upload = std::make_shared<Upload>();
-  if (is_pinned) {
-    upload->last_ = link_.upload(to, from.address(), from.bytes());
+  if (is_direct) {
+    upload->last_ =
+        from.compressed() ? link_.decode(to, *from.compressed()) : link_.upload(to, from.address(), from.bytes());
     return upload;
   }
   if (!std::exchange(started_, true)) is_pinned_ = ring_bytes_ > 0 && link_.pin(ring_.data(), ring_bytes_);

@@ -17,6 +17,7 @@ class Upload {
  public:
   // Waits until all its pieces have been handed to the link, and returns the event of the last. Throws if one failed.
   Event issued();
+  bool is_issued();
   // Drops the pieces that have not been started. When this returns, the others have been handed to the link.
   Event cancel();
 
@@ -41,8 +42,9 @@ class Uploader {
   Uploader& operator=(const Uploader&) = delete;
   ~Uploader();
 
-  // `from` must stay as it is until the upload's event has passed.
-  std::shared_ptr<Upload> start(const HostCopy& from, bool is_pinned, char* to);
+  // `from` must stay as it is until the upload's event has passed. With `is_direct` the link takes it from its pinned
+  // pages.
+  std::shared_ptr<Upload> start(const HostCopy& from, bool is_direct, char* to);
 
   // The bytes that the uploader pins, or will.
   int64_t ring_bytes() const { return ring_bytes_; }

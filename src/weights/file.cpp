@@ -1,5 +1,6 @@
 #include "weights/file.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -68,6 +69,17 @@ std::string File::text(uint64_t offset, uint64_t bytes) const {
     fail(error.what());
   }
   return text;
+}
+
+void File::expect(uint64_t offset, uint64_t bytes) const {
+  constexpr uint64_t kStep = 128 << 10;  // Linux reads no more than the disk's own window for one piece of advice
+  for (uint64_t done = 0; held_ && done < bytes; done += kStep)
+    posix_fadvise(held_.number(), static_cast<off_t>(offset + done), static_cast<off_t>(std::min(kStep, bytes - done)),
+                  POSIX_FADV_WILLNEED);
+}
+
+void File::forget(uint64_t offset, uint64_t bytes) const {
+  if (held_) posix_fadvise(held_.number(), static_cast<off_t>(offset), static_cast<off_t>(bytes), POSIX_FADV_DONTNEED);
 }
 
 void File::check_path() const {

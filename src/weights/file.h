@@ -32,6 +32,10 @@ class File {
   // Throws an Error that names the file.
   [[noreturn]] void fail(std::string_view cause) const;
 
+  // Advice to the system's cache: these bytes will be read soon, or not again.
+  void expect(uint64_t offset, uint64_t bytes) const;
+  void forget(uint64_t offset, uint64_t bytes) const;
+
   // Maps the whole file privately: a write to the mapping does not reach the file.
   std::shared_ptr<char> map() const;
 

@@ -82,7 +82,7 @@ def then_caught(x):
 
 def in_a_try(x):
     try:
-        return [in_place(x) for _ in range(1)][0]
+        return sum([in_place(part) for part in (x,)])
     except torch.OutOfMemoryError:
         return x
 
@@ -135,7 +135,7 @@ def after_a_try(x):
         x = x * 2
     except torch.OutOfMemoryError:
         x = x + 1
-    return [in_place(x) for _ in range(1)][0]
+    return sum([in_place(part) for part in (x,)])
 
 
 def through_its_future(x):

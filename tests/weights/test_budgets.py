@@ -63,7 +63,7 @@ def as_pickle(plain, path, **options):
         pytest.param(lambda *args: as_pickle(*args, _use_new_zipfile_serialization=False), False, id="old pickle"),
     ],
 )
-def test_each_format_streams(write, stays_in_the_file, device, tmp_path):
+def test_each_format_streams(write, stays_in_the_file, device, tmp_path, slow_link):
     plain, path = Stack(WIDTH[device]).eval(), tmp_path / "weights"
     write(plain, path)
     model = respool.to_meta(copy.deepcopy(plain))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from respool._common import sizes
+from respool._common.host_memory import default_pin_limit, host_memory
 from respool._loader.load import engine
 from respool._model.placement import move_special, tensors_of
 from respool._model.tensor_slots import Role, slots_of
@@ -21,6 +22,7 @@ Device = torch.device | str | int
 _AUTOMATIC_SHARE = 0.9
 # What CUDA's libraries take differs a little from one process to the next.
 _WITHIN_THE_MARGIN = 16 << 20
+_RING_ONLY = 32 << 20  # what the uploader pins for itself
 
 # The engine's budget of each model that was given one.
 _budgets: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
@@ -32,6 +34,7 @@ class TestSettings:
     pin_failure: int | None = None  # on the CPU: the bytes beyond which pinning fails
     reads_driver: bool = True
     seals_cpu: bool = False  # the CPU's weights are sealed and written back, as a GPU's are
+    shares_memory: bool = False  # the device stands for an integrated GPU
 
 
 testing = TestSettings()
@@ -58,11 +61,11 @@ class Request:
 class Budget:
     """Python's side of a budget of the engine's, which calls `on_shortfall` and `offload_new`."""
 
-    def __init__(self, size: int, device: torch.device, *, is_automatic: bool, has_host_budget: bool) -> None:
+    def __init__(self, size: int, device: torch.device, *, is_automatic: bool, leaves_in_file: bool) -> None:
         self.size = size
         self.device = device
         self.is_automatic = is_automatic
-        self.has_host_budget = has_host_budget
+        self.leaves_in_file = leaves_in_file  # the weights that are loaded and not pinned
         self.homes: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()  # of its models
         self._warned = False
 
@@ -107,18 +110,30 @@ def create(request: Request, owner: object, models: list[nn.Module]) -> Any:
     """A budget that has room for the models' weights. Nothing has been moved yet."""
     weights = tensors_of(models).weights
     device = _device_for(request.device, weights)
+    is_integrated = device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+    shares_memory = is_integrated or testing.shares_memory
+    on_host, own = _bytes_on(torch.device("cpu"), weights), budgets_of(models)
+    # The driver of an integrated GPU does not count the cache of files as free.
+    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" and not shares_memory else host_memory()
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) + _bytes_on(device, weights)
-        free += sum(_held_by(native) for native in budgets_of(models) if native.front.device == device)
-    else:
-        free, total = _host_memory()
-        free += _bytes_on(device, weights)
+        free += sum(_held_by(native) for native in own if native.front.device == device)
+    if device.type == "cpu" or shares_memory:
+        free += on_host
     size = min(request.budget.within(total, int(free * _AUTOMATIC_SHARE)), total)
-    host_free, host_total = _host_memory()
-    pin_limit = request.host_budget and min(request.host_budget.within(host_total, host_free // 2), host_total)
-    front = Budget(size, device, is_automatic=request.budget == sizes.AUTO, has_host_budget=pin_limit is not None)
-    native = engine().Budget(front, str(device), size, pin_limit, testing)
+
+    if request.host_budget:
+        host = host_memory()
+        pin_limit = min(request.host_budget.within(host.total, host.available // 2), host.total)
+    else:
+        pinned = sum(native.describe()["pinned_bytes"] for native in budgets_of(list(_budgets)) if native not in own)
+        pin_limit = (
+            _RING_ONLY if shares_memory else default_pin_limit(on_host + _bytes_on(device, weights, paged=True), pinned)
+        )
+    all_bytes = sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in weights})
+    leaves_in_file = bool(request.host_budget) or all_bytes > pin_limit
+    front = Budget(size, device, is_automatic=request.budget == sizes.AUTO, leaves_in_file=leaves_in_file)
+    native = engine().Budget(front, str(device), size, pin_limit, shares_memory, testing)
     native.check(owner, _pageable(weights, device))
     return native
 
@@ -250,10 +265,3 @@ def _device_for(named: Device | None, weights: list[Tensor]) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no device {named!r}: torch sees {torch.cuda.device_count()} CUDA devices")
     return torch.empty(0, device=device).device  # which gives a bare "cuda" its index, and starts it
-
-
-def _host_memory() -> tuple[int, int]:
-    """Available, and in all."""
-    with open("/proc/meminfo") as lines:
-        fields = {line.split(":")[0]: int(line.split()[1]) * 1024 for line in lines}
-    return fields["MemAvailable"], fields["MemTotal"]

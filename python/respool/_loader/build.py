@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+from respool._common.host_memory import host_memory
 from respool._loader.bundle import Bundle
 from respool._loader.key import EngineUnavailable, TorchBuild
 
@@ -64,8 +65,7 @@ def job_count() -> int:
         if not chosen.isdecimal() or int(chosen) < 1:
             raise EngineUnavailable(f"RESPOOL_BUILD_JOBS is {chosen!r}: expected a whole number, 1 or more.")
         return int(chosen)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB))
+    return max(1, min(len(os.sched_getaffinity(0)), host_memory().total // _BYTES_PER_JOB))
 
 
 def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> None:

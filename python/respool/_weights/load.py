@@ -203,7 +203,7 @@ class _Load:
         self._finish(loaded, stored, target, moves_all, None)
 
     def within(self, budget: Any, report: _Report | None) -> None:
-        from_file = budget.front.has_host_budget
+        from_file = budget.front.leaves_in_file
         loaded, stored = self.native.read("cpu", True, _ring([]), _THREADS, report, budget, from_file, set(self._keys))
         self._finish(loaded, stored, torch.device("cpu"), False, budget)
 

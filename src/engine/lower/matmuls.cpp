@@ -41,7 +41,7 @@ std::optional<Kernel> as_matmul(const Tape& tape, const Op& op) {
   if (!has_bias) return make_matmul(input, weight, std::nullopt, result);
   const View bias = tensor(0);
   const auto is_one = [&](size_t position) { return call.arguments[position].toScalar().equal(1); };
-  if (bias.sizes != Dims{result.sizes[1]} || bias.strides[0] != 1 || tape.buffers[bias.buffer].alignment < 2 ||
+  if (bias.sizes != Dims{result.sizes[1]} || bias.strides[0] != 1 || tape.buffers[bias.buffer].alignment < 16 ||
       !is_one(3) || !is_one(4))
     return {};
   return make_matmul(input, weight, bias, result);

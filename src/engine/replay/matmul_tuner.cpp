@@ -34,12 +34,27 @@ Device device_of_matmul(const Tape& tape, const Kernel& kernel) {
   return tape.buffers[kernel.matmul.input.buffer].device;
 }
 
-std::string about_matmul(const Tape& tape, const std::vector<Step>& replaced) {
-  std::vector<int64_t> settings;  // which cuBLAS's choice of a kernel may depend on
+size_t cublas_version() {
+  static const size_t version = [] {
+    size_t (*get_version)() = nullptr;
+    cuda::Library("libtorch_cuda.so", "libtorch_cuda.so").bind(get_version, "cublasLtGetVersion");
+    return get_version();
+  }();
+  return version;
+}
+
+// With all that cuBLAS's choice of a kernel may depend on: another kernel may differ in only one value of a thousand.
+std::string about_matmul(const Tape& tape, const std::vector<Step>& replaced, Device device) {
+  std::vector<int64_t> settings{static_cast<int64_t>(cublas_version()), cuda::limits(device.index).processors};
   append_kernel_settings(settings);
-  std::string text = c10::str(c10::IntArrayRef(settings));
-  for (const Step& step : replaced) text += step.kernel ? " kernel" : ' ' + question_about(tape.ops[step.op]);
-  return text;
+  append_device_settings(device, settings);
+  std::string text;
+  for (const Step& step : replaced) {
+    text += step.kernel ? " kernel" : ' ' + question_about(tape.ops[step.op]);
+    for (const View& view : step.kernel ? std::vector<View>() : tape.ops[step.op].args)
+      settings.push_back(view.begin_byte() % 16);
+  }
+  return c10::str(c10::IntArrayRef(settings), text);
 }
 
 std::vector<ReadyKernel> prepare_matmuls(const Tape& tape, std::span<const std::vector<Kernel>* const> lists) {
@@ -116,7 +131,7 @@ std::vector<std::optional<Kernel>> TrialTuner::lower(const Tape& tape, const std
     const Device device = device_of_matmul(tape, *kernel);
     questions.push_back({{std::move(*kernel), {steps[s]}},
                          device,
-                         c10::str("order ", static_cast<int>(form_), about_matmul(tape, {steps[s]}))});
+                         c10::str("order ", static_cast<int>(form_), about_matmul(tape, {steps[s]}, device))});
     places.push_back(s);
   }
   try_orders(tape, find_untried(tape, questions));
@@ -165,9 +180,11 @@ void TrialTuner::choose(const Tape& tape, std::span<MatmulOffer> offers) {
     std::vector<Kernel> candidates = candidates_for(tape, offer.kernel);
     const size_t code =
         candidates.empty() ? 0 : std::hash<std::string>()(generate_cuda(candidates[0], tape.buffers).source);
-    questions.push_back({offer, device_of_matmul(tape, offer.kernel),
-                         c10::str("tiling ", static_cast<int>(form_), ' ', code, about_matmul(tape, offer.replaced)),
-                         std::move(candidates)});
+    const Device device = device_of_matmul(tape, offer.kernel);
+    questions.push_back(
+        {offer, device,
+         c10::str("tiling ", static_cast<int>(form_), ' ', code, about_matmul(tape, offer.replaced, device)),
+         std::move(candidates)});
   }
   const std::vector<Question*> untried = find_untried(tape, questions);
   std::vector<const std::vector<Kernel>*> lists(untried.size());
@@ -201,19 +218,6 @@ int TrialTuner::race(const Tape& tape, const Question& question) const {
   for (const int candidate : exact) ways.emplace_back([&, candidate] { trial.launch(&kernels[candidate]); });
   const std::vector<double> times = time_on_device(question.device, ways);
   const auto fastest = std::ranges::min_element(times) - times.begin();
-  if (std::getenv("RESPOOL_DEBUG")) {  // DEBUG
-    std::string t = c10::str("race M", question.offer.kernel.matmul.rows, " K", question.offer.kernel.matmul.depth,
-                             " part ", question.offer.kernel.matmul.part, " N",
-                             question.offer.kernel.stages[0].numel() / question.offer.kernel.matmul.rows, " st",
-                             question.offer.kernel.stages.size(), " w", question.offer.kernel.weights.size(), " steps",
-                             question.offer.replaced.size(), " aten ", times[0]);  // DEBUG
-    for (size_t i = 0; i < exact.size(); ++i) {
-      const Tiling& g = question.candidates[exact[i]].matmul.tiling;
-      t += c10::str(" | ", g.has_wgmma ? "w" : "m", g.rows, "x", g.columns, " s", g.step, "x", g.stages, " b", g.blocks,
-                    " ", int(times[i + 1] * 10) / 10.0);
-    }                                    // DEBUG
-    fprintf(stderr, "%s\n", t.c_str());  // DEBUG
-  }                                      // DEBUG
   return fastest == 0 ? 0 : exact[fastest - 1] + 1;
 }
 

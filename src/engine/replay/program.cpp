@@ -58,6 +58,7 @@ Program::Program(Recording recording, PlanOptions options, std::string not_to_fu
   }
   if (thread_effort() != Effort::Background) run_prologue();
   find_effects();
+  find_waiting_steps();
   find_paged_weights();
 }
 
@@ -89,6 +90,17 @@ void Program::compile() {
   has_matmuls_ = respool::has_matmuls(plan_);
   kernel_of_.clear();
   for (int kernels = 0; const Step& step : plan_.steps) kernel_of_.push_back(step.kernel ? kernels++ : -1);
+}
+
+// A matmul reads its weights before it waits, so whatever wrote them before the run must have ended.
+void Program::find_waiting_steps() {
+  std::vector<Device> seen;
+  for (size_t step = 0; has_matmuls_ && step < plan_.steps.size(); ++step) {
+    if (!plan_.steps[step].kernel) continue;
+    const Device device = plan_.tape.buffers[plan_.steps[step].writes(plan_.tape)[0]].device;
+    if (std::ranges::count(seen, device) == 0) waiting_steps_.push_back(step);
+    add_once(seen, device);
+  }
 }
 
 void Program::run_prologue() {
@@ -210,8 +222,7 @@ bool Program::launch_step(size_t step, Frame& frame, StateBackup* backup, bool l
   const Profile::Mark mark(plan_, step, frame);
   if (backup) backup->save(written_[step], frame);
   if (kernel_of_[step] >= 0) {
-    // A matmul reads its weights before it waits, so whatever wrote them before this run must have ended.
-    kernels_[kernel_of_[step]].run(frame, {.follows = kernel_of_[step] > 0 || !has_matmuls_, .leads = leads});
+    kernels_[kernel_of_[step]].run(frame, {.follows = std::ranges::count(waiting_steps_, step) == 0, .leads = leads});
     return true;
   }
   const Op& op = plan_.tape.ops[plan_.steps[step].op];

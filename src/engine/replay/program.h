@@ -109,6 +109,7 @@ class Program {
   PlanOptions with_fusion(std::future<void>& ahead) const;
   void compile();
   void find_effects();
+  void find_waiting_steps();
   void find_paged_weights();
   bool launch_step(size_t step, Frame& frame, StateBackup* backup, bool leads) const;
 
@@ -124,6 +125,7 @@ class Program {
   size_t saving_steps_ = 0;                        // the leading steps, in or after which a run can fail
   size_t first_collective_ = 0;                    // the count of the steps if there is none
   bool has_matmuls_ = false;                       // of its own
+  std::vector<size_t> waiting_steps_;              // the first kernel on each device, which is not launched early
   std::string fusion_problem_;
 };
 

@@ -20,13 +20,13 @@ stream::Pager::Spill spill_on(c10::Device device) {
 
 }  // namespace
 
-DeviceBudget::DeviceBudget(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings)
+DeviceBudget::DeviceBudget(c10::Device device, int64_t bytes, stream::HostTerms host, const TestSettings& settings)
     : device_(device),
       seals_cpu_(settings.seals_cpu),
       budget_(bytes, device.is_cpu() ? make_cpu_meter() : make_cuda_meter(device.index(), settings.reads_driver),
               device.is_cpu() ? stream::make_cpu_link(bytes, settings.faults)
                               : stream::make_cuda_link(device.index(), bytes),
-              pin_limit, spill_on(device)) {}
+              host, spill_on(device)) {}
 
 stream::Stream DeviceBudget::queue() const {
   if (device_.is_cpu()) return nullptr;

@@ -17,7 +17,7 @@ struct TestSettings {
 class DeviceBudget {
  public:
   // The device is the CPU or a CUDA device with its index.
-  DeviceBudget(c10::Device device, int64_t bytes, int64_t pin_limit, const TestSettings& settings);
+  DeviceBudget(c10::Device device, int64_t bytes, stream::HostTerms host, const TestSettings& settings);
 
   c10::Device device() const { return device_; }
   bool seals_cpu() const { return seals_cpu_; }

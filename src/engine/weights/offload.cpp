@@ -161,8 +161,9 @@ void put_under_budget(const ModelTensors& tensors, const std::shared_ptr<DeviceB
     const std::shared_ptr<PagedWeight> old = paged_weight(sharing.impl());
     if (sharing.fixed || (old && &old->device_budget() == device_budget.get())) continue;
     const auto old_memory = std::make_shared<c10::DataPtr>();
-    auto weight =
-        std::make_shared<PagedWeight>(device_budget, host_copy_of(sharing, tensors, *device_budget, old_memory));
+    std::shared_ptr<stream::HostCopy> host = host_copy_of(sharing, tensors, *device_budget, old_memory);
+    if (is_half(dtype_of(sharing.tensors[0].scalar_type()))) host->mark_halves();
+    auto weight = std::make_shared<PagedWeight>(device_budget, std::move(host));
     if (sharing.storage.device() == device) {
       *old_memory = page(sharing.impl(), std::move(weight));
     } else {

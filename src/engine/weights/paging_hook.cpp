@@ -41,6 +41,12 @@ bool touches_values(const c10::OperatorHandle& handle, size_t position) {
   return !alias || (alias->isWrite() && (!handle.hasTag(at::Tag::inplace_view) || name.starts_with("resize")));
 }
 
+// On the CPU an RNN calls ops for each layer, and each of those brings its own weights. cuDNN has all in one block.
+bool leaves_layers_to_other_ops(const c10::OperatorHandle& handle, const at::Tensor& weight) {
+  return weight.is_cpu() &&
+         is_one_of(handle.operator_name().name, {"aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"});
+}
+
 // An extension's schema is often inferred or incomplete, and nothing checks it.
 bool may_write(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments, size_t position) {
   return is_extension(handle) || writes_argument(handle, arguments, position);
@@ -94,7 +100,8 @@ std::unique_ptr<at::ObserverContext> bring_weights(const at::RecordFunction& fun
       expose(*weights, *handle, arguments[position].toStorage(), may_write(*handle, arguments, position), 1);
     }
     for_each_dense_tensor(arguments[position], [&](const at::Tensor& tensor) {
-      if (!is_paged(tensor) || !touches_values(*handle, position)) return;
+      if (!is_paged(tensor) || !touches_values(*handle, position) || leaves_layers_to_other_ops(*handle, tensor))
+        return;
       expose(*weights, *handle, tensor.storage(), may_write(*handle, arguments, position),
              reuse_of(tensor, largest_activation));
     });

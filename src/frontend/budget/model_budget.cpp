@@ -19,7 +19,7 @@ ModelTensors model_tensors(const py::list& weights, const py::list& followers) {
 
 // `testing` is a respool._accelerate.budget.TestSettings.
 std::shared_ptr<ModelBudget> make_budget(const py::object& front, const std::string& device, int64_t bytes,
-                                         std::optional<int64_t> pin_limit, const py::handle& testing) {
+                                         int64_t pin_limit, bool shares_memory, const py::handle& testing) {
   const TestSettings settings{{std::chrono::microseconds(testing.attr("upload_delay").cast<int64_t>()),
                                testing.attr("pin_failure").cast<std::optional<int64_t>>().value_or(stream::kUnlimited)},
                               testing.attr("reads_driver").cast<bool>(),
@@ -27,7 +27,8 @@ std::shared_ptr<ModelBudget> make_budget(const py::object& front, const std::str
   return translated([&] {
     trap_raw_access();
     return std::make_shared<ModelBudget>(
-        std::make_shared<DeviceBudget>(c10::Device(device), bytes, pin_limit.value_or(stream::kUnlimited), settings),
+        std::make_shared<DeviceBudget>(c10::Device(device), bytes, stream::HostTerms{pin_limit, shares_memory},
+                                       settings),
         front);
   });
 }

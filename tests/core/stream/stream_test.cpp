@@ -76,9 +76,10 @@ TEST(Placement, AGiantStaysRatherThanSizeTheRing) {
 // Weights that are each filled with one byte, on a slow link.
 class Streamed {
  public:
-  Streamed(Pager& pager, SlowLink& link, int count) : pager_(pager), link_(link) {
+  Streamed(Pager& pager, SlowLink& link, int count, int64_t unit = kUnit) : pager_(pager), link_(link) {
     for (int i = 0; i < count; ++i) {
-      auto host = std::make_shared<HostCopy>(kUnit * (1 + i % 3) - i, i % 2 * 4);
+      auto host = std::make_shared<HostCopy>(unit * (1 + i % 3) - i, i % 2 * 4);
+      host->mark_halves();  // which counts for the large and even ones
       std::memset(host->overwrite(), i, host->bytes());
       ids_.push_back(pager.add(host));
       hosts_.push_back(std::move(host));
@@ -142,7 +143,7 @@ struct Delays {
 class PagerTest : public ::testing::TestWithParam<Delays> {
  protected:
   SlowLink* link_ = new SlowLink(64 * kUnit, GetParam().upload);
-  Pager pager_{std::unique_ptr<Link>(link_), GetParam().pin_limit, spill_on_heap};
+  Pager pager_{std::unique_ptr<Link>(link_), {GetParam().pin_limit}, spill_on_heap};
   Streamed weights_{pager_, *link_, 30};
 };
 
@@ -204,6 +205,39 @@ INSTANTIATE_TEST_SUITE_P(Stream, PagerTest,
                                            Delays{{}, microseconds(150), kUnlimited}, Delays{microseconds(50), {}, 0},
                                            Delays{{}, microseconds(150), 0}));
 
+TEST(Pager, CompressedWeightsSurviveAnyOrderOfUsesEditsLoansAndLayouts) {
+  constexpr int64_t kLarge = 80 * kUnit;
+  for (const HostTerms host : {HostTerms{}, HostTerms{(32 << 20) + 9 * kLarge}, HostTerms{.is_devices = true}}) {
+    auto* link = new SlowLink(64 * kLarge, microseconds(50));
+    Pager pager(std::unique_ptr<Link>(link), host, spill_on_heap);
+    Streamed weights(pager, *link, 24, kLarge);
+    pager.set_phase(Pager::Phase::Calling);
+    pager.arrange(0, pager.position());
+    int64_t uploaded = kUnlimited;
+    for (int call = 0; call < 1000 && uploaded > pager.usage().weights * 9 / 10 && host.pin_limit == kUnlimited;
+         ++call) {
+      const int64_t before = pager.usage().uploaded;
+      weights.use_all();
+      uploaded = pager.usage().uploaded - before;
+    }
+    EXPECT_TRUE(uploaded <= pager.usage().weights * 9 / 10 || host.pin_limit != kUnlimited);
+
+    std::mt19937 random(1);  // NOLINT(cert-msc51-cpp)
+    for (int step = 0; step < 1200; ++step) {
+      if (step % 200 == 199)
+        pager.arrange(static_cast<int64_t>(random() % 40) * kLarge, pager.position() - 40, step % 3 == 0);
+      if (random() % 50 == 0) weights.add_through_pointer(static_cast<int>(random() % 24));
+      pager.set_phase(Pager::Phase::Calling);
+      weights.use({random() % 9 == 0 ? static_cast<int>(random() % 24) : step % 24}, {}, random() % 30 == 0);
+      EXPECT_LE(pager.usage().pinned, host.pin_limit);
+    }
+    pager.close();
+    EXPECT_EQ(pager.usage().pinned, 0);
+    weights.use_all();
+    EXPECT_EQ(weights.wrong(), 0);
+  }
+}
+
 // An allocator that keeps what is freed.
 struct CachingMeter final : Meter {
   Reading reading;
@@ -236,7 +270,7 @@ class BudgetTest : public ::testing::Test {
 
   SlowLink* link_ = new SlowLink(1 << 20, {});
   CachingMeter* meter_ = new CachingMeter;
-  Budget budget_{kBudget, std::unique_ptr<Meter>(meter_), std::unique_ptr<Link>(link_), kUnlimited, spill_on_heap};
+  Budget budget_{kBudget, std::unique_ptr<Meter>(meter_), std::unique_ptr<Link>(link_), {}, spill_on_heap};
   Streamed weights_{budget_.pager(), *link_, 30};
   Budget::Caller caller_;
   std::optional<Minimum> minimum_;

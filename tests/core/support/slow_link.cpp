@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstring>
 
+#include "stream/compressed.h"
+
 namespace respool::testing {
 namespace {
 
@@ -29,6 +31,15 @@ stream::Event SlowLink::upload(char* to, const char* from, int64_t bytes) {
     std::memset(to, 0xff, bytes);
     std::this_thread::sleep_for(upload_delay_);
     std::memcpy(to, from, bytes);
+  });
+  return mark_on(uploads_);
+}
+
+stream::Event SlowLink::decode(char* to, const stream::Compressed& from) {
+  uploads_.post([to, &from, this](int) {
+    std::memset(to, 0xff, from.raw_bytes());
+    std::this_thread::sleep_for(upload_delay_);
+    from.read(0, from.raw_bytes(), to);
   });
   return mark_on(uploads_);
 }

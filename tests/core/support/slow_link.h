@@ -24,6 +24,7 @@ class SlowLink final : public stream::Link {
   void unpin(char* address, int64_t bytes) override { inner_->unpin(address, bytes); }
 
   stream::Event upload(char* to, const char* from, int64_t bytes) override;
+  stream::Event decode(char* to, const stream::Compressed& from) override;
   stream::Event move(char* to, const char* from, int64_t bytes) override { return upload(to, from, bytes); }
   void download(char* to, const char* from, int64_t bytes, stream::Stream queue) override;
   stream::Event mark(stream::Stream queue) override;

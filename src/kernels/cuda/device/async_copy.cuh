@@ -17,9 +17,10 @@ __device__ __forceinline__ void copy_slabs(const Matrix& matrix, unsigned to, un
     const unsigned row = i / kChunks, chunk = i % kChunks, byte = first_slab * kSlabRowBytes + chunk * 16;
     const bool is_inside = first_row + row < matrix.rows && byte < T::DEPTH * 2;
     const char* from = matrix.data + (is_inside ? (first_row + row) * matrix.row_bytes + byte : 0);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + swizzled(chunk / 8 * ROWS + row, chunk % 8)),
-                 "l"(from), "r"(is_inside ? 16 : 0)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + swizzled(chunk / 8 * ROWS + row, chunk % 8)),
+        "l"(from), "r"(is_inside ? 16 : 0)
+        : "memory");
   }
 }
 
@@ -44,4 +45,3 @@ __device__ __forceinline__ void copy_operands(const Pipeline<T>& pipe, const Mat
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
-

@@ -28,7 +28,9 @@ __device__ __forceinline__ unsigned short to_f16_of_pair(float first, float seco
   return halves[which];
 }
 
-__device__ __forceinline__ void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Computes the weights in place of copying them. What a turn needs is loaded AHEAD turns before it, and
 // requested into L2 before that.
@@ -52,7 +54,8 @@ __device__ __forceinline__ void unpack_weights(const Pipeline<T>& pipe, const Jo
   const auto request = [&](unsigned turn) {
     if (turn >= kTurns) return;
 #pragma unroll
-    for (unsigned i = 0; i < T::WEIGHTS * kRounds; ++i) job.request(i / kRounds, column(i), min(depth(turn), T::DEPTH - 8));
+    for (unsigned i = 0; i < T::WEIGHTS * kRounds; ++i)
+      job.request(i / kRounds, column(i), min(depth(turn), T::DEPTH - 8));
   };
 #pragma unroll
   for (unsigned turn = 0; turn < T::AHEAD; ++turn) fetch(turn, packed[turn]);

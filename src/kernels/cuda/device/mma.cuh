@@ -9,10 +9,10 @@ __device__ __forceinline__ void load_fragments(unsigned (&to)[4], unsigned addre
 
 template <typename T>
 __device__ __forceinline__ void mma(float* sums, const unsigned (&a)[4], const unsigned* b) {
-#define RESPOOL_MMA(type)                                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                             \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
+#define RESPOOL_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (T::IS_BF16) {
     RESPOOL_MMA("bf16");
@@ -33,7 +33,8 @@ __device__ __forceinline__ void add_turn(const Pipeline<T>& pipe, unsigned turn,
 #pragma unroll
     for (unsigned i = 0; i < kRowTiles * 2; ++i) {
       const unsigned own_row = min(row + i / 2 * 16, T::ROWS - 1);
-      load_fragments(inputs[i / 2][i % 2], pipe.input(turn) + swizzled(slab * T::ROWS + own_row, chunk + i % 2 * 2 + lane / 16));
+      load_fragments(inputs[i / 2][i % 2],
+                     pipe.input(turn) + swizzled(slab * T::ROWS + own_row, chunk + i % 2 * 2 + lane / 16));
     }
 #pragma unroll
     for (unsigned j = 0; j < T::WEIGHTS * kColumnTiles; ++j) {

@@ -42,8 +42,8 @@ struct Pipeline {
   static constexpr unsigned kInputBytes = T::STEP * kInputSlab, kWeightBytes = T::STEP * kWeightSlab;
   static constexpr unsigned kInputRoom = (kInputBytes + 1023) / 1024 * 1024;  // the swizzle repeats after that
   static constexpr unsigned kStageBytes = kInputRoom + T::WEIGHTS * kWeightBytes;
-  // A part of K has PART slabs, so its last turn may bring more than it needs. Each of the BLOCKS of a cluster takes one
-  // part, and a block without a cluster takes all.
+  // A part of K has PART slabs, so its last turn may bring more than it needs. Each of the BLOCKS of a cluster takes
+  // one part, and a block without a cluster takes all.
   static constexpr unsigned kTurnsOfPart = (T::PART + T::STEP - 1) / T::STEP;
   static constexpr unsigned kSlabsOfLastTurn = T::PART - (kTurnsOfPart - 1) * T::STEP;
   static constexpr unsigned kTurns = T::PARTS / T::BLOCKS * kTurnsOfPart;
@@ -56,7 +56,8 @@ struct Pipeline {
     return input(turn) + kInputRoom + w * kWeightBytes;
   }
   __device__ __forceinline__ unsigned slab(unsigned turn) const {
-    return first_slab + (kTurns == kTurnsOfPart ? turn * T::STEP : turn / kTurnsOfPart * T::PART + turn % kTurnsOfPart * T::STEP);
+    return first_slab +
+           (kTurns == kTurnsOfPart ? turn * T::STEP : turn / kTurnsOfPart * T::PART + turn % kTurnsOfPart * T::STEP);
   }
   __device__ __forceinline__ Barrier full(unsigned turn) const { return {barriers + turn % T::STAGES * 16}; }
   __device__ __forceinline__ Barrier empty(unsigned turn) const { return {full(turn).address + 8}; }

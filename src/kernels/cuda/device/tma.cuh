@@ -48,4 +48,3 @@ __device__ __forceinline__ void copy_operands(const Pipeline<T>& pipe, const Mat
     copy_box<T>(input, pipe.input(turn), pipe.full(turn), pipe.row, pipe.slab(turn), usual);
   }
 }
-
