@@ -1,9 +1,12 @@
 """Writes safetensors files, sound ones with the official package and broken ones by hand."""
 
+import io
 import json
+import pickle
 import struct
 
 import pytest
+import torch
 from safetensors.torch import save_file
 from torch import nn
 
@@ -70,3 +73,17 @@ def holder(**tensors):
         is_wrapped = isinstance(tensor, nn.Parameter)
         module.register_parameter(name, tensor if is_wrapped else nn.Parameter(tensor, requires_grad=False))
     return module
+
+
+def _torch_reads_old_pickles():
+    saved = io.BytesIO()
+    torch.save({}, saved, _use_new_zipfile_serialization=False)
+    try:
+        return torch.load(io.BytesIO(saved.getvalue()), weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
+READS_OLD_PICKLES = _torch_reads_old_pickles()
+needs_old_pickles = pytest.mark.skipif(not READS_OLD_PICKLES, reason="this torch reads only zipped files safely")
+ZIPPED = [True, pytest.param(False, marks=needs_old_pickles)]

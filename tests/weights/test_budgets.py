@@ -10,7 +10,7 @@ from torch import nn
 
 import respool
 from tests.support.budgets import WIDTH, Stack, assert_streams, rows, share_of
-from tests.support.checkpoints import save
+from tests.support.checkpoints import needs_old_pickles, save
 from tests.support.gguf_files import Type, save_gguf
 from tests.support.twins import WARM_UP, assert_same
 
@@ -60,7 +60,12 @@ def as_pickle(plain, path, **options):
         pytest.param(lambda *args: as_gguf(*args, packed=False), False, id="unpacked"),
         pytest.param(as_scaled_fp8, False, id="scaled"),
         pytest.param(as_pickle, True, id="pickle"),
-        pytest.param(lambda *args: as_pickle(*args, _use_new_zipfile_serialization=False), False, id="old pickle"),
+        pytest.param(
+            lambda *args: as_pickle(*args, _use_new_zipfile_serialization=False),
+            False,
+            id="old pickle",
+            marks=needs_old_pickles,
+        ),
     ],
 )
 def test_each_format_streams(write, stays_in_the_file, device, tmp_path, slow_link):

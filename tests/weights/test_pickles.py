@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import respool
-from tests.support.checkpoints import assert_load_fails, assert_same_model, holder, save
+from tests.support.checkpoints import READS_OLD_PICKLES, ZIPPED, assert_load_fails, assert_same_model, holder, save
 from tests.support.twins import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:respool")
@@ -24,7 +24,7 @@ def file(tmp_path):
     return tmp_path / "model.pt"
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 @pytest.mark.parametrize("name", ["a.pt", "a.pth", "a.ckpt", "pytorch_model.bin"])
 def test_a_folder_with_one_file(name, zipped, device, tmp_path):
     source, model = layers(), respool.to_meta(layers())
@@ -77,7 +77,7 @@ def test_two_state_dicts_are_a_choice(file):
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 def test_views_of_any_layout_get_memory_of_their_own(zipped, mmap, file):
     base, waves = torch.randn(6, 8), torch.randn(3, dtype=torch.complex64)
     stored = dict(a=base, b=base, rows=base[2:4], turned=base.T, gaps=base[:, ::2], wide=base[0].expand(2, 8))
@@ -111,7 +111,7 @@ def test_an_archive_that_was_packed_again(compression, order, file, tmp_path):
     assert_same_model(respool.load_weights(layers(), tmp_path / "b.pt"), source)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 def test_code_in_a_pickle_does_not_run(zipped, file, tmp_path, monkeypatch):
     class MakesAFolder:
         def __reduce__(self):
@@ -141,12 +141,18 @@ def test_other_contents(saved, message, file):
     assert_load_fails(layers(), file, message)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", (True, False))
 def test_a_truncated_file(zipped, file):
     torch.save(layers().state_dict(), file, _use_new_zipfile_serialization=zipped)
     for size in range(file.stat().st_size - 1, 0, -97):
         os.truncate(file, size)
         assert_load_fails(layers(), file, "truncated")
+
+
+@pytest.mark.skipif(READS_OLD_PICKLES, reason="this torch reads them")
+def test_an_old_pickle_that_torch_refuses(file):
+    torch.save(layers().state_dict(), file, _use_new_zipfile_serialization=False)
+    assert_load_fails(layers(), file, "has the format of torch 1.5 and older")
 
 
 def as_older_torch_wrote_it(file):

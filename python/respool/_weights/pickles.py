@@ -35,7 +35,10 @@ class Unpickler:
 
     def _list(self, path: str) -> Iterator[tuple[str, Tensor, int | None]]:
         records = _plain_records(path)
-        outline = _tensors_in(path, "meta") if records else {}
+        try:
+            outline = _tensors_in(path, "meta") if records else {}
+        except NotImplementedError:  # newer versions of torch read a sparse tensor's values to check it
+            outline, records = {}, {}
         offsets = {name: _offset_of(tensor, records) for name, tensor in outline.items()}
         is_enough = records and None not in offsets.values()
         for name, tensor in (outline if is_enough else _tensors_in(path, "cpu", mmap=bool(records))).items():
@@ -127,6 +130,11 @@ def _cause(error: Exception) -> str:
         return (
             f"it needs {wanted[1]} to be unpickled, and no code of a checkpoint is run. If you trust the file, load "
             "it yourself and save its state dict"
+        )
+    if "not in the zipfile format" in str(error):
+        return (
+            "it is truncated, or has the format of torch 1.5 and older, which this torch does not read safely. If you "
+            "trust the file, load it yourself and save its state dict"
         )
     # torch's own text begins with the advice to run the file's code.
     detail = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0].partition(". ")[0]

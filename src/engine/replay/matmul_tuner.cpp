@@ -1,6 +1,7 @@
 #include "engine/replay/matmul_tuner.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <array>
