@@ -121,17 +121,9 @@ def create(request: Request, owner: object, models: list[nn.Module]) -> Any:
     if device.type == "cpu" or shares_memory:
         free += on_host
     size = min(request.budget.within(total, int(free * _AUTOMATIC_SHARE)), total)
-
-    if request.host_budget:
-        host = host_memory()
-        pin_limit = min(request.host_budget.within(host.total, host.available // 2), host.total)
-    else:
-        pinned = sum(native.describe()["pinned_bytes"] for native in budgets_of(list(_budgets)) if native not in own)
-        pin_limit = (
-            _RING_ONLY if shares_memory else default_pin_limit(on_host + _bytes_on(device, weights, paged=True), pinned)
-        )
-    all_bytes = sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in weights})
-    leaves_in_file = bool(request.host_budget) or all_bytes > pin_limit
+    held = on_host + _bytes_on(device, weights, paged=True)
+    pin_limit = _pin_limit(request.host_budget, shares_memory, held, own)
+    leaves_in_file = bool(request.host_budget) or _bytes_of(weights) > pin_limit
     front = Budget(size, device, is_automatic=request.budget == sizes.AUTO, leaves_in_file=leaves_in_file)
     native = engine().Budget(front, str(device), size, pin_limit, shares_memory, testing)
     native.check(owner, _pageable(weights, device))
@@ -218,6 +210,17 @@ def kept_budget(model: nn.Module) -> Any:
     return budgets[0] if budgets else None
 
 
+def _pin_limit(host_budget: sizes.Size | None, shares_memory: bool, held: int, replaced: list[Any]) -> int:
+    """For weights of which `held` bytes are in the host's memory. The `replaced` budgets are about to unpin theirs."""
+    if host_budget:
+        available, total = host_memory()
+        return min(host_budget.within(total, available // 2), total)
+    if shares_memory:
+        return _RING_ONLY
+    others = (native for native in budgets_of(list(_budgets)) if native not in replaced)
+    return default_pin_limit(held, sum(native.describe()["pinned_bytes"] for native in others))
+
+
 def _pageable(weights: list[Tensor], device: torch.device) -> list[Tensor]:
     """On the CPU, weights in shared memory stay there, since torch sends them to other processes by that memory."""
     return [tensor for tensor in weights if not (device.type == "cpu" and tensor.is_cpu and tensor.is_shared())]
@@ -239,8 +242,11 @@ def _held_by(native: Any) -> int:
 
 def _bytes_on(device: torch.device, tensors: list[Tensor], *, paged: bool = False) -> int:
     is_paged = engine().is_paged
-    storages = {tensor.untyped_storage() for tensor in tensors if tensor.device == device and is_paged(tensor) == paged}
-    return sum(storage.nbytes() for storage in storages)
+    return _bytes_of(tensor for tensor in tensors if tensor.device == device and is_paged(tensor) == paged)
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
 
 def _device_of(weights: list[Tensor], default: torch.device) -> torch.device:
