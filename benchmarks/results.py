@@ -8,8 +8,10 @@ from typing import Any
 from benchmarks.overhead import Overhead
 
 COMPILE_MODES = {"compile": "reduce-overhead", "autotune": "max-autotune"}
+# respool under torch's other CUDA allocators.
+ALLOCATORS = {"async": "backend:cudaMallocAsync", "expandable": "expandable_segments:True"}
 # In the order they run in. The profiler that finds the floor slows what comes after it in its process.
-RUNNERS = ("eager", "respool", "fast", "floor", *COMPILE_MODES)
+RUNNERS = ("eager", "respool", "fast", "floor", *ALLOCATORS, *COMPILE_MODES)
 
 _MEMORY_ALLOWANCE = 1.25, 128e6  # respool's target: this many times eager's peak, plus this many bytes
 
@@ -38,7 +40,7 @@ class Result:
 
     @property
     def failed(self) -> bool:
-        return self.error is not None or (self.runner == "respool" and not self.same_bits)
+        return self.error is not None or (self.runner in ("respool", *ALLOCATORS) and not self.same_bits)
 
 
 def header() -> str:
@@ -47,7 +49,7 @@ def header() -> str:
 
 def row(result: Result) -> str:
     if result.error is not None:
-        return f"{result.model:<8}{result.runner:<9}failed: {result.error}"
+        return f"{result.model:<8}{result.runner:<11}failed: {result.error}"
     line = _line(
         result.model,
         result.runner,
@@ -69,7 +71,7 @@ def ratios(results: Sequence[Result]) -> str:
     by_key = {(result.model, result.runner): result for result in results}
     models = [result.model for result in results if result.runner == "respool"]
     runners = {result.runner for result in results}
-    pairs = [(name, "respool") for name in ("eager", *COMPILE_MODES)] + [("respool", "floor")]
+    pairs = [(name, "respool") for name in ("eager", *COMPILE_MODES, *ALLOCATORS)] + [("respool", "floor")]
     columns = {
         " / ".join(pair): [_quotient(*(_find(by_key, model, name).median_ms for name in pair)) for model in models]
         for pair in pairs
@@ -82,7 +84,7 @@ def ratios(results: Sequence[Result]) -> str:
         memory = _times(_quotient(ours, eager)), _megabytes(None if eager is None else factor * eager + extra)
         lines.append([model, *(_times(column[index]) for column in columns.values()), *memory])
     lines.append(["geomean", *(_times(_geometric_mean(column)) for column in columns.values())])
-    return "\n".join(line[0].ljust(8) + "".join(cell.rjust(20) for cell in line[1:]) for line in lines)
+    return "\n".join(line[0].ljust(8) + "".join(cell.rjust(22) for cell in line[1:]) for line in lines)
 
 
 def _find(by_key: dict[tuple[str, str], Result], model: str, runner: str) -> Result:
@@ -95,7 +97,7 @@ def _geometric_mean(values: Sequence[float | None]) -> float | None:
 
 
 def _line(*cells: str) -> str:
-    return "{:<8}{:<9}{:>10}{:>11}{:>13}{:>14}  {:<8}{:<10}{}".format(*cells).rstrip()
+    return "{:<8}{:<11}{:>10}{:>11}{:>13}{:>14}  {:<8}{:<10}{}".format(*cells).rstrip()
 
 
 def _replay(explain: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Eager, respool and torch.compile on the workloads of zoo.py, each with cold caches.
 
 respool, fast       accelerate() with the precisions "exact" and "fast"
+async, expandable   respool under the cudaMallocAsync allocator, and with expandable segments
 compile, autotune   torch.compile in its modes reduce-overhead and max-autotune
 floor               the summed time of eager's matmul, attention and convolution kernels
 
@@ -29,7 +30,7 @@ from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
 from benchmarks import turns
-from benchmarks.results import COMPILE_MODES, RUNNERS, Result, header, ratios, row
+from benchmarks.results import ALLOCATORS, COMPILE_MODES, RUNNERS, Result, header, ratios, row
 from respool._loader.cache_paths import engines_dir
 
 # Importing zoo for its names would cost this process an import of torch.
@@ -82,6 +83,11 @@ def cold_environment(scratch: Path) -> dict[str, str]:
     }
 
 
+def allocator_environment(runner: str) -> dict[str, str]:
+    names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    return dict.fromkeys(names, ALLOCATORS[runner]) if runner in ALLOCATORS else {}
+
+
 class Worker:
     """A process that measures some runners on one workload. It leads a group, with the compilers that it starts."""
 
@@ -94,7 +100,7 @@ class Worker:
             job |= dict(connection=theirs.fileno(), building=str(locks / model))
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker", json.dumps(job)],
-                env=cold_environment(Path(self.scratch.name)),
+                env=cold_environment(Path(self.scratch.name)) | allocator_environment(runners[0]),
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
                 pass_fds=[theirs.fileno()],
@@ -178,11 +184,9 @@ def main() -> int:
     args = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # the workers, in groups of their own, must be ended
     runners = [name for name in RUNNERS if name == "eager" or {name, "all"} & set(args.runners)]
-    # torch.compile cannot be undone, so each of its modes gets a process.
-    groups = [
-        [name for name in runners if name not in COMPILE_MODES],
-        *([name] for name in runners if name in COMPILE_MODES),
-    ]
+    # Neither torch.compile nor the choice of an allocator can be undone, so each gets a process.
+    apart = [name for name in runners if name in COMPILE_MODES | ALLOCATORS]
+    groups = [[name for name in runners if name not in apart], *([name] for name in apart)]
     run = Run(args)
     with tempfile.TemporaryDirectory(prefix="respool-benchmark-") as locks:
         run.measure([(model, group) for model in args.models for group in groups], Path(locks))

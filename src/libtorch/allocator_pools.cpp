@@ -21,7 +21,6 @@ class AllocatorPool final : public MemoryPool {
  public:
   explicit AllocatorPool(int device)
       : device_(static_cast<c10::DeviceIndex>(device)), id_(at::cuda::MemPool::graph_pool_handle()) {
-    TORCH_CHECK(allocator::name() == "native", "the ", allocator::name(), " allocator has no pools for graphs");
     AllocatorPool::begin();
     allocator::endAllocateToPool(device_, id_);
   }
@@ -44,7 +43,10 @@ class AllocatorPool final : public MemoryPool {
   c10::MempoolId_t id_;
 };
 
-std::shared_ptr<MemoryPool> new_pool(int device) { return std::make_shared<AllocatorPool>(device); }
+std::shared_ptr<MemoryPool> new_pool(int device) {
+  return allocator::name() == "native" ? std::make_shared<AllocatorPool>(device) : nullptr;
+}
+
 void release_cached_memory() { allocator::emptyCache(); }
 
 #else

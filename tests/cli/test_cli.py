@@ -181,7 +181,7 @@ def test_the_benchmark_measures_a_workload(tmp_path):
 def test_the_benchmark_gives_up_at_its_deadline(tmp_path):
     arguments = ["--small", "--device", "cpu", "--models", "bert", "--runners", "all", "--deadline", "0.1"]
     result = python("-m", "benchmarks.run", *arguments, "--together", str(tmp_path / "lock"))
-    assert result.returncode == 1 and result.stdout.count("not finished by the deadline") == 6, result.stderr
+    assert result.returncode == 1 and result.stdout.count("not finished by the deadline") == 8, result.stderr
 
 
 def test_the_host_bound_benchmark_replays():

@@ -143,6 +143,8 @@ c10::Storage allocate(Device device, int64_t bytes) {
   return storage;
 }
 
+c10::Allocator& allocator_of(Device device) { return *allocate(device, 0).allocator(); }
+
 std::pair<c10::Storage, int64_t> allocate_like(Device device, const char* address, int64_t bytes) {
   constexpr uintptr_t kAlignmentThatMatters = 256;
   const c10::Storage memory = allocate(device, bytes + int64_t{kAlignmentThatMatters});
@@ -192,6 +194,11 @@ bool all_same_bits(std::span<const at::Tensor> a, std::span<const at::Tensor> b)
 cuda::Stream current_stream(Device device) {
   const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(torch_device(device));
   return static_cast<cuda::Stream>(stream.native_handle());
+}
+
+// Torch's id for a stream that it did not make is the stream's address.
+c10::Stream torch_stream(Device device, cuda::Stream stream) {
+  return c10::Stream(c10::Stream::UNSAFE, torch_device(device), reinterpret_cast<c10::StreamId>(stream));
 }
 
 void synchronize(Device device) {

@@ -30,6 +30,8 @@ at::Tensor make_tensor(const c10::Storage& storage, int64_t base, const View& vi
 at::Tensor bytes_of(const c10::Storage& storage, int64_t base, int64_t count);
 
 c10::Storage allocate(Device device, int64_t bytes);
+// The one that new tensors use. c10::GetAllocator does not know of one that the user has plugged in.
+c10::Allocator& allocator_of(Device device);
 
 // New memory, and the offset in it of bytes that are aligned as those at an address: libraries choose kernels by that.
 std::pair<c10::Storage, int64_t> allocate_like(Device device, const char* address, int64_t bytes);
@@ -51,6 +53,7 @@ bool same_bits(const at::Tensor& a, const at::Tensor& b);
 bool all_same_bits(std::span<const at::Tensor> a, std::span<const at::Tensor> b);
 
 cuda::Stream current_stream(Device device);
+c10::Stream torch_stream(Device device, cuda::Stream stream);
 
 // Synchronises this thread's current stream on the device.
 void synchronize(Device device);

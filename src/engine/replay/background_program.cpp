@@ -19,14 +19,13 @@ std::optional<Device> gpu_of(const Tape& tape) {
   return found == tape.buffers.end() ? std::nullopt : std::optional(found->device);
 }
 
-// Torch's id for a stream that it did not make is the stream's address.
 c10::Stream background_stream(Device device) {
   static auto* const streams = new std::map<int, cuda::Stream>;  // only the background thread comes here
   cuda::use_device(device.index);
   cuda::ignore_others_captures();
   cuda::Stream& stream = (*streams)[device.index];
   if (!stream) stream = cuda::create_stream();
-  return c10::Stream(c10::Stream::UNSAFE, torch_device(device), reinterpret_cast<c10::StreamId>(stream));
+  return torch_stream(device, stream);
 }
 
 c10::OptionalStreamGuard own_stream_for(const Tape& tape) {

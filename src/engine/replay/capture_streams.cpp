@@ -26,10 +26,9 @@ CaptureStreams::CaptureStreams(Device device) : device_(device) {
   for (cuda::Stream& stream : streams_) stream = cuda::create_stream();
 }
 
-// Torch's id for a stream that it did not make is the stream's address.
-c10::Stream CaptureStreams::stream(int index) const {
-  return c10::Stream(c10::Stream::UNSAFE, torch_device(device_), reinterpret_cast<c10::StreamId>(streams_[index]));
-}
+c10::Stream CaptureStreams::stream(int index) const { return torch_stream(device_, streams_[index]); }
+
+c10::Stream CaptureStreams::memory_stream() const { return torch_stream(device_, memory_stream_); }
 
 void CaptureStreams::pin_workspaces(int count, MemoryPools& pools) const {
   with_pool(*pools.permanent(device_.index), [&] {
@@ -50,6 +49,11 @@ void CaptureStreams::begin_turn(cuda::Stream stream) {
 void CaptureStreams::end_turn(cuda::Stream stream) {
   last_turn_.record(stream);
   last_stream_ = stream;
+}
+
+void CaptureStreams::order_memory_after_turns() const {
+  const cuda::DeviceScope scope(device_.index);
+  last_turn_.block(memory_stream_);
 }
 
 void with_pool(MemoryPool& pool, c10::function_ref<void()> body) {

@@ -24,6 +24,8 @@ class CaptureStreams {
 
   cuda::Stream native(int index) const { return streams_[index]; }
   c10::Stream stream(int index) const;
+  // Never captured. A `ChunkPool` allocates and frees on it.
+  c10::Stream memory_stream() const;
 
   // Has cuBLAS allocate its workspaces for this thread's first `count` streams where they stay valid for any graph,
   // even after torch.compile tells torch to free them.
@@ -32,12 +34,15 @@ class CaptureStreams {
   // Bracket a graph's turn on the caller's stream. They order it after the last turn if that was on another stream.
   void begin_turn(cuda::Stream stream);
   void end_turn(cuda::Stream stream);
+  // Has the memory stream wait for every turn so far. It needs no lock.
+  void order_memory_after_turns() const;
 
  private:
   explicit CaptureStreams(Device device);
 
   Device device_;
   std::array<cuda::Stream, kMaxStreams> streams_{};
+  cuda::Stream memory_stream_ = cuda::create_stream();
   cuda::Event last_turn_;
   std::optional<cuda::Stream> last_stream_;
 };

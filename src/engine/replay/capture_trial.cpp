@@ -55,7 +55,11 @@ class LoneGraph {
     for (const View& view : op_.results) {
       if (view.buffer >= 0) single_bytes(own_, view.buffer).fill_(0xff);
     }
-    graph_.launch(current_stream(device_));
+    CaptureStreams& streams = CaptureStreams::of(device_);
+    cuda::Stream stream = current_stream(device_);
+    streams.begin_turn(stream);
+    graph_.launch(stream);
+    streams.end_turn(stream);
     const auto agrees = [&](const View& view) {
       return view.buffer < 0 || same_bits(own_.tensor(view), real.tensor(view));
     };

@@ -2,6 +2,8 @@
 
 #include <mutex>
 
+#include "engine/replay/chunk_pool.h"
+
 namespace respool {
 namespace {
 
@@ -10,12 +12,17 @@ std::mutex pools_mutex;
 
 }  // namespace
 
+std::shared_ptr<MemoryPool> MemoryPools::new_pool(int device) const {
+  const std::shared_ptr<MemoryPool> torchs = make_pool_(device);
+  return torchs ? torchs : std::make_shared<ChunkPool>(device);
+}
+
 std::shared_ptr<MemoryPool> MemoryPools::scratch(int device) {
   std::unique_lock lock(pools_mutex);
   std::weak_ptr<MemoryPool>& known = scratch_[device];
   lock.unlock();
   std::shared_ptr<MemoryPool> pool = known.lock();
-  if (!pool) known = pool = make_pool_(device);
+  if (!pool) known = pool = new_pool(device);
   return pool;
 }
 
@@ -24,7 +31,7 @@ std::shared_ptr<MemoryPool> MemoryPools::permanent(int device) {
   std::unique_lock lock(pools_mutex);
   std::shared_ptr<MemoryPool>& pool = (*pools)[device];
   lock.unlock();
-  if (!pool) pool = make_pool_(device);
+  if (!pool) pool = new_pool(device);
   return pool;
 }
 

@@ -5,9 +5,9 @@
 
 namespace respool {
 
-// A private pool of torch's CUDA allocator. What is freed into it stays at its address for as long as it lives,
-// which is what a captured graph needs. The engine does not link torch's CUDA libraries, so the layer above provides
-// it.
+// A private pool of CUDA memory. What is freed into it stays at its address for as long as it lives, which is what a
+// captured graph needs. Torch's native allocator has such pools. The engine does not link torch's CUDA libraries, so
+// the layer above provides those.
 class MemoryPool {
  public:
   virtual ~MemoryPool() = default;
@@ -20,7 +20,7 @@ class MemoryPool {
 // Whoever asks for a pool holds the mutex of its device's streams.
 class MemoryPools {
  public:
-  // `make_pool` throws if the allocator in use has no pools that graphs can rely on.
+  // `make_pool` returns null if the allocator in use is not the native one.
   MemoryPools(std::shared_ptr<MemoryPool> (*make_pool)(int device), void (*empty_cache)())
       : make_pool_(make_pool), empty_cache_(empty_cache) {}
 
@@ -32,6 +32,8 @@ class MemoryPools {
   void empty_cache() const { empty_cache_(); }
 
  private:
+  std::shared_ptr<MemoryPool> new_pool(int device) const;
+
   std::shared_ptr<MemoryPool> (*make_pool_)(int);
   void (*empty_cache_)();
   std::map<int, std::weak_ptr<MemoryPool>> scratch_;  // by device; it goes with the last graph

@@ -32,10 +32,7 @@ Result call_torch(const char* name, Args... args) {
 // Torch counts a reference to a pool for each `begin`. One is kept for as long as this lives.
 class Pool final : public MemoryPool {
  public:
-  explicit Pool(int device) : device_(device) {
-    const auto backend = call_torch<std::string>("_cuda_getAllocatorBackend");
-    if (backend != "native") throw std::runtime_error("the " + backend + " allocator has no pools for graphs");
-    id_ = call_torch<PoolId>("_graph_pool_handle");
+  explicit Pool(int device) : device_(device), id_(call_torch<PoolId>("_graph_pool_handle")) {
     Pool::begin();
     call_torch("_cuda_endAllocateToPool", device_, id_);
   }
@@ -68,7 +65,10 @@ class Pool final : public MemoryPool {
 
 std::shared_ptr<MemoryPools> make_cuda_pools() {
   return std::make_shared<MemoryPools>(
-      [](int device) -> std::shared_ptr<MemoryPool> { return std::make_shared<Pool>(device); },
+      [](int device) -> std::shared_ptr<MemoryPool> {
+        const bool is_native = call_torch<std::string>("_cuda_getAllocatorBackend") == "native";
+        return is_native ? std::make_shared<Pool>(device) : nullptr;
+      },
       [] { call_torch("_cuda_emptyCache"); });
 }
 

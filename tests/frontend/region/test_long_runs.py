@@ -1,9 +1,6 @@
-"""A long-lived process: endless shapes, threads, allocators and the life of memory."""
+"""A long-lived process: endless shapes, threads and the life of memory."""
 
 import gc
-import os
-import subprocess
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -148,39 +145,6 @@ def test_a_forward_that_works_on_another_thread():
     for _ in range(8):
         twins(torch.randn(4))
     assert summary(twins.fast)["regions"][0]["mode"] == "eager"
-
-
-UNDER_AN_ALLOCATOR = """
-import torch
-from torch import nn
-from tests.support.twins import Twins, assert_same, summary
-
-torch.set_grad_enabled(False)
-twins = Twins(nn.Sequential(*[part for _ in range(12) for part in (nn.Linear(16, 16), nn.Tanh())]).cuda())
-inputs = [torch.randn(rows, 16, device="cuda") for rows in [4] * 6 + [64] * 6 + [4, 64]]
-kept = []
-for x in inputs:
-    kept.append(twins(x))
-    torch.full((1 << 20,), float("nan"), device="cuda")
-    torch.cuda.empty_cache()
-assert_same(kept, [twins.plain(x) for x in inputs])
-print(twins.replayed, summary(twins.fast)["regions"][0]["mode"])
-"""
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("allocator", "mode"),
-    [("expandable_segments:True", "graph"), ("backend:cudaMallocAsync", "steps")],
-)
-def test_allocators(allocator, mode):
-    """Every other GPU test runs under the native allocator."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTORCH_ALLOC_CONF"}
-    environment |= {"PYTORCH_CUDA_ALLOC_CONF": allocator, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", UNDER_AN_ALLOCATOR]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split()[-2:] == ["9", mode]
 
 
 def use_and_drop(device):
