@@ -1,11 +1,10 @@
 #include "engine/replay/capture_streams.h"
 
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/StreamGuard.h>
 
 #include <map>
 
+#include "engine/aten/blas_workspaces.h"
 #include "engine/aten/tensors.h"
 
 namespace respool {
@@ -34,9 +33,7 @@ void CaptureStreams::pin_workspaces(int count, MemoryPools& pools) const {
   with_pool(*pools.permanent(device_.index), [&] {
     for (int index = 0; index < count; ++index) {
       const c10::StreamGuard guard(stream(index));
-      const at::Tensor square = at::zeros({8, 8}, at::TensorOptions(torch_device(device_)).dtype(at::kFloat));
-      square.mm(square);
-      at::addmm(square[0], square, square);  // with a bias it goes to cuBLASLt
+      allocate_kept_blas_workspaces(device_);
       cuda::synchronize(streams_[index]);
     }
   });

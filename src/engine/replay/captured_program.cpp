@@ -9,6 +9,7 @@
 #include <map>
 
 #include "base/names.h"
+#include "engine/aten/blas_workspaces.h"
 #include "engine/aten/tensors.h"
 #include "engine/profile/profile.h"
 #include "engine/replay/allocator_capture.h"
@@ -18,11 +19,12 @@
 namespace respool {
 namespace {
 
-// True unless the step is known not to use cuBLAS. Where cuDNN is on, it takes all convolutions but those of billions
-// of elements.
-bool may_use_cublas(const Step& step, const Tape& tape) {
+// True unless the step is known to use no workspace that torch keeps for cuBLAS. Where cuDNN is on, it takes all
+// convolutions but those of billions of elements.
+bool may_use_kept_workspace(const Step& step, const Tape& tape) {
   if (step.kernel || step.on_host) return false;
   const Op& op = tape.ops[step.op];
+  if (!aten_keeps_blas_workspaces()) return op.traits.foreign;
   if (op.name == "convolution") {
     const auto suits_cudnn = [](const View& view) { return is_half(view.dtype) && view.numel() < INT32_MAX; };
     return !at::globalContext().userEnabledCuDNN() || at::globalContext().deterministicCuDNN() ||
@@ -45,7 +47,7 @@ CapturedProgram::CapturedProgram(const Program& program, const Plan& plan, const
       pool_(pools.scratch(device_.index)),
       addresses_(plan.tape.buffers.size()),
       leads_(find_leading_steps(plan, schedule)) {
-  if (std::ranges::any_of(plan.steps, [&](const Step& step) { return may_use_cublas(step, plan.tape); })) {
+  if (std::ranges::any_of(plan.steps, [&](const Step& step) { return may_use_kept_workspace(step, plan.tape); })) {
     streams_.pin_workspaces(streams_used(schedule), pools);
   }
 
