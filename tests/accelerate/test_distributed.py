@@ -21,7 +21,7 @@ def test_ranks_equal_eager_and_their_reports_merge(device, tmp_path, capsys):
         timeout=900,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("passed") == 8 * ranks
+    assert result.stdout.count("passed") == 9 * ranks
     if ranks == 1:
         return
 

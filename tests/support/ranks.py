@@ -269,6 +269,28 @@ def one_rank_falls_back():
     assert ("" in compare(plain, fast)) != falls_back
 
 
+def groups_in_different_orders():
+    """Eager does not hang, since each rank starts both collectives before it waits for one."""
+    groups = [dist.new_group(timeout=datetime.timedelta(seconds=20)) for _ in range(2)]
+    first, second = groups if rank == 0 else groups[::-1]
+
+    def both(x):
+        started = all_reduce(x, "sum", first), all_reduce(x * 2, "sum", second)
+        return started[0] + started[1]
+
+    class Starts(nn.Module):
+        def forward(self, x):
+            return all_reduce(x * 2, "sum", first)
+
+    assert compare(*twins_of(lambda: Mixed(both))) == {"before", "after"}
+    starts = respool.accelerate(Starts())
+    for _ in range(CALLS):
+        x = torch.ones(4, device=device)
+        started = starts(x), all_reduce(x * 2, "sum", second)
+        assert_same(started[0] + started[1], x * 4 * dist.get_world_size())
+    assert "it returns before it has waited for a collective" in str(respool.explain(starts))
+
+
 def dawdle(*_):
     torch.ones(600, 600).cumsum(0)
     time.sleep(0.04)
@@ -299,6 +321,7 @@ if __name__ == "__main__":
         other_collectives_bound_regions,
         a_hook_that_errors_call_too,
         one_rank_falls_back,
+        groups_in_different_orders,
         each_rank_writes_a_report,
     ):
         with torch.no_grad():

@@ -58,4 +58,34 @@ bool CollectiveLog::repeat(std::span<const at::Tensor> sent, std::span<const at:
   return true;
 }
 
+void CollectiveWatch::begin(const Op& op, std::span<const at::Tensor> tensors) {
+  if (!log_) return;
+  std::vector<at::Tensor> sent;
+  for (const int arg : sent_args(op)) sent.push_back(tensors[arg]);
+  log_->begin(sent);
+}
+
+void CollectiveWatch::started(const Op& op, std::span<const at::Tensor> tensors, c10::ArrayRef<c10::IValue> results) {
+  site_ = op.site;
+  for (const int arg : op.written) outputs_.push_back(tensors[arg]);
+  for (const c10::IValue& result : results) {  // a blocking collective has none
+    for_each_dense_tensor(result, [&](const at::Tensor& tensor) {
+      awaited_.push_back(tensor.storage());
+      if (op.written.empty()) outputs_.push_back(tensor);
+    });
+  }
+  finish_if_waited();
+}
+
+void CollectiveWatch::waited(const at::Tensor& tensor) {
+  if (std::erase_if(awaited_, [&](const c10::Storage& storage) { return storage.is_alias_of(tensor.storage()); }) > 0)
+    finish_if_waited();
+}
+
+void CollectiveWatch::finish_if_waited() {
+  if (!awaited_.empty()) return;
+  if (log_) log_->end(outputs_);
+  outputs_.clear();
+}
+
 }  // namespace respool

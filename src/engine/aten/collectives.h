@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,7 +15,7 @@ namespace respool {
 bool is_collective(const c10::OperatorHandle& handle);
 bool is_wait_for_collective(const c10::OperatorHandle& handle);
 
-// A recording and a plan wait for each collective at once, so no later step has to.
+// A plan waits for each collective at once, so no later step has to. `CollectiveWatch` sees to it that this is safe.
 void wait_for_collective(c10::ArrayRef<c10::IValue> results);
 
 // The args whose values a collective sends: those that it only reads, or else all.
@@ -37,6 +38,30 @@ class CollectiveLog {
   };
   std::vector<Entry> entries_;
   size_t repeated_ = 0;
+};
+
+// Follows a recorded call's functional collectives from their starts to their waits, and adds no wait of its own.
+// Waiting early can hang if eager communicates in between, since other ranks may start things in another order.
+class CollectiveWatch {
+ public:
+  // The log, which must outlive this, gets each collective from now on.
+  void use_log(CollectiveLog& log) { log_ = &log; }
+
+  // Around a collective that is on the tape. `tensors` are the op's, by arg.
+  void begin(const Op& op, std::span<const at::Tensor> tensors);
+  void started(const Op& op, std::span<const at::Tensor> tensors, c10::ArrayRef<c10::IValue> results);
+  void waited(const at::Tensor& tensor);
+
+  // Where the collective that has not been waited for was started, if there is one.
+  std::optional<Site> unfinished() const { return awaited_.empty() ? std::nullopt : std::optional(site_); }
+
+ private:
+  void finish_if_waited();
+
+  CollectiveLog* log_ = nullptr;
+  Site site_;
+  std::vector<at::Tensor> outputs_;
+  std::vector<c10::Storage> awaited_;
 };
 
 }  // namespace respool

@@ -137,29 +137,30 @@ class Recorder::Impl {
     if (on_results) attempt([&] { on_results(torch::jit::last(stack, 1)); });
   }
 
-  // The call's own collectives have been waited for.
+  // It leaves nothing on the tape, since a plan waits for its collectives by itself.
   void run_wait(torch::jit::Stack& stack, c10::function_ref<void()> run) {
     attempt([&] {
       if (!writer.is_temporary(stack.back().toTensor()))
         throw FallbackReason{"it waits for a collective that was started before it", ""};
     });
-    const RecordingPause pause;
-    run();
+    {
+      const RecordingPause pause;
+      run();
+    }
+    attempt([&] { collectives.waited(stack.back().toTensor()); });
   }
 
   void run_collective(const TapeWriter::Pending& pending, torch::jit::Stack& stack, c10::function_ref<void()> run) {
-    std::vector<at::Tensor> tensors;
-    for (const int arg : sent_args(pending.op)) tensors.push_back(pending.tensors[arg]);
-    if (collective_log) collective_log->begin(tensors);
+    collectives.begin(pending.op, pending.tensors);
     run();
-    const auto results = torch::jit::last(stack, pending.call->handle.schema().returns().size());
-    wait_for_collective(results);
-    if (!collective_log) return;
-    c10::SmallVector<at::Tensor, 4> outputs;
-    torch::jit::Stack values;
-    for (const int arg : pending.op.written) outputs.push_back(pending.tensors[arg]);
-    if (outputs.empty()) split_results(results, outputs, values);
-    collective_log->end({outputs.data(), outputs.size()});
+    collectives.started(pending.op, pending.tensors,
+                        torch::jit::last(stack, pending.call->handle.schema().returns().size()));
+  }
+
+  // Another library's operator may communicate too.
+  void check_nothing_is_unfinished(const c10::OperatorHandle& handle) const {
+    if (collectives.unfinished() && !is_of_aten(handle))
+      throw FallbackReason{"it calls " + handle.operator_name().name + " before it has waited for a collective", ""};
   }
 
   void note_error_from(const c10::OperatorHandle& handle) {
@@ -174,6 +175,7 @@ class Recorder::Impl {
     const bool is_literal = base_name(handle) == "lift_fresh";
     attempt([&] {
       check_settings();
+      check_nothing_is_unfinished(handle);
       if (is_literal) return writer.add_literal(arguments[0].toTensor(), locate());
       pending = writer.begin(handle, arguments, locate());
     });
@@ -230,7 +232,7 @@ class Recorder::Impl {
   const bool cache_outlives_call = autocast_cache_outlives_call();
   bool in_composite = false;
   bool follows_python = false;
-  CollectiveLog* collective_log = nullptr;
+  CollectiveWatch collectives;
   PythonOp* op_in_python = nullptr;
   std::optional<FallbackReason> fallback_reason;
   int64_t op_count = 0;
@@ -310,6 +312,8 @@ void Recorder::stop() {
   active = nullptr;
   impl_->included.reset();
   if (impl_->callback != 0) remove_callback(impl_->callback);
+  if (const std::optional<Site> site = impl_->collectives.unfinished())
+    refuse({"it returns before it has waited for a collective", "", *site});
 }
 
 void Recorder::look_away(bool is_away) { c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, !is_away); }
@@ -365,7 +369,7 @@ bool Recorder::inside_composite_op() const { return impl_->in_composite; }
 
 bool Recorder::shares_autocast_cache() const { return impl_->cache_outlives_call; }
 
-void Recorder::log_collectives(CollectiveLog& log) { impl_->collective_log = &log; }
+void Recorder::log_collectives(CollectiveLog& log) { impl_->collectives.use_log(log); }
 
 void Recorder::follow_into_python() { impl_->follows_python = true; }
 
