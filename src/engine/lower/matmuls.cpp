@@ -29,7 +29,7 @@ std::optional<Kernel> as_matmul(const Tape& tape, const Op& op) {
   };
   if (!device.is_cuda() || !is_half(result.dtype) || call.holes.size() != 2U + has_bias ||
       !std::ranges::all_of(op.args, fits) || result.strides != contiguous_strides(result.sizes) ||
-      result.sizes[0] > kMaxMatmulRows || result.numel() > INT32_MAX) {
+      result.numel() > INT32_MAX) {
     return {};
   }
   const auto tensor = [&](size_t position) { return op.args[call.holes[position].args[0]]; };
@@ -37,6 +37,7 @@ std::optional<Kernel> as_matmul(const Tape& tape, const Op& op) {
   View weight = tensor(has_bias ? 2 : 1);
   std::ranges::reverse(weight.sizes);
   std::ranges::reverse(weight.strides);
+  if (!is_small_matmul(result.sizes[0], result.sizes[1], input.sizes[1])) return {};
   if (!has_aligned_rows(input, tape) || !has_aligned_rows(weight, tape)) return {};
   if (!has_bias) return make_matmul(input, weight, std::nullopt, result);
   const View bias = tensor(0);

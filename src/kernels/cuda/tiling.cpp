@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "kernels/matmul.h"
 
@@ -100,6 +101,18 @@ class Tiler {
   int weights_;
 };
 
+std::set<int> tile_heights(int64_t rows) {
+  constexpr int kMaxTileRows = 128;
+  constexpr int kMaxEqualTiles = 8;
+  std::set<int> heights;
+  for (int tiles = 1; tiles <= kMaxEqualTiles && rows > 16L * (tiles - 1); ++tiles) {
+    if (divide_up(rows, tiles) <= kMaxTileRows) heights.insert(static_cast<int>(divide_up(rows, tiles)));
+  }
+  for (int height = 64; height <= kMaxTileRows && height * int64_t{kMaxEqualTiles} < rows; height *= 2)
+    heights.insert(height);
+  return heights;
+}
+
 }  // namespace
 
 MatmulWarps warps_of(const Kernel& kernel, const Tiling& tiling) {
@@ -113,17 +126,13 @@ MatmulWarps warps_of(const Kernel& kernel, const Tiling& tiling) {
 }
 
 std::vector<Tiling> tilings_for(const Kernel& kernel, const cuda::Limits& gpu, bool has_wgmma, size_t count) {
-  constexpr int kMaxTileRows = 128;
-  constexpr int kMaxRowTiles = 8;
   constexpr int kMaxCluster = 8;
   if (gpu.architecture < 80 || (has_wgmma && gpu.architecture != 90)) return {};
   const Tiler tiler(kernel, gpu);
   const auto parts = static_cast<int>(parts_of(kernel.matmul));
   const bool has_clusters = gpu.architecture >= 90 && parts > 1 && parts <= kMaxCluster;
   std::multimap<double, Tiling> by_time;
-  for (int row_tiles = 1; row_tiles <= kMaxRowTiles && kernel.matmul.rows > 16L * (row_tiles - 1); ++row_tiles) {
-    const auto rows = static_cast<int>(divide_up(kernel.matmul.rows, row_tiles));
-    if (rows > kMaxTileRows) continue;
+  for (const int rows : tile_heights(kernel.matmul.rows)) {
     for (const int columns : {8, 16, 24, 32, 40, 48, 64, 72, 96, 128, 192, 256}) {
       for (int blocks = 1; blocks <= (has_clusters ? parts : 1); blocks = std::max(parts, blocks + 1)) {
         Tiling tiling{.rows = rows, .columns = columns, .blocks = blocks, .has_wgmma = has_wgmma};

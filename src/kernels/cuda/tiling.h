@@ -5,9 +5,13 @@
 
 namespace respool {
 
-// Beyond a few hundred rows cuBLAS is near the roofline. Weights are unpacked once for each tile of rows.
-inline constexpr int64_t kMaxMatmulRows = 320;
+// Weights are unpacked once for each tile of rows.
 inline constexpr int64_t kMaxUnpackingRows = 128;
+
+// Beyond a few hundred rows cuBLAS is near the roofline, unless the whole product takes about as long as a launch.
+constexpr bool is_small_matmul(int64_t rows, int64_t columns, int64_t depth) {
+  return rows <= 320 || rows * columns <= (1 << 29) / depth;
+}
 
 // The jobs of a block's warps.
 struct MatmulWarps {
