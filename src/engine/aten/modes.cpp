@@ -92,8 +92,8 @@ void append_modes(std::vector<int64_t>& key) {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   append(key, autograd.get_grad_mode(), autograd.get_inference_mode(), autograd.get_fw_grad_mode(),
          keys.included_.raw_repr(), keys.excluded_.raw_repr(), at::impl::PythonTorchFunctionTLS::get_disabled_state(),
-         c.userEnabledFlashSDP(), c.userEnabledFA3SDP(), c.userEnabledMemEfficientSDP(), c.userEnabledMathSDP(),
-         c.userEnabledCuDNNSDP(), c.userEnabledOverrideableSDP(), c.allowFP16BF16ReductionMathSDP());
+         c.userEnabledFlashSDP(), c.userEnabledMemEfficientSDP(), c.userEnabledMathSDP(), c.userEnabledCuDNNSDP(),
+         c.userEnabledOverrideableSDP(), c.allowFP16BF16ReductionMathSDP());
   for (const at::SDPBackend backend : c.sDPPriorityOrder()) append(key, backend);
   append(key, at::autocast::is_autocast_cache_enabled(), autocast_cache_outlives_call(), autocast_types());
   Registry::global().append_key(thread_policy(), key);

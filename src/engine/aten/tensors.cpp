@@ -10,6 +10,8 @@
 
 #include <algorithm>
 
+#include "engine/aten/compat.h"
+
 namespace respool {
 namespace {
 
@@ -193,7 +195,7 @@ bool all_same_bits(std::span<const at::Tensor> a, std::span<const at::Tensor> b)
 
 cuda::Stream current_stream(Device device) {
   const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(torch_device(device));
-  return static_cast<cuda::Stream>(stream.native_handle());
+  return static_cast<cuda::Stream>(compat::cuda_handle(stream));
 }
 
 // Torch's id for a stream that it did not make is the stream's address.

@@ -2,8 +2,6 @@
 
 #include <ATen/Context.h>
 
-#include "engine/aten/compat.h"
-
 namespace respool {
 
 CallMode CallMode::current() {
@@ -11,8 +9,9 @@ CallMode CallMode::current() {
   CallMode mode{OpMode::current(),
                 at::autocast::is_autocast_cache_enabled(),
                 at::impl::PythonTorchFunctionTLS::get_disabled_state(),
-                {{c.userEnabledFlashSDP(), c.userEnabledFA3SDP(), c.userEnabledMemEfficientSDP(),
-                  c.userEnabledMathSDP(), c.userEnabledCuDNNSDP(), c.userEnabledOverrideableSDP()},
+                {{c.userEnabledFlashSDP(), c.userEnabledMemEfficientSDP(), c.userEnabledMathSDP(),
+                  c.userEnabledCuDNNSDP(), c.userEnabledOverrideableSDP()},
+                 compat::flash_versions(c),
                  c.sDPPriorityOrder()}};
   mode.op.included = mode.op.included.remove(compat::kRecorderKey);
   return mode;
@@ -26,9 +25,9 @@ void CallMode::enter(const CallMode& from) const {
   at::impl::PythonTorchFunctionTLS::set_disabled_state(function_modes);
   if (attention == from.attention) return;
   at::Context& c = at::globalContext();
-  const auto& [flash, flash3, efficient, math, cudnn, overrideable] = attention.is_on;
+  const auto& [flash, efficient, math, cudnn, overrideable] = attention.is_on;
   c.setSDPUseFlash(flash);
-  c.setSDPUseFA3(flash3);
+  compat::set_flash_versions(c, attention.flash_versions);
   c.setSDPUseMemEfficient(efficient);
   c.setSDPUseMath(math);
   c.setSDPUseCuDNN(cudnn);

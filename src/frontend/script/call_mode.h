@@ -4,6 +4,7 @@
 #include <ATen/SDPBackend.h>
 
 #include "engine/aten/aten_call.h"
+#include "engine/aten/compat.h"
 
 namespace respool {
 
@@ -11,7 +12,8 @@ namespace respool {
 struct CallMode {
   // These are the process's, not the thread's.
   struct Attention {
-    std::array<bool, 6> is_on{};
+    std::array<bool, 5> is_on{};
+    compat::FlashVersions flash_versions{};
     std::array<at::SDPBackend, at::num_sdp_backends> order{};
     bool operator==(const Attention&) const = default;
   };
