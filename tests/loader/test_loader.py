@@ -107,16 +107,16 @@ def test_a_rebuilt_engine_takes_along_the_libraries_that_the_package_carries(pac
     assert loader_load.load().answer == 7
 
 
-@pytest.mark.parametrize("version", ["2.11.0", "2.13.1+cpu", "2.16.0+cu132", "2.16.0a0+git1234"])
+@pytest.mark.parametrize("version", ["2.10.0", "2.11.0", "2.13.1+cpu", "2.16.0+cu132", "2.16.0a0+git1234"])
 def test_supported_versions_get_keys_that_name_them(version):
     torch = TORCH._replace(version=version)
     check_supported(torch)
     assert engine_key(torch, "aaaa").startswith(f"torch{version.partition('+')[0]}-")
 
 
-@pytest.mark.parametrize("version", ["2.10.0", "2.2.0", "2.17.0", "3.11.0", "unknown"])
+@pytest.mark.parametrize("version", ["2.9.1", "2.2.0", "2.17.0", "3.11.0", "unknown"])
 def test_other_versions_are_refused_with_the_fix(version):
-    with pytest.raises(EngineUnavailable, match=f"torch {version} is not supported.*2.11 to 2.16.*pip install"):
+    with pytest.raises(EngineUnavailable, match=f"torch {version} is not supported.*2.10 to 2.16.*pip install"):
         check_supported(TORCH._replace(version=version))
 
 

@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH = (2, 10)
 NEWEST_TORCH = (2, 16)
 
 
