@@ -1,6 +1,7 @@
 #include "base/background.h"
 
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -27,7 +28,8 @@ struct BackgroundQueue {
 
   void work() {
     constexpr int kNiceness = 10;
-    setpriority(PRIO_PROCESS, gettid(), kNiceness);  // on Linux it is the thread's, and those that it starts inherit it
+    // On Linux the priority is the thread's, and those that it starts inherit it. glibc 2.28 has no gettid().
+    setpriority(PRIO_PROCESS, syscall(SYS_gettid), kNiceness);
     thread_effort() = Effort::Background;
     std::unique_lock lock(mutex);
     while (!jobs.empty() && !is_stopping) {

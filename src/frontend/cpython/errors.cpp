@@ -1,5 +1,6 @@
 #include "frontend/cpython/errors.h"
 
+#include <sys/syscall.h>
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
@@ -62,7 +63,7 @@ void translate_python_error() {
 }
 
 void handle_python_signals() {
-  if (gettid() != getpid()) return;  // only the main thread runs them
+  if (syscall(SYS_gettid) != getpid()) return;  // only the main thread runs them
   if (CallContext::current().defers_signals) return;
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw Interrupt{std::make_exception_ptr(py::error_already_set())};
