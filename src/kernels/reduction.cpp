@@ -54,8 +54,8 @@ std::optional<Reduction> cuda_rms_norm_order(int64_t length) {
   return Reduction{Method::SumOfSquares, length, kWarp, 4, 4};
 }
 
-Reduction cuda_group_norm_order(int64_t length, bool has_clusters) {
-  return {Method::GroupMoments, length, kWarp, length < kLargestBlock ? 1 : kLargestBlock / kWarp, 1, 1, has_clusters};
+Reduction cuda_group_norm_order(int64_t length) {
+  return {Method::GroupMoments, length, kWarp, length < kLargestBlock ? 1 : kLargestBlock / kWarp};
 }
 
 }  // namespace respool

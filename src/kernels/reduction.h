@@ -7,6 +7,15 @@ namespace respool {
 
 inline constexpr int kWarp = 32;  // threads
 
+// What decides how a GPU runs a kernel over rows.
+struct Gpu {
+  int architecture = 0;  // 90 for compute capability 9.0
+  int shared_bytes = 0;  // the most that a block can have
+
+  bool has_clusters() const { return architecture >= 90; }
+  bool has_bulk_prefetch() const { return architecture >= 90; }
+};
+
 // How a row of floats is reduced. Floating-point sums depend on their order, so each method is one of ATen's.
 struct Reduction {
   // The moments have two statistics: the mean, and the sum of squared deviations from it.
@@ -32,7 +41,8 @@ struct Reduction {
   int height = 1;
   int vector = 1;
   int accumulators = 1;
-  bool may_use_cluster = false;  // a group norm's, on a device whose blocks can share their memory
+
+  Gpu gpu;  // that runs it, which has no bearing on the order
 
   explicit operator bool() const { return method != Method::None; }
   bool is_for_cpu() const { return method >= Method::CascadeSum; }
@@ -50,6 +60,6 @@ std::optional<Reduction> cuda_softmax_order(Reduction::Method method, int64_t le
 Reduction cuda_max_order(int64_t length);  // which may be any
 Reduction cuda_layer_norm_order(int64_t length);
 std::optional<Reduction> cuda_rms_norm_order(int64_t length);
-Reduction cuda_group_norm_order(int64_t length, bool has_clusters = false);
+Reduction cuda_group_norm_order(int64_t length);
 
 }  // namespace respool

@@ -60,8 +60,12 @@ void write_statistic(Operands& op, size_t result, const Rows& rows, Element elem
 }
 
 template <size_t kStatistics, typename Element>
-std::vector<View> reduce(Operands& op, const Rows& rows, const std::optional<Reduction>& order, Element element) {
+std::vector<View> reduce(Operands& op, const Rows& rows, std::optional<Reduction> order, Element element) {
   if (!order) throw NotLowerable{};
+  if (op.on_cuda) {
+    const cuda::Limits limits = cuda::limits(op.device().index);
+    order->gpu = {limits.architecture, limits.shared_bytes};
+  }
   std::vector<View> statistics(kStatistics);
   for (View& view : statistics) view = op.temporary(rows.per_row);
   op.next_kernel(rows.view.sizes);
@@ -179,8 +183,7 @@ void group_norm(Operands& op) {
   // Newer versions of torch keep the statistics in float32, and may fuse the shift's multiplication.
   const int variant = op.choose(3);
   const DType kept = variant == 0 ? rows.view.dtype : DType::F32;
-  const bool has_clusters = op.on_cuda && cuda::architecture(op.device().index) >= 90;
-  const std::vector<View> moments = reduce<2>(op, rows, cuda_group_norm_order(rows.length, has_clusters));
+  const std::vector<View> moments = reduce<2>(op, rows, cuda_group_norm_order(rows.length));
   const auto mean = [&] { return read(op, moments[0]).through(kept); };
   const auto inverse = [&] {
     const Value eps = read(op, moments[1]).number(op.plain(7).toDouble()).through(rows.view.dtype);

@@ -9,12 +9,10 @@
 namespace respool {
 namespace {
 
-constexpr int kLargestCluster = 8;            // that every device with clusters can run
-constexpr int64_t kMaxKeptBytes = 88 << 10;   // a block; with its tables, that fits the 99 KiB of the smallest
-constexpr int64_t kBestKeptBytes = 40 << 10;  // several blocks on a multiprocessor hide each other's waits
-constexpr int64_t kBlocksThatFill = 512;      // a device
-constexpr int64_t kResidentThreads = 1280;    // on a multiprocessor, which leaves 48 registers for each
-constexpr int64_t kResidentBytes = 220 << 10;
+constexpr int kLargestCluster = 8;           // that every device with clusters can run
+constexpr int64_t kMaxKeptBytes = 88 << 10;  // a block; with its tables, that fits the 99 KiB of the smallest
+constexpr int64_t kBlocksThatFill = 512;     // a device
+constexpr int64_t kResidentThreads = 1280;   // on a multiprocessor, which leaves 48 registers for each
 
 constexpr std::string_view kClusterInstructions =
 #include "embedded/cluster_instructions.cuh.inc"
@@ -23,6 +21,17 @@ constexpr std::string_view kClusterInstructions =
 constexpr std::string_view kClusterSource =
 #include "embedded/cluster.cuh.inc"
     ;
+
+// What the blocks on a multiprocessor can keep between them: 220 KiB on a Hopper, and 92 KiB on a GeForce.
+int64_t resident_bytes(const Gpu& gpu) { return gpu.shared_bytes - (7 << 10); }
+
+// For each block. Five on a multiprocessor hide each other's waits.
+int64_t best_kept_bytes(const Gpu& gpu) { return resident_bytes(gpu) * 2 / 11; }
+
+bool suits_cluster(const Reduction& order) {
+  return order.gpu.has_clusters() && order.method == Reduction::Method::GroupMoments &&
+         order.length > kLongestSharedRow;
+}
 
 bool is_widened_load(const Kernel& reduction) {
   const std::vector<Node>& nodes = reduction.nodes;
@@ -41,9 +50,7 @@ bool has_aligned_rows(const Kernel& reduction, const Access& load, const Buffer&
 
 int cluster_size(const Kernel& staged, std::span<const Buffer> buffers) {
   const Kernel& first = staged.stages[0];
-  if (!first.reduction.may_use_cluster || first.reduction.length <= kLongestSharedRow || !is_widened_load(first)) {
-    return 1;
-  }
+  if (!suits_cluster(first.reduction) || !is_widened_load(first)) return 1;
   const Access& load = first.nodes[0].access;
   const int64_t bytes = first.reduction.length * size_of(load.dtype);
   if (!has_aligned_rows(first, load, buffers[load.buffer]) || bytes > kLargestCluster * kMaxKeptBytes) return 1;
@@ -53,8 +60,9 @@ int cluster_size(const Kernel& staged, std::span<const Buffer> buffers) {
     const bool is_scalar = stage.numel() == staged.numel() && std::ranges::count(writes, load.buffer) == 0;
     if (stage.reduction || (!is_scalar && i + 1 < staged.stages.size())) return 1;
   }
+  const int64_t best = best_kept_bytes(first.reduction.gpu);
   int blocks = 2;
-  while (blocks < kLargestCluster && (bytes > blocks * kBestKeptBytes || staged.numel() * blocks < kBlocksThatFill)) {
+  while (blocks < kLargestCluster && (bytes > blocks * best || staged.numel() * blocks < kBlocksThatFill)) {
     blocks *= 2;
   }
   return blocks;
@@ -78,7 +86,8 @@ int64_t cluster_shared_bytes(const CudaLayout& layout) {
 }
 
 int64_t cluster_residents(const CudaLayout& layout) {
-  return std::min(kResidentThreads / layout.threads(), kResidentBytes / cluster_shared_bytes(layout));
+  const int64_t that_fit = resident_bytes(layout.stages[0].kernel.reduction.gpu) / cluster_shared_bytes(layout);
+  return std::clamp<int64_t>(that_fit, 1, kResidentThreads / layout.threads());
 }
 
 }  // namespace respool

@@ -22,6 +22,8 @@ constexpr int64_t kGranule = 16;  // bytes, of which the instruction's address a
 
 std::optional<Prefetch> prefetch_of(const Kernel& staged, std::span<const Buffer> buffers, size_t node,
                                     int64_t bytes_ahead) {
+  const auto can_prefetch = [](const Kernel& stage) { return stage.reduction.gpu.has_bulk_prefetch(); };
+  if (std::ranges::none_of(staged.stages, can_prefetch)) return std::nullopt;
   const Kernel& first = staged.stages[0];
   const Access& load = first.nodes[node].access;
   const Dims dense = contiguous_strides(first.sizes);

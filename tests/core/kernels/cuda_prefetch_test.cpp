@@ -18,12 +18,14 @@ struct PrefetchCase {
   int64_t rows_before = 0;
   int64_t gap = 0;  // elements between rows
   bool has_residual = false;
+  Gpu gpu = kHopper;
 
   TapeMaker make() const {
     TapeMaker maker(Device::Kind::Cuda);
     const View whole = maker.input({rows_before + rows, length + gap});
     const View x = sliced(sliced(whole, 0, rows_before, rows_before + rows), 1, 0, length);
-    View y = maker.binary(Opcode::Mul, maker.normalize(x, *cuda_sum_order(rows, length, 4)), maker.input({length}));
+    const Reduction order = on(gpu, *cuda_sum_order(rows, length, 4));
+    View y = maker.binary(Opcode::Mul, maker.normalize(x, order), maker.input({length}));
     if (has_residual) y = maker.binary(Opcode::Add, y, maker.input({rows, length}));
     maker.output(y);
     return maker;
@@ -46,13 +48,24 @@ TEST(CudaPrefetch, IsForTheLongDenseRowsOfOneLargeInput) {
   EXPECT_EQ(rows_ahead(PrefetchCase{.has_residual = true}.make()), 0);
 }
 
+TEST(CudaPrefetch, AGpuWithoutItGetsSmallerTeams) {
+  const auto layout_on = [](const Gpu& gpu) {
+    const TapeMaker maker = PrefetchCase{.length = 4096, .gpu = gpu}.make();
+    return arrange_for_cuda(maker.fused().at(0).kernel.value(), maker.tape.buffers);
+  };
+  EXPECT_FALSE(layout_on(kAda).prefetch);
+  EXPECT_EQ(layout_on(kAda).team, 128);
+  EXPECT_EQ(layout_on(kHopper).team, 256);
+  EXPECT_EQ(layout_on(kGeForceBlackwell).team, 256);
+}
+
 TEST(CudaPrefetch, NeedsRowsThatStartAtMultiplesOfSixteenBytes) {
   const auto prefetches = [](int64_t length, int64_t offset, int32_t alignment) {
     TapeMaker maker(Device::Kind::Cuda);
     const View x =
         reshaped(sliced(maker.input({offset + 2048 * length}), 0, offset, offset + 2048 * length), {2048, length});
     maker.tape.buffers[x.buffer].alignment = alignment;
-    maker.output(maker.negate(maker.normalize(x, cuda_layer_norm_order(length))));
+    maker.output(maker.negate(maker.normalize(x, on(kHopper, cuda_layer_norm_order(length)))));
     return rows_ahead(maker) > 0;
   };
   EXPECT_TRUE(prefetches(2052, 4, 16));

@@ -158,10 +158,10 @@ TEST(CudaSource, AShortDimensionThatMovesOutwardsKeepsWideLoads) {
               ::testing::AllOf(HasSubstr("Pack<float, 4>"), ::testing::Not(HasSubstr("Pack<float, 1>"))));
 }
 
-TapeMaker group_norm(int64_t rows, int64_t channels, int64_t positions) {
+TapeMaker group_norm(int64_t rows, int64_t channels, int64_t positions, const Gpu& gpu = kHopper) {
   TapeMaker maker(Device::Kind::Cuda);
   const int64_t length = channels * positions;
-  const View normed = maker.normalize(maker.input({rows, length}), cuda_group_norm_order(length, true));
+  const View normed = maker.normalize(maker.input({rows, length}), on(gpu, cuda_group_norm_order(length)));
   maker.output(maker.binary(Opcode::Mul, reshaped(normed, {rows, channels, positions}), maker.input({channels, 1})));
   return maker;
 }
@@ -173,6 +173,22 @@ TEST(CudaSource, AClusterKeepsTheOrderOfALongGroupNormAndReadsItOnce) {
   EXPECT_THAT(sources, HasSubstr("*(const Pack<float, 1>*)(reducer0.kept()"));
   EXPECT_THAT(sources, HasSubstr("_copy[0].at"));
   EXPECT_THAT(sources, ::testing::Not(HasSubstr("reducer0.add")));
+}
+
+CudaKernel first_kernel(const TapeMaker& maker) {
+  return generate_cuda(maker.fused().at(0).kernel.value(), maker.tape.buffers);
+}
+
+TEST(CudaSource, AClusterIsSizedForItsGpusSharedMemory) {
+  EXPECT_THAT(first_kernel(group_norm(256, 4, 4096)).source, HasSubstr("(2, 1, 1) __launch_bounds__(256, 5)"));
+  EXPECT_THAT(first_kernel(group_norm(256, 4, 4096, kGeForceBlackwell)).source,
+              HasSubstr("(4, 1, 1) __launch_bounds__(128, 5)"));
+  EXPECT_THAT(first_kernel(group_norm(256, 4, 4096, kAda)).source, ::testing::Not(HasSubstr("__cluster_dims__")));
+
+  constexpr int kBytesOfTables = 4 << 10;
+  const CudaKernel longest = first_kernel(group_norm(1, 44, 4096, kGeForceBlackwell));
+  EXPECT_THAT(longest.source, HasSubstr("(8, 1, 1) __launch_bounds__(256, 1)"));
+  EXPECT_LE(longest.shared_bytes + kBytesOfTables, kGeForceBlackwell.shared_bytes);
 }
 
 TEST(CudaSource, KeepsWhatOnlyItsStagesUseOutOfMemory) {
@@ -262,7 +278,7 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
   }
   ASSERT_EQ(sources.size(), 7);
   TapeMaker large(Device::Kind::Cuda);
-  large.output(large.negate(large.normalize(large.input({2048, 2048}), cuda_layer_norm_order(2048))));
+  large.output(large.negate(large.normalize(large.input({2048, 2048}), on(kHopper, cuda_layer_norm_order(2048)))));
   sources.push_back(generate_cuda(*large.fused().at(0).kernel, large.tape.buffers).source);
   ASSERT_THAT(sources.back(), HasSubstr("prefetch(p0"));
   for (const int architecture : {75, 80, 89, 90, 120}) {

@@ -8,6 +8,7 @@ namespace {
 using enum Opcode;
 using Method = Reduction::Method;
 using ::testing::ElementsAre;
+using ::testing::_;
 using ::testing::FieldsAre;
 
 constexpr Device::Kind kCuda = Device::Kind::Cuda;
@@ -61,14 +62,14 @@ TEST(Rows, AReaderOfOtherRowsStaysApart) {
 TEST(Rows, ARowTooLongForSharedMemoryIsReducedApart) {
   TapeMaker maker(kCuda);
   const int64_t row = kLongestSharedRow + 8;
-  maker.output(maker.negate(maker.normalize(maker.input({2, row}), cuda_group_norm_order(row))));
+  maker.output(maker.negate(maker.normalize(maker.input({2, row}), on(kAda, cuda_group_norm_order(row)))));
   EXPECT_EQ(count_kernels(checked(maker)), 2);
 }
 
 TEST(Rows, AClusterTakesALongRowThatIsAlignedAndFits) {
   const auto launches = [](int64_t row) {
     TapeMaker maker(kCuda);
-    maker.output(maker.negate(maker.normalize(maker.input({2, row}), cuda_group_norm_order(row, true))));
+    maker.output(maker.negate(maker.normalize(maker.input({2, row}), on(kHopper, cuda_group_norm_order(row)))));
     return count_kernels(checked(maker));
   };
   EXPECT_EQ(launches(kLongestSharedRow + 8), 1);
@@ -95,11 +96,11 @@ TEST(Rows, ALoneNormIsLeftToAten) {
 }
 
 TEST(Rows, TheOrderOfASumDependsOnItsShape) {
-  EXPECT_THAT(*cuda_sum_order(32760, 1536, 4), FieldsAre(Method::Sum, 1536, 32, 1, 4, 4, false));
-  EXPECT_THAT(*cuda_sum_order(32760, 8192, 2), FieldsAre(Method::Sum, 8192, 32, 16, 8, 8, false));
-  EXPECT_THAT(*cuda_sum_order(1, 2048, 4), FieldsAre(Method::Sum, 2048, 512, 1, 4, 4, false));
-  EXPECT_THAT(*cuda_sum_order(5, 2048, 4), FieldsAre(Method::Sum, 2048, 128, 1, 4, 4, false));
-  EXPECT_THAT(*cuda_sum_order(100, 127, 4), FieldsAre(Method::Sum, 127, 32, 1, 1, 4, false));
+  EXPECT_THAT(*cuda_sum_order(32760, 1536, 4), FieldsAre(Method::Sum, 1536, 32, 1, 4, 4, _));
+  EXPECT_THAT(*cuda_sum_order(32760, 8192, 2), FieldsAre(Method::Sum, 8192, 32, 16, 8, 8, _));
+  EXPECT_THAT(*cuda_sum_order(1, 2048, 4), FieldsAre(Method::Sum, 2048, 512, 1, 4, 4, _));
+  EXPECT_THAT(*cuda_sum_order(5, 2048, 4), FieldsAre(Method::Sum, 2048, 128, 1, 4, 4, _));
+  EXPECT_THAT(*cuda_sum_order(100, 127, 4), FieldsAre(Method::Sum, 127, 32, 1, 1, 4, _));
   EXPECT_FALSE(cuda_sum_order(100, 129, 4));
   EXPECT_FALSE(cuda_sum_order(1, 1 << 17, 4));
 }

@@ -15,6 +15,15 @@ struct NamedCall final : Call {
   size_t hash() const override { return 0; }
 };
 
+inline constexpr Gpu kAda{89, 99 << 10};
+inline constexpr Gpu kHopper{90, 227 << 10};
+inline constexpr Gpu kGeForceBlackwell{120, 99 << 10};
+
+inline Reduction on(const Gpu& gpu, Reduction reduction) {
+  reduction.gpu = gpu;
+  return reduction;
+}
+
 View transposed(View view, size_t a, size_t b);
 View sliced(View view, size_t dim, int64_t begin, int64_t end, int64_t step = 1);
 View reshaped(View view, const Dims& sizes);
