@@ -44,9 +44,9 @@ Reduction cuda_max_order(int64_t length) {
   return {Method::MaxOrNan, length, kWarp, length > int64_t{16} * kWarp * vector ? 4 : 1, vector};
 }
 
-Reduction cuda_layer_norm_order(int64_t length) {
+Reduction cuda_layer_norm_order(int64_t length, Method method) {
   if (length % 4 != 0) return {Method::GroupMoments, length, kWarp, kLargestBlock / kWarp};
-  return {Method::LayerMoments, length, kWarp, 4, 4};
+  return {method, length, kWarp, 4, 4};
 }
 
 std::optional<Reduction> cuda_rms_norm_order(int64_t length) {
@@ -54,8 +54,9 @@ std::optional<Reduction> cuda_rms_norm_order(int64_t length) {
   return Reduction{Method::SumOfSquares, length, kWarp, 4, 4};
 }
 
-Reduction cuda_group_norm_order(int64_t length) {
-  return {Method::GroupMoments, length, kWarp, length < kLargestBlock ? 1 : kLargestBlock / kWarp};
+Reduction cuda_group_norm_order(int64_t length, int vector) {
+  const int height = length < kLargestBlock ? 1 : kLargestBlock / kWarp;
+  return {Method::GroupMoments, length, kWarp, height, length % vector == 0 ? vector : 1};
 }
 
 }  // namespace respool

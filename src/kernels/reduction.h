@@ -26,6 +26,7 @@ struct Reduction {
     Max,  // of the values that are not NaN
     MaxOrNan,
     LayerMoments,  // Welford's, with reciprocals
+    LerpMoments,   // likewise, but two means are joined by interpolation
     GroupMoments,  // Welford's, with divisions
     // From here on, the CPU's. They run in vectors of `width` lanes.
     CascadeSum,
@@ -58,8 +59,8 @@ inline constexpr int64_t kLongestSharedRow = 8192;
 std::optional<Reduction> cuda_sum_order(int64_t rows, int64_t length, int item_size);
 std::optional<Reduction> cuda_softmax_order(Reduction::Method method, int64_t length);
 Reduction cuda_max_order(int64_t length);  // which may be any
-Reduction cuda_layer_norm_order(int64_t length);
+Reduction cuda_layer_norm_order(int64_t length, Reduction::Method method = Reduction::Method::LayerMoments);
 std::optional<Reduction> cuda_rms_norm_order(int64_t length);
-Reduction cuda_group_norm_order(int64_t length);
+Reduction cuda_group_norm_order(int64_t length, int vector = 1);  // `vector` counts only if it divides the length
 
 }  // namespace respool

@@ -43,8 +43,8 @@ std::string_view listed(Opcode code) {
 }
 
 std::string_view listed(Reduction::Method method) {
-  constexpr std::array kNames = {"none",          "sum",         "sum_of_squares", "max", "max_or_nan", "layer_moments",
-                                 "group_moments", "cascade_sum", "cascade_moments"};
+  constexpr std::array kNames = {"none",          "sum",          "sum_of_squares", "max",         "max_or_nan",
+                                 "layer_moments", "lerp_moments", "group_moments",  "cascade_sum", "cascade_moments"};
   static_assert(kNames.size() == static_cast<size_t>(Reduction::Method::CascadeMoments) + 1);
   return kNames.at(static_cast<size_t>(method));
 }

@@ -1,4 +1,7 @@
+#include <torch/version.h>
+
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 
@@ -83,6 +86,16 @@ Reduction cpu_order(Operands& op, Method method, int64_t length) {
   return {method, length, kCpuVectorWidths[op.choose(kCpuVectorWidths.size()) % kCpuVectorWidths.size()]};
 }
 
+// Each spelling has the first minor version of torch 2 that was seen to use it. All are tried, this torch's first.
+template <typename Spelling, size_t kCount>
+const Spelling& choose_spelling(Operands& op, const std::array<Spelling, kCount>& spellings) {
+  const auto is_earlier = [](const Spelling& a, const Spelling& b) {
+    return (a.since <= TORCH_VERSION_MINOR ? a.since : -1) < (b.since <= TORCH_VERSION_MINOR ? b.since : -1);
+  };
+  const size_t likeliest = std::ranges::max_element(spellings, is_earlier) - spellings.begin();
+  return spellings[(likeliest + op.choose(kCount)) % kCount];
+}
+
 // How many dimensions an op runs over, which must be the last ones.
 size_t summed_rank(const Operands& op) {
   const auto rank = std::ssize(op.view(0).sizes);
@@ -144,13 +157,24 @@ View write_inverse_deviation(Operands& op, const View& squares, const Rows& rows
   return inverse;
 }
 
+Reduction order_of_cuda_layer_norm(Operands& op, int64_t length) {
+  struct Spelling {
+    int since;
+    Method method;
+  };
+  static constexpr std::array<Spelling, 2> kSpellings{{{10, Method::LayerMoments}, {16, Method::LerpMoments}}};
+  const Reduction plain = cuda_layer_norm_order(length);
+  if (plain.method == Method::GroupMoments) return plain;
+  return cuda_layer_norm_order(length, choose_spelling(op, kSpellings).method);
+}
+
 void layer_norm(Operands& op) {
   const Rows rows(op.view(0), op.plain(1).toListRef().size());
   const bool weighted = !op.is_none(2);
   const bool biased = !op.is_none(3);
   Operands::require(weighted || !biased);  // ATen fuses that addition for three elements in four
   const Reduction order =
-      op.on_cuda ? cuda_layer_norm_order(rows.length) : cpu_order(op, Method::CascadeMoments, rows.length);
+      op.on_cuda ? order_of_cuda_layer_norm(op, rows.length) : cpu_order(op, Method::CascadeMoments, rows.length);
   // On the CPU, the rounding of ATen's scalar tail loop shows in too few rows to be checked.
   Operands::require(op.on_cuda || rows.length % 16 == 0);
   const std::vector<View> moments = reduce<2>(op, rows, order);
@@ -158,7 +182,7 @@ void layer_norm(Operands& op) {
   write_statistic(op, 1, rows, [&] { return read(op, moments[0]); });
   write(op, op.result(), [&] {
     const Value y = (read(op, rows.view) - read(op, moments[0])) * read(op, inverse);
-    if (order.method == Method::LayerMoments && !biased) return weighted ? y * read(op, op.view(2)) : y;
+    if (op.on_cuda && order.method != Method::GroupMoments && !biased) return weighted ? y * read(op, op.view(2)) : y;
     // The other kernels stand in a 1 and a 0, which turns -0 into 0.
     return y.apply(Fma, weighted ? read(op, op.view(2)) : y.number(1), biased ? read(op, op.view(3)) : y.number(0));
   });
@@ -175,15 +199,27 @@ void rms_norm(Operands& op) {
   });
 }
 
+struct GroupNormSpelling {
+  int since;
+  bool keeps_float32;  // statistics, where others round them to the input's type
+  bool reads_vectors;  // of 16 bytes
+  bool fuses_shift;    // its multiplication and its addition, which the compiler decides for each architecture
+};
+constexpr std::array<GroupNormSpelling, 5> kGroupNormSpellings{{{10, false, false, false},
+                                                                {12, true, false, false},
+                                                                {12, true, false, true},
+                                                                {15, true, true, false},
+                                                                {15, true, true, true}}};
+
 void group_norm(Operands& op) {
   const int64_t groups = op.plain(6).toInt();
   const Dims sizes = {op.plain(3).toInt(), groups, op.plain(4).toInt() / groups, op.plain(5).toInt()};
   Operands::require(sizes[3] > 1);
   const Rows rows(reshaped(op.view(0), sizes), 2);
-  // Newer versions of torch keep the statistics in float32, and may fuse the shift's multiplication.
-  const int variant = op.choose(3);
-  const DType kept = variant == 0 ? rows.view.dtype : DType::F32;
-  const std::vector<View> moments = reduce<2>(op, rows, cuda_group_norm_order(rows.length));
+  const GroupNormSpelling& spelling = choose_spelling(op, kGroupNormSpellings);
+  const DType kept = spelling.keeps_float32 ? DType::F32 : rows.view.dtype;
+  const int vector = spelling.reads_vectors ? 16 / rows.view.item_size : 1;
+  const std::vector<View> moments = reduce<2>(op, rows, cuda_group_norm_order(rows.length, vector));
   const auto mean = [&] { return read(op, moments[0]).through(kept); };
   const auto inverse = [&] {
     const Value eps = read(op, moments[1]).number(op.plain(7).toDouble()).through(rows.view.dtype);
@@ -197,7 +233,8 @@ void group_norm(Operands& op) {
     if (op.is_none(1) && op.is_none(2)) return (x - mean()) * inverse();
     const Value scale = op.is_none(1) ? inverse() : inverse() * channel(1);
     const Value bias = op.is_none(2) ? x.number(0) : channel(2);
-    return scale.apply(Fma, x, variant == 2 ? scale.apply(Neg).apply(Fma, mean(), bias) : bias - scale * mean());
+    return scale.apply(Fma, x,
+                       spelling.fuses_shift ? scale.apply(Neg).apply(Fma, mean(), bias) : bias - scale * mean());
   });
 }
 

@@ -74,15 +74,16 @@ std::string_view cuda_cluster_prelude() { return kClusterSource; }
 
 std::string cluster_reducer(const CudaLayout& layout) {
   const Kernel& first = layout.stages[0].kernel;
-  return fmt::format("ClusterReducer<{}, {}, {}, {}>", memory_type(first.nodes[0].dtype), first.reduction.length,
-                     layout.blocks, layout.threads());
+  return fmt::format("ClusterReducer<{}, {}, {}, {}, {}>", memory_type(first.nodes[0].dtype), first.reduction.length,
+                     first.reduction.vector, layout.blocks, layout.threads());
 }
 
 int64_t cluster_shared_bytes(const CudaLayout& layout) {
   const Kernel& first = layout.stages[0].kernel;
-  const int64_t trips = divide_up(first.reduction.length, kClusterColumns);
-  const int64_t pairs = kClusterColumns / kWarp + trips + 1;
-  return trips * kClusterColumns / layout.blocks * size_of(first.nodes[0].dtype) + pairs * 8;
+  const int vector = first.reduction.vector;
+  const int64_t of_column = divide_up(first.reduction.length, kClusterColumns * vector) * vector;  // elements
+  const int64_t pairs = kClusterColumns / kWarp + of_column + 1;
+  return of_column * kClusterColumns / layout.blocks * size_of(first.nodes[0].dtype) + pairs * 8;
 }
 
 int64_t cluster_residents(const CudaLayout& layout) {

@@ -8,9 +8,9 @@
 #include "tape/tape.h"
 
 // Thread block clusters, for a group norm whose row is too long for one block but is read only once all the same.
-// ATen's 512 threads take the row's elements in turn, so the row is a table of 512 columns. Each of a cluster's 2, 4 or
-// 8 blocks keeps some of the columns in its shared memory, reduces them, sends its moments to the others, and does the
-// last stage's work on them.
+// ATen's 512 threads take the row's elements or vectors in turn, so the row is a table of 512 columns. Each of a
+// cluster's 2, 4 or 8 blocks keeps some of the columns in its shared memory, reduces them, sends its moments to the
+// others, and does the last stage's work on them.
 namespace respool {
 
 inline constexpr int64_t kClusterColumns = 512;

@@ -221,6 +221,10 @@ CudaLayout arrange_cluster(Kernel staged, std::span<const Buffer> buffers, int b
     layout.stages.push_back(make_stage(std::move(stage), layout.rows.size(), unrolled));
   }
   CudaStage& last = layout.stages.back();
+  // A round takes whole lines of the table, which needs more threads if a unit is narrower than a column.
+  const int64_t narrowest = last.units > 1 ? last.vector_width : vector_width;
+  layout.team = std::max(layout.team, kClusterColumns * layout.stages[0].kernel.reduction.vector / narrowest);
+  while (layout.threads() > kLargestTeam) layout.blocks *= 2;
   if (!last.kernel.reduction) last.rounds = divide_up(last.units, layout.team);
   return layout;
 }

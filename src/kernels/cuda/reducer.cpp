@@ -18,6 +18,7 @@ std::string_view name_of(Reduction::Method method) {
   if (method == Max) return "Max";
   if (method == MaxOrNan) return "MaxOrNan";
   if (method == LayerMoments) return "LayerMoments";
+  if (method == LerpMoments) return "LerpMoments";
   if (method == GroupMoments) return "GroupMoments";
   throw std::logic_error("a CUDA kernel has one of the CPU's reductions");
 }

@@ -103,6 +103,34 @@ TEST(CudaSource, ReducersKeepTheirOrderWhenRunOnTheHost) {
   EXPECT_THAT(sources, HasSubstr("__syncwarp();\n  reducer"));
 }
 
+TEST(CudaSource, TheOrdersOfNewerTorchVersionsAreKeptWhenRunOnTheHost) {
+  std::vector<TapeMaker> makers;
+  for (const int64_t length : {8, 104, 504, 512, 776, 4104, 8192, 12296}) {
+    for (const Reduction& reduction : {cuda_layer_norm_order(length, Reduction::Method::LerpMoments),
+                                       cuda_group_norm_order(length, 4), cuda_group_norm_order(length, 8)}) {
+      makers.push_back(norm_and_rotation(length < 1000 ? 9 : 2, reduction));
+    }
+  }
+  EXPECT_THAT(expect_same_on_host(makers), ::testing::AllOf(HasSubstr("Reducer<LerpMoments, 776, 32, 4, 4,"),
+                                                            HasSubstr("Reducer<GroupMoments, 504, 32, 1, 8,"),
+                                                            HasSubstr("Reducer<GroupMoments, 512, 32, 16, 4,")));
+}
+
+TEST(CudaSource, TheOrdersOfNewerTorchVersionsGiveOtherBits) {
+  const auto differ = [](const Reduction& old_order, const Reduction& new_order) {
+    const TapeMaker older = norm_and_rotation(64, old_order);
+    const TapeMaker newer = norm_and_rotation(64, new_order);
+    Memory a(older.tape);
+    Memory b(newer.tape);
+    a.run_unfused(older);
+    b.run_unfused(newer);
+    return a.buffers != b.buffers;
+  };
+  EXPECT_TRUE(differ(cuda_layer_norm_order(776), cuda_layer_norm_order(776, Reduction::Method::LerpMoments)));
+  EXPECT_TRUE(differ(cuda_group_norm_order(776), cuda_group_norm_order(776, 8)));
+  EXPECT_FALSE(differ(cuda_group_norm_order(772), cuda_group_norm_order(772, 8)));
+}
+
 // The kernels are those for many rows. To save time, only their first blocks are run.
 TEST(CudaSource, ManyShortRowsShareAWarpAndKeepTheirOrder) {
   constexpr int64_t kMany = 1 << 15;
@@ -113,6 +141,8 @@ TEST(CudaSource, ManyShortRowsShareAWarpAndKeepTheirOrder) {
                                         {cuda_layer_norm_order(128), 16},
                                         {*cuda_sum_order(kMany, 64, 4), 8},
                                         {*cuda_rms_norm_order(64), 8},
+                                        {cuda_layer_norm_order(124, Reduction::Method::LerpMoments), 16},
+                                        {cuda_group_norm_order(120, 8), 16},
                                         {cuda_group_norm_order(45), 8}}) {
     const TapeMaker many = norm_and_rotation(kMany, reduction);
     CudaKernel& kernel = kernels.emplace_back(generate_cuda(*many.fused().at(0).kernel, many.tape.buffers));
@@ -158,10 +188,10 @@ TEST(CudaSource, AShortDimensionThatMovesOutwardsKeepsWideLoads) {
               ::testing::AllOf(HasSubstr("Pack<float, 4>"), ::testing::Not(HasSubstr("Pack<float, 1>"))));
 }
 
-TapeMaker group_norm(int64_t rows, int64_t channels, int64_t positions, const Gpu& gpu = kHopper) {
+TapeMaker group_norm(int64_t rows, int64_t channels, int64_t positions, const Gpu& gpu = kHopper, int vector = 1) {
   TapeMaker maker(Device::Kind::Cuda);
   const int64_t length = channels * positions;
-  const View normed = maker.normalize(maker.input({rows, length}), on(gpu, cuda_group_norm_order(length)));
+  const View normed = maker.normalize(maker.input({rows, length}), on(gpu, cuda_group_norm_order(length, vector)));
   maker.output(maker.binary(Opcode::Mul, reshaped(normed, {rows, channels, positions}), maker.input({channels, 1})));
   return maker;
 }
@@ -173,6 +203,18 @@ TEST(CudaSource, AClusterKeepsTheOrderOfALongGroupNormAndReadsItOnce) {
   EXPECT_THAT(sources, HasSubstr("*(const Pack<float, 1>*)(reducer0.kept()"));
   EXPECT_THAT(sources, HasSubstr("_copy[0].at"));
   EXPECT_THAT(sources, ::testing::Not(HasSubstr("reducer0.add")));
+}
+
+TEST(CudaSource, AClusterKeepsTheOrderOfAGroupNormThatReadsVectors) {
+  for (const int vector : {4, 8}) {
+    const std::string sources = expect_same_on_host(
+        {group_norm(2, 5, 4104, kHopper, vector), group_norm(1, 8, 1026, kHopper, vector),
+         group_norm(1, 8, 1027, kHopper, vector), group_norm(1, 2, 8192, kGeForceBlackwell, vector)});
+    EXPECT_THAT(sources, HasSubstr("ClusterReducer<float, 20520, " + std::to_string(vector)));
+    EXPECT_THAT(sources, HasSubstr("*(const Pack<float, 2>*)(reducer0.kept()"));
+    EXPECT_THAT(sources, HasSubstr("*(const Pack<float, 1>*)(reducer0.kept()"));
+    EXPECT_THAT(sources, ::testing::Not(HasSubstr("reducer0.add")));
+  }
 }
 
 CudaKernel first_kernel(const TapeMaker& maker) {
@@ -268,23 +310,23 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
   std::vector<std::string> sources = {generate_cuda(every_opcode(), std::vector<Buffer>(32)).source,
                                       std::string(cuda_copy_source())};
   for (const Reduction& reduction :
-       {cuda_layer_norm_order(772), cuda_group_norm_order(12296), *cuda_rms_norm_order(128),
-        *cuda_sum_order(1, 2048, 4), *cuda_softmax_order(Reduction::Method::Max, 13)}) {
+       {cuda_layer_norm_order(772), cuda_layer_norm_order(772, Reduction::Method::LerpMoments),
+        cuda_group_norm_order(12296), *cuda_rms_norm_order(128), *cuda_sum_order(1, 2048, 4),
+        *cuda_softmax_order(Reduction::Method::Max, 13)}) {
     const TapeMaker maker = norm_and_rotation(4, reduction);
     for (const Step& step : maker.fused()) {
       if (step.kernel && (step.kernel->reduction || !step.kernel->stages.empty()))
         sources.push_back(generate_cuda(*step.kernel, maker.tape.buffers).source);
     }
   }
-  ASSERT_EQ(sources.size(), 7);
+  ASSERT_EQ(sources.size(), 8);
   TapeMaker large(Device::Kind::Cuda);
   large.output(large.negate(large.normalize(large.input({2048, 2048}), on(kHopper, cuda_layer_norm_order(2048)))));
   sources.push_back(generate_cuda(*large.fused().at(0).kernel, large.tape.buffers).source);
   ASSERT_THAT(sources.back(), HasSubstr("prefetch(p0"));
   for (const int architecture : {75, 80, 89, 90, 120}) {
     if (architecture == 90) {  // the planner makes none for a device without clusters
-      const TapeMaker maker = group_norm(2, 5, 4104);
-      sources.push_back(generate_cuda(*maker.fused().at(0).kernel, maker.tape.buffers).source);
+      for (const int vector : {1, 4}) sources.push_back(first_kernel(group_norm(2, 5, 4104, kHopper, vector)).source);
     }
     EXPECT_THAT(cuda::build_cubins(sources, architecture, DiskCache("")),
                 ::testing::Each(::testing::StartsWith("\177ELF")));

@@ -44,7 +44,7 @@ template <typename... A> void call(void (*f)(A...), long* p) {
 struct Copy { void* to; const void* from; };
 static struct Thread {
   ucontext_t context; bool done; unsigned passed[3]; float offered; int copying; Copy copies[64]; char stack[1 << 16];
-} threads[2048];
+} threads[4096];
 alignas(16) static char shared[8][99 << 10];
 static ucontext_t scheduler;
 static unsigned me, block_size, cluster_size, progress;

@@ -21,7 +21,7 @@ State add(Method method, State a, float x) {
   if (method == Method::MaxOrNan) return {x > a.first || std::isnan(x) ? x : a.first};
   const float count = a.count + 1;
   const float step = x - a.first;
-  const float mean = method == Method::LayerMoments ? std::fma(step, 1 / count, a.first) : a.first + step / count;
+  const float mean = method == Method::GroupMoments ? a.first + step / count : std::fma(step, 1 / count, a.first);
   return {mean, std::fma(step, x - mean, a.second), count};
 }
 
@@ -30,9 +30,11 @@ State join(Method method, State a, State b) {
   const float count = a.count + b.count;
   const float gap = b.first - a.first;
   if (count == 0) return {0};
-  if (method == Method::LayerMoments) {
+  if (method != Method::GroupMoments) {
     const float share = a.count * (1 / count);
-    return {std::fma(b.first, b.count * (1 / count), share * a.first),
+    const float weighted = std::fma(b.first, b.count * (1 / count), share * a.first);
+    const float interpolated = b.count == 0 ? a.first : std::fma(-gap, share, b.first);
+    return {method == Method::LayerMoments ? weighted : interpolated,
             std::fma(share, gap * gap * b.count, a.second + b.second), count};
   }
   if (a.count == 0 || b.count == 0) return a.count == 0 ? b : a;

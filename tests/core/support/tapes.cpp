@@ -163,7 +163,7 @@ View TapeMaker::normalize(const View& a, const Reduction& reduction) {
   Dims per_row = a.sizes;
   per_row.back() = 1;
   const bool has_moments =
-      reduction.method == Reduction::Method::LayerMoments || reduction.method == Reduction::Method::GroupMoments;
+      reduction.method >= Reduction::Method::LayerMoments && reduction.method <= Reduction::Method::GroupMoments;
   std::vector<View> statistics = {empty(per_row)};
   if (has_moments) statistics.push_back(empty(per_row));
   const View shift = empty(per_row);

@@ -34,6 +34,13 @@ struct LayerMoments : Sum {
             __fmaf_rn(ours, __fmul_rn(b.n, __fmul_rn(gap, gap)), __fadd_rn(a.s1, b.s1)), n};
   }
 };
+struct LerpMoments : LayerMoments {
+  static __device__ State join(State a, State b) {
+    State joined = LayerMoments::join(a, b);
+    joined.s0 = b.n == 0 ? a.s0 : __fmaf_rn(__fsub_rn(a.s0, b.s0), __fmul_rn(a.n, 1 / joined.n), b.s0);
+    return joined;
+  }
+};
 struct GroupMoments : LayerMoments {
   static __device__ State add(State a, float x) {
     const float n = a.n + 1, step = __fsub_rn(x, a.s0), mean = __fadd_rn(a.s0, __fdiv_rn(step, n));
