@@ -65,7 +65,7 @@ TensorMap map_matrix(void* address, const MatrixShape& shape);
 // From now on this thread's allocations and waits do not break a capture that another thread has open.
 void ignore_others_captures();
 
-// A cubin in the current context, and its one kernel. Destroying this does not unload it.
+// A cubin or PTX in the current context, and its one kernel. Destroying this does not unload it.
 struct Module {
   Module(const std::string& cubin, const char* name);
 

@@ -12,6 +12,7 @@ namespace respool::cuda {
 inline constexpr const char* kEntryPoint = "respool_fused";
 
 // A cubin for each source: from the cache, keyed by source, flags, compiler and architecture, or compiled on all cores.
+// It is PTX for a GPU that can run none of the compiler's cubins.
 std::vector<std::string> build_cubins(const std::vector<std::string>& sources, int architecture,
                                       const DiskCache& cache);
 

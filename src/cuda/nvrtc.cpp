@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <memory>
 
 namespace respool::cuda {
@@ -17,6 +18,10 @@ struct Nvrtc {
   int (*log)(void*, char*);
   int (*cubin_size)(void*, size_t*);
   int (*cubin)(void*, char*);
+  int (*ptx_size)(void*, size_t*);
+  int (*ptx)(void*, char*);
+  int (*architecture_count)(int*);
+  int (*architectures)(int*);
 };
 
 const Nvrtc& nvrtc() {
@@ -33,6 +38,10 @@ const Nvrtc& nvrtc() {
     library.bind(api.log, "nvrtcGetProgramLog");
     library.bind(api.cubin_size, "nvrtcGetCUBINSize");
     library.bind(api.cubin, "nvrtcGetCUBIN");
+    library.bind(api.ptx_size, "nvrtcGetPTXSize");
+    library.bind(api.ptx, "nvrtcGetPTX");
+    library.bind(api.architecture_count, "nvrtcGetNumSupportedArchs");
+    library.bind(api.architectures, "nvrtcGetSupportedArchs");
     return api;
   }();
   return loaded;
@@ -46,9 +55,20 @@ std::string fetch(void* program, int (*size_of)(void*, size_t*), int (*read)(voi
   size_t size = 0;
   check(size_of(program, &size));
   std::string bytes(size, '\0');
-  check(read(program, bytes.data()));
+  if (size > 0) check(read(program, bytes.data()));
   return bytes;
 }
+
+std::vector<int> known_architectures() {
+  int count = 0;
+  check(nvrtc().architecture_count(&count));
+  std::vector<int> known(count);
+  check(nvrtc().architectures(known.data()));
+  return known;
+}
+
+// The cubins of these, which are NVIDIA's embedded GPUs, run on no other.
+bool is_tegra(int architecture) { return architecture == 72 || architecture == 87 || architecture == 101; }
 
 }  // namespace
 
@@ -62,11 +82,24 @@ const std::string& compiler_version() {
   return version;
 }
 
+std::string target_for(int architecture, std::span<const int> known) {
+  int nearest = 0;
+  for (const int other : known) {
+    if (other == architecture || (other < architecture && !is_tegra(other))) nearest = std::max(nearest, other);
+  }
+  if (nearest == 0) {
+    throw Error(
+        fmt::format("torch's NVRTC is too new for a GPU of compute capability {}.{}: install a build of torch "
+                    "for an older CUDA",
+                    architecture / 10, architecture % 10));
+  }
+  if (nearest / 10 != architecture / 10) return fmt::format("compute_{}", nearest);
+  return fmt::format("sm_{}{}", nearest, architecture == 90 ? "a" : "");  // 90a has wgmma, and runs only on 9.0
+}
+
 std::vector<std::string> compiler_flags(int architecture) {
   // `--minimal` leaves out declarations that no kernel needs, and a quarter of the time with them.
-  // Only 90a has wgmma.
-  return {fmt::format("--gpu-architecture=sm_{}{}", architecture, architecture == 90 ? "a" : ""), "--std=c++17",
-          "--minimal"};
+  return {"--gpu-architecture=" + target_for(architecture, known_architectures()), "--std=c++17", "--minimal"};
 }
 
 std::string compile(const std::string& source, const std::vector<std::string>& flags) {
@@ -79,7 +112,8 @@ std::string compile(const std::string& source, const std::vector<std::string>& f
   if (nvrtc().compile(program, static_cast<int>(options.size()), options.data()) != 0) {
     throw Error(fmt::format("NVRTC rejected a kernel: {}", fetch(program, nvrtc().log_size, nvrtc().log).c_str()));
   }
-  return fetch(program, nvrtc().cubin_size, nvrtc().cubin);
+  const std::string cubin = fetch(program, nvrtc().cubin_size, nvrtc().cubin);
+  return cubin.empty() ? fetch(program, nvrtc().ptx_size, nvrtc().ptx) : cubin;
 }
 
 }  // namespace respool::cuda

@@ -331,6 +331,9 @@ TEST(CudaSource, EveryOpcodeAndReducerCompilesForEveryArchitecture) {
     EXPECT_THAT(cuda::build_cubins(sources, architecture, DiskCache("")),
                 ::testing::Each(::testing::StartsWith("\177ELF")));
   }
+  constexpr int kNewerThanNvrtc = 990;
+  EXPECT_THAT(cuda::build_cubins(sources, kNewerThanNvrtc, DiskCache("")),
+              ::testing::Each(::testing::AllOf(HasSubstr(".entry respool_fused"), HasSubstr(".target sm_"))));
 }
 
 }  // namespace
