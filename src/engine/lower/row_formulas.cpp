@@ -1,7 +1,6 @@
 #include <torch/version.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <map>
 
@@ -18,6 +17,7 @@ namespace {
 using enum Opcode;
 using Method = Reduction::Method;
 
+constexpr int kTorchVersion = TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR;
 constexpr int64_t kLongestRow = 1 << 24;  // a float counts exactly up to here
 constexpr int64_t kLongestForOneBlock = 1 << 17;
 
@@ -86,16 +86,6 @@ Reduction cpu_order(Operands& op, Method method, int64_t length) {
   return {method, length, kCpuVectorWidths[op.choose(kCpuVectorWidths.size()) % kCpuVectorWidths.size()]};
 }
 
-// Each spelling has the first minor version of torch 2 that was seen to use it. All are tried, this torch's first.
-template <typename Spelling, size_t kCount>
-const Spelling& choose_spelling(Operands& op, const std::array<Spelling, kCount>& spellings) {
-  const auto is_earlier = [](const Spelling& a, const Spelling& b) {
-    return (a.since <= TORCH_VERSION_MINOR ? a.since : -1) < (b.since <= TORCH_VERSION_MINOR ? b.since : -1);
-  };
-  const size_t likeliest = std::ranges::max_element(spellings, is_earlier) - spellings.begin();
-  return spellings[(likeliest + op.choose(kCount)) % kCount];
-}
-
 // How many dimensions an op runs over, which must be the last ones.
 size_t summed_rank(const Operands& op) {
   const auto rank = std::ssize(op.view(0).sizes);
@@ -157,15 +147,12 @@ View write_inverse_deviation(Operands& op, const View& squares, const Rows& rows
   return inverse;
 }
 
-Reduction order_of_cuda_layer_norm(Operands& op, int64_t length) {
-  struct Spelling {
-    int since;
-    Method method;
-  };
-  static constexpr std::array<Spelling, 2> kSpellings{{{10, Method::LayerMoments}, {16, Method::LerpMoments}}};
-  const Reduction plain = cuda_layer_norm_order(length);
-  if (plain.method == Method::GroupMoments) return plain;
-  return cuda_layer_norm_order(length, choose_spelling(op, kSpellings).method);
+// Torch joins two means in another way from 2.16 on. This version's way is tried first.
+Reduction choose_layer_norm_order(Operands& op, int64_t length) {
+  const Reduction older = cuda_layer_norm_order(length);
+  if (older.method != Method::LayerMoments) return older;
+  const bool interpolates = (op.choose(2) == 0) == (kTorchVersion >= 216);
+  return interpolates ? cuda_layer_norm_order(length, Method::LerpMoments) : older;
 }
 
 void layer_norm(Operands& op) {
@@ -174,7 +161,7 @@ void layer_norm(Operands& op) {
   const bool biased = !op.is_none(3);
   Operands::require(weighted || !biased);  // ATen fuses that addition for three elements in four
   const Reduction order =
-      op.on_cuda ? order_of_cuda_layer_norm(op, rows.length) : cpu_order(op, Method::CascadeMoments, rows.length);
+      op.on_cuda ? choose_layer_norm_order(op, rows.length) : cpu_order(op, Method::CascadeMoments, rows.length);
   // On the CPU, the rounding of ATen's scalar tail loop shows in too few rows to be checked.
   Operands::require(op.on_cuda || rows.length % 16 == 0);
   const std::vector<View> moments = reduce<2>(op, rows, order);
@@ -200,23 +187,26 @@ void rms_norm(Operands& op) {
 }
 
 struct GroupNormSpelling {
-  int since;
-  bool keeps_float32;  // statistics, where others round them to the input's type
-  bool reads_vectors;  // of 16 bytes
-  bool fuses_shift;    // its multiplication and its addition, which the compiler decides for each architecture
+  bool keeps_float32;  // its statistics, from torch 2.13 on; they were rounded to the input's type
+  bool reads_vectors;  // of 16 bytes, from 2.15 on
+  bool fuses_shift;    // its multiplication and its addition, as the compiler does from compute capability 10.0 on
 };
-constexpr std::array<GroupNormSpelling, 5> kGroupNormSpellings{{{10, false, false, false},
-                                                                {12, true, false, false},
-                                                                {12, true, false, true},
-                                                                {15, true, true, false},
-                                                                {15, true, true, true}}};
+
+// The spelling of this version and this GPU is tried first.
+GroupNormSpelling choose_group_norm_spelling(Operands& op) {
+  Operands::require(op.on_cuda);
+  constexpr int kChanges = kTorchVersion >= 215 ? 2 : kTorchVersion >= 213 ? 1 : 0;
+  const int variant = op.choose(6);
+  const int changes = (kChanges + variant / 2) % 3;
+  return {changes >= 1, changes >= 2, (variant % 2 == 0) == (cuda::architecture(op.device().index) >= 100)};
+}
 
 void group_norm(Operands& op) {
   const int64_t groups = op.plain(6).toInt();
   const Dims sizes = {op.plain(3).toInt(), groups, op.plain(4).toInt() / groups, op.plain(5).toInt()};
   Operands::require(sizes[3] > 1);
   const Rows rows(reshaped(op.view(0), sizes), 2);
-  const GroupNormSpelling& spelling = choose_spelling(op, kGroupNormSpellings);
+  const GroupNormSpelling spelling = choose_group_norm_spelling(op);
   const DType kept = spelling.keeps_float32 ? DType::F32 : rows.view.dtype;
   const int vector = spelling.reads_vectors ? 16 / rows.view.item_size : 1;
   const std::vector<View> moments = reduce<2>(op, rows, cuda_group_norm_order(rows.length, vector));
