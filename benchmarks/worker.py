@@ -23,8 +23,7 @@ from benchmarks import yardsticks, zoo
 from benchmarks.overhead import Overhead, overhead
 from benchmarks.results import COMPILE_MODES, Result
 from benchmarks.turns import turn
-from respool import kernels
-from respool._common.measure import WARM_UP_CALLS, Inputs, device_name, snapshot, timed_call, timed_calls
+from respool._common.measure import WARM_UP_CALLS, device_name, snapshot, timed_call, timed_calls
 from respool._loader.load import build_if_missing
 from respool.kernels._policy import Precision
 
@@ -114,26 +113,21 @@ class Workload:
     def _compare_precisions(self) -> Overhead:
         """One model runs both in turns, since a device's speed drifts by more than they differ."""
         times: dict[Precision, list[float]] = {"exact": [], "fast": []}
-
-        def call(precision: Precision, inputs: Inputs) -> float:
-            with kernels.policy(precision=precision):
-                return timed_call(self.model, inputs, self.device)
-
-        respool.accelerate(self.model, background=False)
-        try:
-            for precision, inputs in itertools.product(times, self.warm_up):
-                call(precision, inputs)
-            replayed_before = respool.explain(self.model).to_dict()["replayed_calls"]
-            deadline = time.perf_counter() + 2 * TIMING_SECONDS
-            while time.perf_counter() < deadline:
-                for inputs, order in zip(self.rotating, itertools.cycle([list(times), list(times)[::-1]])):
-                    for precision in order:
-                        times[precision].append(call(precision, inputs))
-            explanation = respool.explain(self.model)
-        finally:
-            respool.restore(self.model)
-        if explanation.to_dict()["replayed_calls"] - replayed_before < sum(map(len, times.values())):
-            raise RuntimeError(f"not every call replayed while the precisions took turns\n{explanation}")
+        shared = self.model  # through `self`, the inputs would count as state
+        models = {
+            precision: respool.accelerate(lambda **inputs: shared(**inputs), precision, background=False)
+            for precision in times
+        }
+        for model, inputs in itertools.product(models.values(), self.warm_up):
+            model(**inputs)
+        deadline = time.perf_counter() + 2 * TIMING_SECONDS
+        while time.perf_counter() < deadline:
+            for inputs, order in zip(self.rotating, itertools.cycle([list(times), list(times)[::-1]])):
+                for precision in order:
+                    times[precision].append(timed_call(models[precision], inputs, self.device))
+        for precision, model in models.items():
+            if (explanation := respool.explain(model)).to_dict()["replayed_calls"] < len(times[precision]):
+                raise RuntimeError(f"not every call replayed while the precisions took turns\n{explanation}")
         return overhead(times["fast"], times["exact"])
 
     def _measure(self, result: Result, prepare: Callable[[], Callable[..., object]]) -> float:

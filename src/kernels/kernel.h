@@ -95,18 +95,30 @@ struct Tiling {
 };
 
 struct Matmul {
-  int64_t rows = 0;          // M
-  int64_t depth = 0;         // K
-  int64_t part = 0;          // the slabs that are added up before the next ones start again from zero
-  Access input;              // over rows and depth
-  bool unpacks = false;      // the weights are computed, and not only loaded
-  bool reads_early = false;  // nothing writes what the weights load, so that need not wait for the kernel before
+  int64_t rows = 0;           // M
+  int64_t depth = 0;          // K
+  int64_t part = 0;           // the slabs that are added up before the next ones start again from zero
+  bool rounds_parts = false;  // each part's sum is rounded to the input's type
+  Access input;               // over rows and depth
+  bool unpacks = false;       // the weights are computed, and not only loaded
+  bool reads_early = false;   // nothing writes what the weights load, so that need not wait for the kernel before
   Tiling tiling;
 
   explicit operator bool() const { return rows > 0; }
 };
 
-// A fused kernel, of one of four kinds.
+struct Attention {
+  int64_t keys = 0;
+  int64_t group = 1;  // the heads of queries that share one of keys
+  float scale = 1;
+  bool is_causal = false;
+  int warps = 0;  // of a block
+  int tiles = 0;  // of 16 keys, which a warp takes at once
+
+  explicit operator bool() const { return keys > 0; }
+};
+
+// A fused kernel, of one of five kinds.
 // - Pointwise: at each index of `sizes` it evaluates all nodes, in order, and then does all stores.
 // - A reduction: its last dimensions are a row. Its stores name one node, and write statistics of that once a row.
 // - Staged: `sizes` counts rows, and for each it runs kernels of the other kinds, in order, in a single launch.
@@ -114,6 +126,7 @@ struct Matmul {
 // - A matmul, on CUDA: its stages are pointwise epilogues, whose sizes multiply to its rows and then to their own
 //   columns. Each has as many of the `weights`, in order. Those are pointwise too, over columns and depth, and their
 //   one store is to no buffer.
+// - An attention, on CUDA: `sizes` are its result's, and its nodes load the query, the key, the value and any mask.
 struct Kernel {
   Dims sizes;
   std::vector<Node> nodes;
@@ -124,6 +137,7 @@ struct Kernel {
   std::vector<BufferId> locals;  // temporaries that only its stages use, and that need not reach memory
   Matmul matmul;
   std::vector<Kernel> weights;
+  Attention attention;
 
   // Appends a node unless an equal one is there. Returns its index.
   int add(const Node& node);

@@ -9,7 +9,7 @@ Kernel make_matmul(const View& input, const View& weight, const std::optional<Vi
   };
   const DType dtype = result.dtype;
   Kernel kernel;
-  kernel.matmul = {input.sizes[0], input.sizes[1], divide_up(input.sizes[1], kSlab), access(input)};
+  kernel.matmul = {input.sizes[0], input.sizes[1], divide_up(input.sizes[1], kSlab), false, access(input)};
   const Store nowhere{{.strides = {0, 0}}, 0};
   kernel.weights.push_back(
       {weight.sizes, {{.code = Opcode::Load, .dtype = dtype, .access = access(weight)}}, {nowhere}});

@@ -41,7 +41,7 @@ class MatmulJoiner {
   }
 
   // A matmul that the tuner turns down goes back to the steps that it was made of.
-  std::vector<Step> finish(const std::vector<Step>& steps, MatmulTuner& tuner, bool saves_memory) {
+  std::vector<Step> finish(const std::vector<Step>& steps, Tuner& tuner, bool saves_memory) {
     std::vector<MatmulOffer> offers;
     for (int s = 0; s < std::ssize(slots_); ++s) {
       if (!is_matmul(s)) continue;
@@ -178,7 +178,7 @@ class MatmulJoiner {
 
 }  // namespace
 
-void fuse_matmuls(const Tape& tape, std::vector<Step>& steps, const Lowerings& lowerings, MatmulTuner& tuner,
+void fuse_matmuls(const Tape& tape, std::vector<Step>& steps, const Lowerings& lowerings, Tuner& tuner,
                   bool saves_memory) {
   std::vector<std::optional<Kernel>> matmuls = tuner.lower(tape, steps);
   if (std::ranges::none_of(matmuls, [](const std::optional<Kernel>& matmul) { return matmul.has_value(); })) return;

@@ -24,7 +24,9 @@ bool unpack_alike(const Kernel& a, const Kernel& b, int64_t depth) {
 }
 
 bool are_siblings(const Kernel& a, const Kernel& b) {
-  const auto key = [](const Matmul& m) { return std::tie(m.rows, m.depth, m.part, m.input, m.unpacks); };
+  const auto key = [](const Matmul& m) {
+    return std::tie(m.rows, m.depth, m.part, m.rounds_parts, m.input, m.unpacks);
+  };
   return key(a.matmul) == key(b.matmul) &&
          (!a.matmul.unpacks || unpack_alike(a.weights[0], b.weights[0], a.matmul.depth));
 }

@@ -24,7 +24,7 @@ void overwrite_dead_inputs(Tape& tape, std::vector<Step>& steps) {
     }
     Kernel& kernel = *steps[s].kernel;
     kernel.for_each_access([&](Access& access) { access.buffer = home[access.buffer]; });
-    if (kernel.reduction || !kernel.stages.empty()) continue;
+    if (kernel.reduction || kernel.attention || !kernel.stages.empty()) continue;
     for (const BufferId result : kernel.writes()) {
       if (first_use[result] != s || tape.buffers[result].outlives_call() || home[result] != result) continue;
       for (const BufferId input : kernel.reads()) {

@@ -18,9 +18,13 @@ Tape fold_constants(Tape& tape);
 // Turns ops into steps, joining the lowered ones into as few kernels as pays.
 std::vector<Step> fuse(const Tape& tape, Lowerings lowerings);
 
+// Copy propagation, on CUDA: where a kernel stores a value in two layouts, kernels that can read either read the same
+// one, and the other is not stored. That keeps activations channels-last from one convolution to the next.
+void merge_copies(const Tape& tape, std::vector<Step>& steps);
+
 // Makes one launch of a matmul, the unpacking of its weight, the kernel that takes its result, and its siblings, which
 // have the same input. With `saves_memory` a launch needs only one weight.
-void fuse_matmuls(const Tape& tape, std::vector<Step>& steps, const Lowerings& lowerings, MatmulTuner& tuner,
+void fuse_matmuls(const Tape& tape, std::vector<Step>& steps, const Lowerings& lowerings, Tuner& tuner,
                   bool saves_memory);
 
 // Buffer reuse: lets a kernel write its result over a temporary that it is the last to read.

@@ -29,9 +29,13 @@ Plan make_plan(Tape tape, const PlanOptions& options) {
   run("merge_repeated_ops", options.merge_repeated_ops, [&] { merge_repeated_ops(tape, options.saves_memory); });
   run("fold_constants", options.fold_constants, [&] { plan.prologue = fold_constants(tape); });
   Lowerings lowerings = options.lower ? options.lower(tape) : Lowerings(tape.ops.size());
-  run("fuse", true, [&] { plan.steps = fuse(tape, options.matmuls ? Lowerings(lowerings) : std::move(lowerings)); });
-  if (options.matmuls) fuse_matmuls(tape, plan.steps, lowerings, *options.matmuls, options.saves_memory);
+  run("fuse", true, [&] {
+    plan.steps = fuse(tape, options.tuner ? Lowerings(lowerings) : std::move(lowerings));
+    merge_copies(tape, plan.steps);
+  });
+  if (options.tuner) fuse_matmuls(tape, plan.steps, lowerings, *options.tuner, options.saves_memory);
   if (options.after_pass && has_matmuls(plan)) options.after_pass("fuse_matmuls", tape, plan);
+  if (options.tuner) options.tuner->choose_algorithms(tape, plan.steps);
   run("overwrite_dead_inputs", options.overwrite_dead_inputs, [&] { overwrite_dead_inputs(tape, plan.steps); });
   mark_host_steps(tape, plan.steps);
   plan.tape = std::move(tape);

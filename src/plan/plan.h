@@ -44,14 +44,16 @@ struct MatmulOffer {
   std::vector<Step> replaced;
 };
 
-// What the planner asks about matmuls.
-class MatmulTuner {
+// What the planner asks about matmuls and attention. The tuner knows the precision.
+class Tuner {
  public:
-  virtual ~MatmulTuner() = default;
+  virtual ~Tuner() = default;
   // For each step, the matmul that gives its bits, if it is ATen's and there is one.
   virtual std::vector<std::optional<Kernel>> lower(const Tape& tape, const std::vector<Step>& steps) = 0;
   // Gives a tiling to each kernel that is faster than what it replaces.
   virtual void choose(const Tape& tape, std::span<MatmulOffer> offers) = 0;
+  // Gives the steps that are still ATen's a faster kernel or algorithm, where there is one.
+  virtual void choose_algorithms(Tape& tape, std::vector<Step>& steps) = 0;
 };
 
 struct Plan;
@@ -63,7 +65,7 @@ struct PlanOptions {
   bool overwrite_dead_inputs = true;
   bool saves_memory = false;              // no large result is kept for longer than eager keeps it
   std::function<Lowerings(Tape&)> lower;  // it may add temporaries; no fusion if empty
-  std::shared_ptr<MatmulTuner> matmuls;   // without one they stay ATen's
+  std::shared_ptr<Tuner> tuner;           // without one, matmuls and attention stay as they were recorded
   int streams = kMaxStreams;
   Extents extents = Extents::Fixed;
   // A callback for listings. It gets the passes that come before scheduling, and a plan that does not hold its tape

@@ -13,11 +13,18 @@ constexpr double kBytesPerMicrosecond = 2e6;
 
 // Streams do not share freed memory, and for anything larger torch's allocator would reserve 20 MB on each of them.
 constexpr int64_t kLargestOnSideStream = 1 << 20;
+// Except for copies of weights, which wait for nothing there, and so are all alive at once.
+constexpr int64_t kWeightCopiesOnSideStreams = 32 << 20;
 
 int64_t bytes_of(const Tape& tape, const std::vector<BufferId>& buffers) {
   int64_t bytes = 0;
   for (BufferId b : buffers) bytes += tape.buffers[b].bytes;
   return bytes;
+}
+
+bool copies_weights(const Tape& tape, const Step& step) {
+  const std::vector<BufferId> reads = step.reads(tape);
+  return reads.size() == 1 && tape.buffers[reads[0]].kind == Buffer::Kind::State;
 }
 
 // For each step, the earlier ones that it must follow, latest first.
@@ -49,6 +56,7 @@ Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int streams)
   std::vector<double> finish(steps.size());
   std::vector<double> idle_from(streams);
   Clocks clocks(streams);
+  int64_t room = kWeightCopiesOnSideStreams;
   for (int s = 0; s < std::ssize(steps); ++s) {
     if (steps[s].on_host) {
       clocks.barrier(s);
@@ -56,7 +64,11 @@ Schedule schedule(const Tape& tape, const std::vector<Step>& steps, int streams)
       std::fill(idle_from.begin(), idle_from.end(), finish[s]);
       continue;
     }
-    const int choices = bytes_of(tape, steps[s].writes(tape)) > kLargestOnSideStream ? 1 : streams;
+    const int64_t written = bytes_of(tape, steps[s].writes(tape));
+    const bool is_large = written > kLargestOnSideStream;
+    const bool takes_room = is_large && written <= room && copies_weights(tape, steps[s]);
+    if (takes_room) room -= written;
+    const int choices = is_large && !takes_room ? 1 : streams;
     std::vector<double> start(idle_from.begin(), idle_from.begin() + choices);
     for (int stream = 0; stream < choices; ++stream) {
       for (int d : after[s])

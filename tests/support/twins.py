@@ -64,11 +64,15 @@ def steady_runs(target):
 
 
 def plan_replays(target):
-    return sum(plan["replays"] for region in _regions(target) for plan in region["plans"])
+    return sum(plan["replays"] for plan in plans(target))
 
 
 def plan_steps(target):
-    return sum(plan["steps"] for region in _regions(target) for plan in region["plans"])
+    return sum(plan["steps"] for plan in plans(target))
+
+
+def plans(target):
+    return [plan for region in _regions(target) for plan in region["plans"]]
 
 
 def launches(target):

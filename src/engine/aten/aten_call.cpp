@@ -80,7 +80,7 @@ bool AtenCall::same_as(const Call& other) const {
   const auto& that = static_cast<const AtenCall&>(other);
   return handle == that.handle && mode == that.mode && holes == that.holes && requires_grad == that.requires_grad &&
          same_values(arguments, that.arguments) && same_values(values, that.values) &&
-         same_value(contents, that.contents);
+         same_value(contents, that.contents) && algorithm == that.algorithm;
 }
 
 size_t AtenCall::hash() const {
@@ -106,6 +106,7 @@ torch::jit::Stack AtenCall::invoke(c10::function_ref<at::Tensor(int)> tensor) co
   }
   torch::jit::Stack stack = arguments;
   for (const Hole& hole : holes) stack[hole.position] = fill(hole, tensors);
+  if (algorithm) return {algorithm->run(stack)};
   try {
     handle.callBoxed(stack);
   } catch (const c10::Error&) {
@@ -115,6 +116,15 @@ torch::jit::Stack AtenCall::invoke(c10::function_ref<at::Tensor(int)> tensor) co
     throw;
   }
   return stack;
+}
+
+Op with_algorithm(Op op, Algorithm algorithm) {
+  auto call = std::make_shared<AtenCall>(aten_call(op));
+  call->algorithm = std::make_shared<Algorithm>(std::move(algorithm));
+  call->values.clear();
+  op.call = std::move(call);
+  op.results.resize(1);
+  return op;
 }
 
 bool same_value(const c10::IValue& a, const c10::IValue& b) {

@@ -22,6 +22,12 @@ struct OpMode {
   bool operator==(const OpMode&) const = default;
 };
 
+// Computes an operator's first result in its place, from its arguments.
+struct Algorithm {
+  std::string name;
+  std::function<at::Tensor(const torch::jit::Stack&)> run;
+};
+
 // An ATen operator with its arguments. Tensors are holes, filled from the views of the tape's op.
 struct AtenCall final : Call {
   struct Hole {
@@ -46,12 +52,16 @@ struct AtenCall final : Call {
   OpMode mode;
   torch::jit::Stack arguments;  // a number that torch wrapped in a tensor stays here
   std::vector<Hole> holes;
-  std::vector<bool> requires_grad;  // by arg: even without grad, it decides how matmul folds its batches
-  torch::jit::Stack values;         // the results that are not tensors
-  at::Tensor contents;              // the result, if Python read all of it
+  std::vector<bool> requires_grad;             // by arg: even without grad, it decides how matmul folds its batches
+  torch::jit::Stack values;                    // the results that are not tensors
+  at::Tensor contents;                         // the result, if Python read all of it
+  std::shared_ptr<const Algorithm> algorithm;  // only in a plan; may be null
 };
 
 inline const AtenCall& aten_call(const Op& op) { return static_cast<const AtenCall&>(*op.call); }
+
+// The op with only its first result.
+Op with_algorithm(Op op, Algorithm algorithm);
 
 // Equality in which floats are compared by their bits.
 bool same_value(const c10::IValue& a, const c10::IValue& b);

@@ -45,6 +45,7 @@ std::string arguments_text(const Op& op, const std::vector<std::string>& tensors
     if (usual || schema[position].kwarg_only()) text << schema[position].name() << '=';
     hole ? print_hole(text, *hole, tensors) : print_plain(text, call.arguments[position], schema[position]);
   }
+  if (call.algorithm) text << "; by " << call.algorithm->name;
   return text.str();
 }
 

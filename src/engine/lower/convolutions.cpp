@@ -18,13 +18,15 @@ namespace respool {
 namespace {
 
 // Positions in the schema of aten::convolution. The first three are also its op's args.
-enum ConvolutionArgument : uint8_t { kInput, kWeight, kBias, kStride, kTransposed = 6, kGroups = 8 };
+enum ConvolutionArgument : uint8_t { kInput, kWeight, kBias, kStride, kPadding, kTransposed = 6, kGroups = 8 };
 
+constexpr std::string_view kConvolutionAlgorithm = "convolution";
 constexpr int64_t kSmallImage = 1 << 19;  // elements, which any order of accesses moves in about a launch's time
 
 int64_t positions_of(const View& view) { return view.numel() / view.sizes[0] / view.sizes[1]; }
 
-bool hides_copies(const Tape& tape, const Op& op) {
+// A contiguous convolution of one group, in 16 bits on CUDA.
+bool is_plain_convolution(const Tape& tape, const Op& op) {
   if (op.name != "convolution" || !tape.buffers[op.args[kInput].buffer].device.is_cuda()) return false;
   const AtenCall& call = aten_call(op);
   const View& result = op.results[0];
@@ -36,15 +38,33 @@ bool hides_copies(const Tape& tape, const Op& op) {
     return view.dtype == result.dtype && view.numel() > 0 && view.strides == contiguous_strides(view.sizes) &&
            tape.buffers[view.buffer].alignment >= 16 && view.begin_byte() % 16 == 0;
   };
-  const auto transposes_well = [](const View& view) {
-    const int64_t positions = positions_of(view);
-    return view.sizes[1] % 8 == 0 && positions > 1 && (positions % 16 == 0 || view.numel() <= kSmallImage);
-  };
-  if (!std::ranges::all_of(op.args, is_plain) || !is_plain(result)) return false;
-  // With one tap and no stride it is a matmul, in any layout.
-  const bool is_matmul = positions_of(op.args[kWeight]) == 1 && product(call.arguments[kStride].toIntVector()) == 1;
-  return !is_matmul && transposes_well(op.args[kInput]) && transposes_well(result);
+  return std::ranges::all_of(op.args, is_plain) && is_plain(result);
 }
+
+bool transposes_well(const View& view) {
+  const int64_t positions = positions_of(view);
+  return view.sizes[1] % 8 == 0 && positions > 1 && (positions % 16 == 0 || view.numel() <= kSmallImage);
+}
+
+bool hides_copies(const Tape& tape, const Op& op) {
+  if (!is_plain_convolution(tape, op)) return false;
+  // With one tap and no stride it is a matmul, in any layout.
+  const bool is_matmul =
+      positions_of(op.args[kWeight]) == 1 && product(aten_call(op).arguments[kStride].toIntVector()) == 1;
+  return !is_matmul && transposes_well(op.args[kInput]) && transposes_well(op.results[0]);
+}
+
+bool is_small_pointwise_convolution(const Tape& tape, const Op& op) {
+  if (!is_plain_convolution(tape, op) || positions_of(op.args[kWeight]) != 1) return false;
+  const torch::jit::Stack& arguments = aten_call(op).arguments;
+  const auto is_zero = [](int64_t padding) { return padding == 0; };
+  const auto is_small = [](const View& view) { return transposes_well(view) && view.numel() <= 2 * kSmallImage; };
+  return std::ranges::all_of(arguments[kPadding].toIntVector(), is_zero) && is_small(op.args[kInput]) &&
+         is_small(op.results[0]);
+}
+
+// In its benchmark mode cuDNN picks a kernel by chance of timing, and anew on each thread.
+bool has_steady_cudnn() { return at::globalContext().userEnabledCuDNN() && !at::globalContext().benchmarkCuDNN(); }
 
 // Appends ops to a tape in the place of one convolution.
 class ConvolutionSpeller {
@@ -56,10 +76,55 @@ class ConvolutionSpeller {
     const View& result = convolution_.results[0];
     const View input = copy_channels_last(args[kInput]);
     const View weight = positions_of(args[kWeight]) == 1 ? args[kWeight] : copy_channels_last(args[kWeight]);
-    View sum = channels_last_like(result);
+    const View sum = channels_last_like(result);
     append("convolution", "", {input, weight}, aten_call(convolution_).arguments, sum);
-    if (args.size() > kBias) {
-      View bias = args[kBias];
+    finish(sum);
+  }
+
+  // Returns the index of the matmul. Its algorithm is the recorded convolution, between copies, so that a trial holds
+  // respool's kernel to cuDNN's bits.
+  int spell_as_matmul() {
+    const View& image = convolution_.args[kInput];
+    const View& weight = convolution_.args[kWeight];
+    const std::vector<int64_t> stride = aten_call(convolution_).arguments[kStride].toIntVector();
+    View sampled = image;
+    for (size_t d = 2; d < image.sizes.size(); ++d) {
+      sampled.sizes[d] = convolution_.results[0].sizes[d];
+      sampled.strides[d] *= stride[std::min(d - 2, stride.size() - 1)];
+    }
+    const View input = copy_channels_last(sampled);
+    const View sum = channels_last_like(convolution_.results[0]);
+    View transposed = weight;
+    transposed.sizes = {weight.sizes[1], weight.sizes[0]};
+    transposed.strides = {1, weight.sizes[1]};
+    append("mm", "", {rows_of(input), transposed}, {{}, {}}, rows_of(sum));
+    const auto convolve = [=, call = convolution_.call](const torch::jit::Stack& operands) {
+      const auto& recorded = static_cast<const AtenCall&>(*call);
+      const at::Tensor& rows = operands[0].toTensor();
+      torch::jit::Stack stack = recorded.arguments;
+      stack[kInput] = rows.new_zeros(image.sizes);
+      stack[kInput]
+          .toTensor()
+          .as_strided(sampled.sizes, sampled.strides)
+          .copy_(rows.as_strided(input.sizes, input.strides));
+      stack[kWeight] = operands[1].toTensor().as_strided(weight.sizes, weight.strides);
+      stack[kBias] = c10::IValue();
+      recorded.handle.callBoxed(stack);
+      return stack[0].toTensor().flatten(2).transpose(1, 2).contiguous().flatten(0, 1);
+    };
+    Op& matmul = tape_.ops.back();
+    matmul = with_algorithm(
+        matmul, {c10::str(kConvolutionAlgorithm, c10::IntArrayRef(image.sizes), c10::IntArrayRef(stride)), convolve});
+    const int index = static_cast<int>(tape_.ops.size()) - 1;
+    finish(sum);
+    return index;
+  }
+
+ private:
+  void finish(View sum) {
+    const View& result = convolution_.results[0];
+    if (convolution_.args.size() > kBias) {
+      View bias = convolution_.args[kBias];
       bias.sizes.resize(result.sizes.size() - 1, 1);
       bias.strides = contiguous_strides(bias.sizes);
       const View unbiased = std::exchange(sum, channels_last_like(result));
@@ -68,7 +133,13 @@ class ConvolutionSpeller {
     append("clone", "", {sum}, {{}, at::MemoryFormat::Contiguous}, result);
   }
 
- private:
+  // Of a channels-last view, a row for each position.
+  static View rows_of(View view) {
+    view.sizes = {view.numel() / view.sizes[1], view.sizes[1]};
+    view.strides = {view.sizes[1], 1};
+    return view;
+  }
+
   View channels_last_like(View view) {
     std::rotate(view.sizes.begin() + 1, view.sizes.begin() + 2, view.sizes.end());
     view.strides = contiguous_strides(view.sizes);
@@ -159,9 +230,37 @@ bool has_passed_trial(const Op& op, Device device) {
 
 }  // namespace
 
+void convolve_as_matmuls(Tape& tape, Tuner& tuner) {
+  if (!has_steady_cudnn()) return;
+  Tape spelled{tape.buffers, {}};
+  std::vector<Step> steps;
+  std::vector<size_t> places;
+  for (size_t i = 0; i < tape.ops.size(); ++i) {
+    if (!is_small_pointwise_convolution(tape, tape.ops[i])) continue;
+    steps.push_back({ConvolutionSpeller(spelled, tape.ops[i]).spell_as_matmul()});
+    places.push_back(i);
+  }
+  std::vector<bool> is_taken(tape.ops.size());
+  for (size_t i = 0; const std::optional<Kernel>& kernel : tuner.lower(spelled, steps))
+    is_taken[places[i++]] = kernel.has_value();
+  for (size_t i = 0; Op & op : std::exchange(tape.ops, {})) {
+    if (is_taken[i++]) {
+      ConvolutionSpeller(tape, op).spell_as_matmul();
+    } else {
+      tape.ops.push_back(std::move(op));
+    }
+  }
+}
+
+bool has_unfused_convolution_matmul(const Plan& plan) {
+  return std::ranges::any_of(plan.steps, [&](const Step& step) {
+    const auto& algorithm = aten_call(plan.tape.ops[step.op]).algorithm;
+    return !step.kernel && algorithm && algorithm->name.starts_with(kConvolutionAlgorithm);
+  });
+}
+
 void convolve_channels_last(Tape& tape) {
-  // In its benchmark mode cuDNN picks a kernel by chance of timing, and anew on each thread.
-  if (!at::globalContext().userEnabledCuDNN() || at::globalContext().benchmarkCuDNN()) return;
+  if (!has_steady_cudnn()) return;
   for (Op& op : std::exchange(tape.ops, {})) {
     if (hides_copies(tape, op) && has_passed_trial(op, tape.buffers[op.results[0].buffer].device)) {
       ConvolutionSpeller(tape, op).spell();

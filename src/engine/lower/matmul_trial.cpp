@@ -9,6 +9,7 @@
 #include <set>
 
 #include "engine/aten/tensors.h"
+#include "engine/lower/tolerance.h"
 #include "engine/lower/trial.h"
 #include "kernels/matmul.h"
 
@@ -58,13 +59,19 @@ std::set<BufferId> weight_buffers(const Kernel& kernel) {
 
 }  // namespace
 
-MatmulTrial::MatmulTrial(const Tape& tape, const MatmulOffer& offer, Extents extents)
-    : tape_(tape), offer_(offer), kernel_(offer.kernel), device_(tape.buffers[kernel_.matmul.input.buffer].device) {
+MatmulTrial::MatmulTrial(const Tape& tape, const MatmulOffer& offer, Extents extents, Precision precision)
+    : tape_(tape),
+      offer_(offer),
+      kernel_(offer.kernel),
+      device_(tape.buffers[kernel_.matmul.input.buffer].device),
+      precision_(precision) {
   std::vector<const Kernel*> kernels;
   for (const Step& step : offer.replaced) {
     if (step.kernel) kernels.push_back(&*step.kernel);
   }
-  replaced_kernels_ = ReadyKernel::prepare(kernels, tape.buffers, extents);
+  const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape.buffers, extents);
+  for (auto next = ready.begin(); const Step& step : offer.replaced)
+    replaced_.push_back(step.kernel ? launcher_of(*next++) : launcher_of(tape.ops[step.op]));
   for (const BufferId buffer : kernel_.reads()) {
     if (operands_.contains(buffer)) continue;
     const c10::Storage& storage = operands_[buffer] = new_storage(buffer);
@@ -127,15 +134,35 @@ Frame MatmulTrial::new_frame() {
   return frame;
 }
 
-void MatmulTrial::run_replaced(Frame& frame) const {
-  auto kernel = replaced_kernels_.begin();
-  for (const Step& step : offer_.replaced) {
-    if (step.kernel) {
-      kernel++->run(frame);
-    } else {
-      TORCH_CHECK(run_op(tape_.ops[step.op], frame), "a matmul gave another layout than when it was recorded");
-    }
-  }
+Launcher MatmulTrial::replaced() const {
+  return [this](Frame& frame) {
+    for (const Launcher& step : replaced_) step(frame);
+  };
+}
+
+at::Tensor MatmulTrial::input() { return tensor(kernel_.matmul.input, {kernel_.matmul.rows, kernel_.matmul.depth}); }
+
+at::Tensor MatmulTrial::weight() { return tensor(kernel_.weights[0].nodes[0].access, kernel_.weights[0].sizes); }
+
+// On the host, in float32.
+at::Tensor MatmulTrial::first_row_of_replaced() {
+  Frame frame = new_frame();
+  replaced()(frame);
+  return frame.tensor(tape_.ops[offer_.replaced[0].op].results[0])[0].cpu().to(at::kFloat);
+}
+
+// The first part adds up to a little more than 1, and the second takes 1 away. Rounding the first leaves nothing.
+Matmul MatmulTrial::find_order() {
+  Matmul matmul = kernel_.matmul;
+  matmul.part = find_part();
+  if (matmul.part == 0 || parts_of(matmul) == 1) return matmul;
+  input().fill_(1);
+  const at::Tensor row = weight()[0].zero_();
+  row[0].fill_(1);
+  row[1].fill_(0x1p-12);
+  row[matmul.part * kSlab].fill_(-1);
+  matmul.rounds_parts = first_row_of_replaced()[0].item<float>() == 0;
+  return matmul;
 }
 
 // Column n adds a large product in the first slab, takes it away in slab n, and then adds 1. That 1 is lost unless
@@ -144,8 +171,8 @@ int64_t MatmulTrial::find_part() {
   constexpr double kLarge = 1 << 15;
   const Matmul& matmul = kernel_.matmul;
   const int64_t slabs = matmul.depth / kSlab;
-  const at::Tensor input = tensor(matmul.input, {matmul.rows, matmul.depth});
-  const at::Tensor weight = tensor(kernel_.weights[0].nodes[0].access, kernel_.weights[0].sizes);
+  const at::Tensor input = this->input();
+  const at::Tensor weight = this->weight();
   fill(kernel_.stages[0], 0);
   weight.zero_();
   input.zero_();
@@ -162,9 +189,7 @@ int64_t MatmulTrial::find_part() {
       row[(first + n) * kSlab + 32] = 1;
     }
     weight.narrow(0, 0, count).copy_(rows);
-    Frame frame = new_frame();
-    run_replaced(frame);
-    const at::Tensor sums = frame.tensor(tape_.ops[offer_.replaced[0].op].results[0])[0].cpu().to(at::kFloat);
+    const at::Tensor sums = first_row_of_replaced();
     for (int64_t n = 0; n < count; ++n) {
       if (static_cast<const float*>(sums.const_data_ptr())[n] != 1) return first + n;
     }
@@ -172,8 +197,9 @@ int64_t MatmulTrial::find_part() {
   return divide_up(matmul.depth, kSlab);
 }
 
-void MatmulTrial::expect(MatmulSamples kind) {
+bool MatmulTrial::expect(MatmulSamples kind) {
   using enum MatmulSamples;
+  if (precision_ != Precision::Exact && kind != Ordinary && kind != Special) return false;
   kind_ = kind;
   const Matmul& matmul = kernel_.matmul;
   const bool is_bf16 = matmul.input.dtype == DType::BF16;
@@ -183,23 +209,53 @@ void MatmulTrial::expect(MatmulSamples kind) {
     fill(stage, kind == Cancelling ? 0x1p-20 : kind == Tiny ? extreme * extreme : 1);
   for (const Kernel& weight : kernel_.weights) fill(weight, of_weights);
   fill(matmul.input, {matmul.rows, matmul.depth}, extreme);
-  const at::Tensor input = tensor(matmul.input, {matmul.rows, matmul.depth});
   if (kind == Cancelling && !matmul.unpacks) {
-    mirror(input, 1);
+    mirror(input(), 1);
     for (const Kernel& weight : kernel_.weights) mirror(tensor(weight.nodes[0].access, weight.sizes), -1);
   }
   if (kind == Special) {
-    input[0][matmul.depth - 1].fill_(INFINITY);
-    tensor(kernel_.weights[0].nodes[0].access, kernel_.weights[0].sizes)[0][0].fill_(NAN);
+    input()[0][matmul.depth - 1].fill_(INFINITY);
+    weight()[0][0].fill_(NAN);
   }
   Frame frame = new_frame();
-  run_replaced(frame);
+  replaced()(frame);
   for (const BufferId buffer : kernel_.writes()) expected_[buffer] = frame.bytes(buffer).view(at::kByte);
+  return true;
 }
 
-bool MatmulTrial::is_met_by(const ReadyKernel& kernel) {
+// The first rows and columns of a matmul that replaces one op.
+at::Tensor MatmulTrial::corner_in_float64() {
+  static constexpr int64_t kSide = 512;
+  const auto first_rows = [](const at::Tensor& matrix) { return matrix.slice(0, 0, kSide).to(at::kDouble); };
+  at::Tensor corner = first_rows(input()).mm(first_rows(weight()).t());
+  for (const Access& bias : kernel_.stages[0].loads()) corner.add_(tensor(bias, corner.sizes().vec()));
+  return corner;
+}
+
+bool MatmulTrial::is_within_error(Frame& frame) {
+  for (const Kernel& stage : kernel_.stages) {
+    for (const Store& store : stage.stores) {
+      const Access& access = store.access;
+      View view{access.buffer, access.dtype, 0, 0, access.offset, stage.sizes, access.strides};
+      set_type(view, scalar_type_of(access.dtype));
+      const at::Tensor ours = frame.tensor(view);
+      const at::Tensor eager = make_tensor(expected_.at(access.buffer).storage(), 0, view);
+      if (!is_near(ours, eager, kernel_.matmul.input.dtype)) return false;
+      if (precision_ != Precision::Strict || kind_ != MatmulSamples::Ordinary || offer_.replaced.size() > 1) continue;
+      const at::Tensor exact = corner_in_float64();
+      const auto corner = [&](const at::Tensor& all) {
+        return all.narrow(0, 0, exact.size(0)).narrow(1, 0, exact.size(1));
+      };
+      if (!is_as_accurate(corner(ours), corner(eager), exact)) return false;
+    }
+  }
+  return true;
+}
+
+bool MatmulTrial::is_met_by(const Launcher& candidate) {
   Frame frame = new_frame();
-  kernel.run(frame);
+  candidate(frame);
+  if (precision_ != Precision::Exact) return is_within_error(frame);
   return std::ranges::all_of(expected_, [&](const auto& entry) {
     const at::Tensor ours = frame.bytes(entry.first).view(at::kByte);
     if (kind_ != MatmulSamples::Special && kind_ != MatmulSamples::Huge) return same_bits(ours, entry.second);
@@ -227,10 +283,10 @@ void MatmulTrial::copy_weights(int64_t copies) {
   }
 }
 
-void MatmulTrial::launch(const ReadyKernel* kernel) {
+void MatmulTrial::launch(const Launcher& launcher) {
   Frame& frame = timed_.value();
   for (const auto& [buffer, storage] : weight_copies_[launches_++ % weight_copies_.size()]) frame.bind(buffer, storage);
-  kernel ? kernel->run(frame) : run_replaced(frame);
+  launcher(frame);
 }
 
 }  // namespace respool

@@ -1,9 +1,12 @@
 #include "engine/lower/matmuls.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <algorithm>
 
+#include "cuda/blas.h"
 #include "engine/aten/aten_call.h"
-#include "kernels/cuda/tiling.h"
+#include "engine/aten/tensors.h"
 #include "kernels/matmul.h"
 
 namespace respool {
@@ -37,7 +40,6 @@ std::optional<Kernel> as_matmul(const Tape& tape, const Op& op) {
   View weight = tensor(has_bias ? 2 : 1);
   std::ranges::reverse(weight.sizes);
   std::ranges::reverse(weight.strides);
-  if (!is_small_matmul(result.sizes[0], result.sizes[1], input.sizes[1])) return {};
   if (!has_aligned_rows(input, tape) || !has_aligned_rows(weight, tape)) return {};
   if (!has_bias) return make_matmul(input, weight, std::nullopt, result);
   const View bias = tensor(0);
@@ -46,6 +48,36 @@ std::optional<Kernel> as_matmul(const Tape& tape, const Op& op) {
       !is_one(3) || !is_one(4))
     return {};
   return make_matmul(input, weight, bias, result);
+}
+
+std::vector<Alternative> blas_alternatives(const Op& op, const Kernel& matmul, Device device) {
+  constexpr int kAlgorithms = 8;
+  const std::vector<Access> bias = matmul.stages[0].loads();
+  if (!bias.empty() && bias[0].offset % 8 != 0) return {};
+  const Kernel& weight = matmul.weights[0];
+  const cuda::BlasShape shape{matmul.matmul.rows,
+                              weight.sizes[0],
+                              weight.sizes[1],
+                              matmul.matmul.input.strides[0],
+                              weight.nodes[0].access.strides[0],
+                              matmul.matmul.input.dtype == DType::BF16,
+                              !bias.empty()};
+  std::vector<Alternative> alternatives;
+  for (const cuda::BlasAlgorithm& algorithm : cuda::BlasAlgorithm::find(device.index, shape, kAlgorithms)) {
+    const auto run = [=](const torch::jit::Stack& arguments) {
+      const c10::DeviceGuard guard(torch_device(device));
+      cuda::use_device(device.index);
+      const at::Tensor& input = arguments[shape.has_bias].toTensor();
+      at::Tensor result = input.new_empty({shape.rows, shape.columns});
+      const c10::Storage workspace = allocate(device, static_cast<int64_t>(algorithm.workspace_bytes()));
+      algorithm.launch(input.const_data_ptr(), arguments[shape.has_bias + 1].toTensor().const_data_ptr(),
+                       arguments[0].toTensor().const_data_ptr(), result.data_ptr(), workspace.mutable_data(),
+                       current_stream(device));
+      return result;
+    };
+    alternatives.push_back({with_algorithm(op, {c10::str("cublaslt_", alternatives.size()), run}), std::nullopt});
+  }
+  return alternatives;
 }
 
 }  // namespace respool

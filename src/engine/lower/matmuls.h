@@ -1,13 +1,13 @@
 #pragma once
 
-#include <optional>
-
-#include "kernels/kernel.h"
-#include "tape/tape.h"
+#include "engine/lower/alternative.h"
 
 namespace respool {
 
-// The matmul that an op is, if respool has a kernel for its types and layouts. K is still in one part.
+// The op as a matmul kernel that has no tiling yet, and one part of K. Nothing if no kernel can take its layout.
 std::optional<Kernel> as_matmul(const Tape& tape, const Op& op);
+
+// cuBLASLt's algorithms for an op that is such a matmul. Its device must be current.
+std::vector<Alternative> blas_alternatives(const Op& op, const Kernel& matmul, Device device);
 
 }  // namespace respool

@@ -89,7 +89,7 @@ std::string question_about(const Op& op, int64_t row) {
   const AtenCall& call = aten_call(op);
   std::ostringstream text;
   text.precision(std::numeric_limits<double>::max_digits10);
-  text << op.name << ' ' << call.mode.excluded.raw_repr();
+  text << op.name << ' ' << (call.algorithm ? call.algorithm->name : "") << call.mode.excluded.raw_repr();
   for (const AtenCall::Hole& hole : call.holes) text << ' ' << hole.position << c10::ArrayRef<int>(hole.args);
   for (const c10::IValue& value : call.arguments) {
     const bool is_number = value.isTensor() && value.toTensor().defined();

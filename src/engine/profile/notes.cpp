@@ -7,6 +7,7 @@
 #include "engine/aten/op_rules.h"
 #include "engine/aten/tensors.h"
 #include "engine/profile/scope_paths.h"
+#include "kernels/attention.h"
 
 namespace respool {
 namespace {
@@ -38,6 +39,8 @@ int64_t bytes_moved(const Kernel& kernel, const Tape& tape) {
       moved[{access.buffer, touch.writes}] += distinct_elements(part.sizes, access.strides) * size_of(access.dtype);
     }
   };
+  for (size_t load = 0; kernel.attention && load < kernel.nodes.size(); ++load)
+    add({sizes_of_operand(kernel, load), {kernel.nodes[load]}});
   add(kernel);
   std::ranges::for_each(kernel.stages, add);
   for (Kernel weight : kernel.weights) {
@@ -64,6 +67,7 @@ void describe_kernel(Note& note, const Kernel& kernel, const Tape& tape) {
   note.bytes = bytes_moved(kernel, tape);
   for (const Kernel& weight : kernel.weights)
     note.flops += 2 * static_cast<double>(kernel.matmul.rows * weight.numel());
+  note.flops += 4 * static_cast<double>(kernel.numel() * kernel.attention.keys);
 }
 
 }  // namespace
@@ -98,7 +102,8 @@ Note note_of_step(const Plan& plan, size_t step, int32_t scope) {
   if (note.scopes.empty()) note.scopes.push_back(scope);
   if (source.kernel) {
     describe_kernel(note, *source.kernel, plan.tape);
-    if (source.kernel->matmul) note.results.push_back(operand_of(op.results[0]));  // whose type gives the peak rate
+    if (source.kernel->matmul || source.kernel->attention)
+      note.results.push_back(operand_of(op.results[0]));  // whose type gives the peak rate
     return note;
   }
   const AtenCall& call = aten_call(op);

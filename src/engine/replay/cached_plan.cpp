@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/aten/aten_call.h"
 #include "engine/lower/exactness.h"
 #include "engine/profile/notes.h"
 #include "engine/profile/profile.h"
@@ -26,15 +27,29 @@ std::vector<PlanStats::FusedKernel> fused_kernels_of(const Plan& plan) {
   return kernels;
 }
 
+std::map<std::string, int64_t> algorithms_of(const Plan& plan) {
+  std::map<std::string, int64_t> launches;
+  for (const Step& step : plan.steps) {
+    const auto& algorithm = aten_call(plan.tape.ops[step.op]).algorithm;
+    if (algorithm && !step.kernel) ++launches[algorithm->name];
+  }
+  return launches;
+}
+
 }  // namespace
 
 void CachedPlan::compile(PlannedCall& call, Recording recording, int64_t op_count, Planning planning) {
   op_count_ = op_count;
   planning_ = std::move(planning);
+  // Ranks that chose other kernels could come to other decisions, and a budget has no room to compare two plans.
+  const auto communicates = [](const Op& op) { return op.traits.collective; };
+  if (planning_.device_budget || std::ranges::any_of(recording.tape.ops, communicates))
+    planning_.precision = Precision::Exact;
   if (std::ranges::any_of(accelerators_of(recording.tape), &Device::is_cuda)) {
-    tuner_ = std::make_shared<TrialTuner>(TrialTuner::form_from_environment(), planning_.tunes_at_once,
-                                          planning_.options.extents, planning_.device_budget);
-    planning_.options.matmuls = tuner_;
+    const bool tries = planning_.tunes_at_once && planning_.precision == Precision::Exact;
+    planning_.options =
+        options_for({form_from_environment(), Precision::Exact, tries ? Tuning::Trials::All : Tuning::Trials::None,
+                     planning_.options.extents, planning_.device_budget});
   }
   if (planning_.in_background && has_room_in_background(recording.tape)) {
     pending_ = make_program_in_background(std::move(recording), planning_.options);
@@ -77,36 +92,59 @@ void CachedPlan::adopt(PlannedCall& call, c10::function_ref<Program()> make_prog
   if (program().has_hidden_aliases(call.inputs)) {
     throw FallbackReason{"it writes in place, and two of its tensors share memory through NumPy or DLPack", "", {}};
   }
+  plan_next_tuning();
 }
 
-// The plan is made again with matmuls of its own, and takes over if a dry run gives the first one's bits.
-void CachedPlan::tune_matmuls(PlannedCall& call) {
-  constexpr int64_t kReplaysThatRepayTuning = 256;
-  if (tuner_ && payoff_.replays() >= kReplaysThatRepayTuning && !Profile::current()) {
-    const std::shared_ptr<TrialTuner> tuner = std::exchange(tuner_, nullptr);
-    if (!tuner->has_left_untried() || !planning_.in_background || !has_room_in_background(program().recording().tape))
-      return;
-    PlanOptions options = planning_.options;
-    options.matmuls = tuner->that_may_try();
-    tuned_ = make_program_in_background(program().recording(), std::move(options));
+PlanOptions CachedPlan::options_for(Tuning tuning) {
+  PlanOptions options = planning_.options;
+  options.tuner = tuner_ = std::make_shared<TrialTuner>(std::move(tuning));
+  return options;
+}
+
+void CachedPlan::plan_next_tuning() {
+  if (tuner_) retuning_ = next_tuning(*tuner_, planning_.precision, planning_.in_background, planning_.tunes_at_once);
+}
+
+bool CachedPlan::wants_tuning() const {
+  const bool is_due =
+      tuned_ ? !tuned_->is_lost() && tuned_->is_done() : retuning_ && payoff_.replays() >= retuning_->replays;
+  return is_due && !(planning_.in_background && Profile::current());
+}
+
+// The recording is planned again. That plan takes over if a dry run gives what the verified one gives.
+void CachedPlan::tune(PlannedCall& call) {
+  const Program& verified = replayers_[0]->program();
+  std::optional<Pending<Program>> done = std::exchange(tuned_, std::nullopt);
+  const PlanOptions options = done ? PlanOptions() : options_for(std::exchange(retuning_, std::nullopt).value().tuning);
+  if (!done && planning_.in_background) {
+    if (has_room_in_background(verified.recording().tape))
+      tuned_ = make_program_in_background(verified.recording(), options);
+    return;
   }
-  if (!tuned_ || tuned_->is_lost() || !tuned_->is_done() || Profile::current()) return;
-  Pending<Program> done = *std::exchange(tuned_, std::nullopt);
-  const Replayer& first = replayer();
+  const Precision precision = tuner_->tuning().precision;
+  const Replayer& current = replayer();
   std::unique_ptr<Replayer> made;
+  bool has_failed = true;
   try {
     call.unlocked([&] {
-      Program program = done.take();
-      if (!program.has_matmuls()) return;
-      program.run_prologue();
-      if (!give_same_bits(first.program(), program, call.inputs)) return;
-      const bool had_timed_graph = first.uses_graph() && pace() == Replayer::Pace::WhenRepaid;
+      Program program = done ? done->take() : Program(verified.recording(), options);
+      if (done) program.run_prologue();
+      const bool differs = differ_in_kernels(current.program(), program);
+      has_failed = differs && !can_replace(verified, program, call.inputs, precision);
+      if (!differs || has_failed) return;
+      const bool had_timed_graph = current.uses_graph() && pace() == Replayer::Pace::WhenRepaid;
       made = std::make_unique<Replayer>(std::move(program), call.inputs, planning_.pools, nullptr,
                                         had_timed_graph ? Replayer::Pace::AtOnce : pace());
     });
-  } catch (const std::exception&) {  // such as a lack of memory: the first plan stays
+  } catch (const std::exception&) {  // such as a lack of memory: the plan in use stays
   }
-  if (made) replayer_ = replayers_.emplace_back(std::move(made)).get();
+  if (made) {
+    replayer_ = replayers_.emplace_back(std::move(made)).get();
+    precision_ = precision;
+  }
+  if (has_failed && (precision == Precision::Exact || precision_ != Precision::Exact)) return;
+  if (has_failed) planning_.precision = Precision::Exact;  // whose kernels may still gain
+  plan_next_tuning();
 }
 
 bool CachedPlan::is_obsolete() const {
@@ -115,7 +153,7 @@ bool CachedPlan::is_obsolete() const {
 }
 
 Outcome CachedPlan::run(PlannedCall& call, c10::function_ref<void(Frame&)> build_result) {
-  tune_matmuls(call);
+  if (wants_tuning()) tune(call);
   Replayer& current = replayer();
   Frame frame = current.program().frame(call.inputs);
   const bool is_timed = payoff_.wants_replay_time();
@@ -166,6 +204,8 @@ PlanStats CachedPlan::stats() const {
           .ops = op_count_,
           .steps = std::ssize(plan.steps),
           .kernels = fused_kernels_of(plan),
+          .algorithms = algorithms_of(plan),
+          .precision = precision_,
           .replays = payoff_.replays(),
           .eager_us = payoff_.eager_time(),
           .replay_us = payoff_.replay_time(),

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "base/background.h"
-#include "engine/replay/matmul_tuner.h"
 #include "engine/replay/planned_call.h"
 #include "engine/replay/replayer.h"
+#include "engine/replay/retuning.h"
 #include "engine/replay/stats.h"
 #include "engine/replay/verify.h"
 #include "tuning/payoff.h"
@@ -16,7 +16,8 @@ struct Planning {
   std::shared_ptr<MemoryPools> pools;
   std::shared_ptr<DeviceBudget> device_budget;  // may be null
   bool in_background = false;                   // if its device has room for that
-  bool tunes_at_once = true;  // otherwise in the background, once the plan has run often, or else never
+  bool tunes_at_once = true;               // otherwise in the background, once the plan has run often, or else never
+  Precision precision = Precision::Exact;  // of the plans that replace the verified one
 };
 
 // A compiled recording in a PlanCache, with its verdict and its times. A front end's subclass adds the guards and
@@ -54,6 +55,9 @@ class CachedPlan {
   // later ones, since Python has to specialise its code again.
   void time_again(PlannedCall& call) { payoff_.verified(run_timed(call)); }
 
+  // True if the next replay should go through `run`, which may then replace the program.
+  bool wants_tuning() const;
+
   // For a replay that did not go through `run`.
   void count_replay(const PlannedCall& call, bool has_waited);
 
@@ -64,15 +68,19 @@ class CachedPlan {
   double run_timed(PlannedCall& call) const;
   void adopt(PlannedCall& call, c10::function_ref<Program()> make_program);
   Replayer::Pace pace() const;
-  void tune_matmuls(PlannedCall& call);
+  PlanOptions options_for(Tuning tuning);
+  void plan_next_tuning();
+  void tune(PlannedCall& call);
 
   Planning planning_;
   std::optional<Pending<Program>> pending_;
-  std::shared_ptr<TrialTuner> tuner_;  // until its missing verdicts are asked for
+  std::shared_ptr<TrialTuner> tuner_;  // of the last program that was started; null without CUDA
+  std::optional<Retuning> retuning_;
   std::optional<Pending<Program>> tuned_;
   std::vector<std::unique_ptr<Replayer>> replayers_;
   std::atomic<Replayer*> replayer_ = nullptr;  // the last of those
   int64_t op_count_ = 0;
+  Precision precision_ = Precision::Exact;  // of the program in use
   bool is_verified_ = false;
   Payoff payoff_;
 };

@@ -94,6 +94,14 @@ bool DryRun::is_repeated_by(Way run) {
   return run(frame).done() && std::ranges::equal(host_results_, results_on_host(program_, frame, written_), same_bits);
 }
 
+bool DryRun::is_matched_by(const Program& other,
+                           c10::function_ref<bool(const at::Tensor&, const at::Tensor&)> matches) {
+  DryRun theirs(other, real_.inputs());
+  Frame& frame = theirs.results_;
+  return theirs.outcome_.done() && other.run(frame).done() &&
+         std::ranges::equal(host_results_, results_on_host(other, frame, written_), matches);
+}
+
 double DryRun::time(Way run) {
   double best = std::numeric_limits<double>::infinity();
   const Stopwatch total;

@@ -36,6 +36,9 @@ class DryRun {
   // Runs again in another way. Needs the results on the host. True if it gives and writes the same bits.
   bool is_repeated_by(Way run);
 
+  // Likewise for another program of the same recording, and with another test of each expected and actual tensor.
+  bool is_matched_by(const Program& other, c10::function_ref<bool(const at::Tensor&, const at::Tensor&)> matches);
+
   // The shortest time of a few more runs, each with a synchronisation, in microseconds.
   double time(Way run);
 

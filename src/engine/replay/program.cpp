@@ -33,7 +33,7 @@ std::vector<ReadyKernel> prepare_kernels(const Plan& plan) {
 std::future<void> compile_ahead(Tape tape, Lowerings expected, PlanOptions options) {
   if (std::ranges::none_of(accelerators_of(tape), &Device::is_cuda)) return {};
   options.remove_dead_ops = options.merge_repeated_ops = options.fold_constants = false;
-  options.matmuls = nullptr;
+  options.tuner = nullptr;
   options.lower = [expected = std::move(expected)](Tape&) { return expected; };
   return start_beside([tape = std::move(tape), options = std::move(options)]() mutable {
     cuda::ignore_others_captures();
@@ -71,11 +71,12 @@ std::vector<ListedFile> Program::list(const std::function<std::string(Site)>& wh
 PlanOptions Program::with_fusion(std::future<void>& ahead) const {
   PlanOptions options = options_;
   if (!fusion_problem_.empty()) {
-    options.matmuls = nullptr;
+    options.tuner = nullptr;
     return options;
   }
   options.lower = [&](Tape& tape) {
     // Checking a convolution's other spelling takes several times its memory.
+    if (!options_.saves_memory && options_.tuner && convolves_as_matmuls_) convolve_as_matmuls(tape, *options_.tuner);
     if (!options_.saves_memory) convolve_channels_last(tape);
     return lower(tape, [&](const Lowerings& expected) { ahead = compile_ahead(tape, expected, options_); });
   };
@@ -86,6 +87,10 @@ void Program::compile() {
   std::future<void> ahead;
   plan_ = make_plan(recording_.tape, with_fusion(ahead));
   if (ahead.valid()) ahead.wait();
+  if (has_unfused_convolution_matmul(plan_)) {
+    convolves_as_matmuls_ = false;
+    return compile();
+  }
   kernels_ = prepare_kernels(plan_);
   has_matmuls_ = respool::has_matmuls(plan_);
   kernel_of_.clear();

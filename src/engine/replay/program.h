@@ -94,7 +94,6 @@ class Program {
   int64_t backup_bytes() const;
   // About what it holds on the host and on its devices.
   int64_t bytes_held() const;
-  bool has_matmuls() const { return has_matmuls_; }
   const std::vector<ReadyKernel>& kernels() const { return kernels_; }
   bool has_collectives() const { return first_collective_ < plan_.steps.size(); }
   // A run leaves a trace: it writes to an input or to state, draws numbers or communicates.
@@ -126,6 +125,7 @@ class Program {
   size_t first_collective_ = 0;                    // the count of the steps if there is none
   bool has_matmuls_ = false;                       // of its own
   std::vector<size_t> waiting_steps_;              // the first kernel on each device, which is not launched early
+  bool convolves_as_matmuls_ = true;
   std::string fusion_problem_;
 };
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "dispatch/eligibility.h"
 #include "engine/aten/fallback_reason.h"
 
 // What `explain` tells, in Python and in C++.
@@ -23,6 +25,8 @@ struct PlanStats {
   int64_t ops;
   int64_t steps;
   std::vector<FusedKernel> kernels;
+  std::map<std::string, int64_t> algorithms;  // the launches of each that the tuner has chosen in ATen's place
+  Precision precision;
   int64_t replays;
   double eager_us;
   double replay_us;

@@ -35,14 +35,6 @@ Verdict verify(const Program& program, std::span<const Input> inputs, c10::funct
   return {.failure = other_bits()};
 }
 
-bool give_same_bits(const Program& a, const Program& b, std::span<const Input> inputs) {
-  if (a.plan().tape.buffers != b.plan().tape.buffers) return false;  // they could not share a frame
-  DryRun reference(a, inputs);
-  if (!reference.run().done()) return false;
-  reference.move_results_to_host();
-  return reference.is_repeated_by([&](Frame& frame) { return b.run(frame); });
-}
-
 FallbackReason other_bits() {
   return {
       "a replay gave other bits than eager: an op is not deterministic, reads memory that no op wrote, or gave another "

@@ -21,9 +21,6 @@ using Unlocked = c10::function_ref<void(c10::function_ref<void()>)>;
 Verdict verify(const Program& program, std::span<const Input> inputs, c10::function_ref<void()> run_reference,
                c10::function_ref<bool(Frame&)> compare, Unlocked unlocked, CollectiveLog* log = nullptr);
 
-// Makes a dry run of each of two programs of one recording. True if they give and write the same.
-bool give_same_bits(const Program& a, const Program& b, std::span<const Input> inputs);
-
 // Why a replay whose results differ is not used.
 FallbackReason other_bits();
 

@@ -74,8 +74,12 @@ std::vector<int64_t> settings_of(std::span<const Device> devices) {
 Planning planning_for(const Session& session, const Tape& tape) {
   const bool uses_cuda = std::ranges::any_of(accelerators_of(tape), &Device::is_cuda);
   const bool may_wait = !session.budget && session.phase == Session::Phase::Usual && !Profile::current();
-  return {session.plan_options, session.pools, session.budget ? session.budget->device_budget() : nullptr,
-          may_wait && session.background.value_or(uses_cuda), session.background == false};
+  return {session.plan_options,
+          session.pools,
+          session.budget ? session.budget->device_budget() : nullptr,
+          may_wait && session.background.value_or(uses_cuda),
+          session.background == false,
+          session.precision.value_or(Precision::Exact)};
 }
 
 GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorder, Extents extents)
@@ -147,7 +151,7 @@ Outcome GuardedPlan::replay(PythonCall& call) {
 
 bool GuardedPlan::replay_speculatively(PythonCall& call) {
   if (!speculative_launch_ || !replayer().uses_graph() || payoff().wants_replay_time() || payoff().wants_eager_time() ||
-      !guards_.state().may_hold() || !accepts_arguments(call.call_key)) {
+      wants_tuning() || !guards_.state().may_hold() || !accepts_arguments(call.call_key)) {
     return false;
   }
   // Asking torch's getters may have let another thread waste the speculative launch.

@@ -16,7 +16,10 @@ py::dict describe_plan(const GuardedPlan& plan) {
     for (const std::string& name : kernel.ops) ops.append(name);
     kernels.append(py::make_tuple(kernel.name, ops, kernel.launches));
   }
-  return py::dict("guard_us"_a = guards.time.median(), "late_guard_us"_a = guards.late_time.median(),
+  py::dict algorithms;
+  for (const auto& [name, launches] : stats.algorithms) algorithms[name.c_str()] = launches;
+  return py::dict("algorithms"_a = algorithms, "precision"_a = static_cast<int>(stats.precision),
+                  "guard_us"_a = guards.time.median(), "late_guard_us"_a = guards.late_time.median(),
                   "speculative_launches"_a = guards.speculative_launches, "trusted"_a = stats.is_verified,
                   "graph"_a = stats.uses_graph, "graph_problem"_a = stats.graph_problem,
                   "fusion_problem"_a = stats.fusion_problem, "ops"_a = stats.ops, "steps"_a = stats.steps,

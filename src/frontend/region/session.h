@@ -30,7 +30,7 @@ struct Session {
   py::object is_alone;     // (): false if another thread may be using a model
   py::object on_fallback;  // (module or function, reason, advice, where), or None
   PlanOptions plan_options;
-  std::optional<Precision> precision;  // for the named kernels, in place of the caller's
+  std::optional<Precision> precision;  // for its plans, and for the named kernels in place of the caller's
   std::optional<bool> background;      // whether plans are made beside the calls; by default, those for CUDA
   // What the plans that scripts have made hold, in all. A profile's sessions count along.
   std::shared_ptr<int64_t> plan_bytes = std::make_shared<int64_t>();

@@ -7,6 +7,7 @@
 
 #include "cuda/kernel_cache.h"
 #include "kernels/cuda/accesses.h"
+#include "kernels/cuda/attention_code.h"
 #include "kernels/cuda/cluster.h"
 #include "kernels/cuda/math.h"
 #include "kernels/cuda/matmul_code.h"
@@ -236,6 +237,7 @@ class Generator {
 
 CudaKernel generate_cuda(Kernel kernel, std::span<const Buffer> buffers, Extents extents) {
   if (kernel.matmul) return generate_matmul(kernel, buffers);
+  if (kernel.attention) return generate_attention(kernel);
   std::set<BufferId> elided(kernel.locals.begin(), kernel.locals.end());
   CudaLayout layout = arrange_for_cuda(std::move(kernel), buffers);
   if (extents == Extents::Variable) layout.prefetch.reset();  // its distance depends on the number of rows

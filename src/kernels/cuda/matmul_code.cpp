@@ -24,6 +24,8 @@ constexpr std::string_view kHopperForm =
     ;
 constexpr std::string_view kAmpereForm =
 #include "embedded/async_copy.cuh.inc"
+#include "embedded/mma_instruction.cuh.inc"
+// after what it calls
 #include "embedded/mma.cuh.inc"
     ;
 constexpr std::string_view kMatmulTile =
@@ -226,11 +228,11 @@ class MatmulGenerator {
         "  static constexpr unsigned WARP_ROWS = {}, WARP_COLUMNS = {}, MATH_WARPS = {}, COPY_WARPS = {}, UNPACK_WARPS "
         "= {};\n"
         "  static constexpr unsigned AHEAD = {}, VECTOR = {}, ITEMS = {};\n"
-        "  static constexpr bool IS_BF16 = {}, READS_EARLY = {};\n{}}};\n",
+        "  static constexpr bool IS_BF16 = {}, READS_EARLY = {}, ROUNDS_PARTS = {};\n{}}};\n",
         matmul_.rows, matmul_.depth, matmul_.part, parts_of(matmul_), weights_, tiling_.rows, tiling_.columns,
         tiling_.step, tiling_.stages, tiling_.blocks, warps_.rows, warps_.columns, warps_.math, warps_.copy,
         warps_.unpack, ahead_, width_, items_, matmul_.input.dtype == DType::BF16, matmul_.reads_early,
-        tiling_.has_wgmma ? wgmma() : "");
+        matmul_.rounds_parts, tiling_.has_wgmma ? wgmma() : "");
   }
 
   const Kernel& kernel_;

@@ -49,7 +49,7 @@ Kernel gated(const Kernel& gate, const Kernel& up) {
 
 TEST(MatmulSource, EveryShapeHasATilingThatFits) {
   for (const cuda::Limits& gpu : kGpus) {
-    for (const int64_t rows : {1, 7, 33, 128, 197, 320}) {
+    for (const int64_t rows : {1, 7, 33, 128, 197, 320, 3137}) {
       for (const auto& [columns, depth] : {std::pair{1, 8}, {77, 200}, {2048, 8192}, {128256, 2048}}) {
         const Kernel kernel = plain_matmul(rows, columns, depth);
         EXPECT_EQ(tilings_for(kernel, gpu, true, 1).size(), gpu.architecture == 90);
@@ -73,6 +73,7 @@ TEST(MatmulSource, BothFormsCompileForEveryArchitecture) {
       with_sibling(plain_matmul(128, 768, 768), plain_matmul(128, 256, 768, DType::BF16, 5)).value(),
       gated(unpacking_matmul(1, 8192, 2048, 1), unpacking_matmul(1, 8192, 2048, 5))};
   kernels[1].matmul.part = 43;
+  kernels[1].matmul.rounds_parts = true;
   for (const cuda::Limits& gpu : kGpus) {
     std::vector<std::string> sources;
     for (Kernel kernel : kernels) {

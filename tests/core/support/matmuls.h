@@ -8,11 +8,12 @@ namespace respool::testing {
 View linear(TapeMaker& maker, const View& input, const View& weight, const std::optional<View>& bias = std::nullopt);
 
 // Lowers each `linear`, and takes the offers that `accepts`.
-struct TestTuner final : MatmulTuner {
+struct TestTuner final : Tuner {
   std::function<bool(const MatmulOffer&)> accepts = [](const MatmulOffer&) { return true; };
 
   std::vector<std::optional<Kernel>> lower(const Tape& tape, const std::vector<Step>& steps) override;
   void choose(const Tape& tape, std::span<MatmulOffer> offers) override;
+  void choose_algorithms(Tape&, std::vector<Step>&) override {}
 };
 
 // Fuses the matmuls, expects the results of the unfused ops, and returns the steps.

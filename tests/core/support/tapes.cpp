@@ -52,27 +52,6 @@ void run_items(const Kernel& kernel, std::vector<char*> addresses, int64_t begin
   }
 }
 
-// Runs the steps. An op that went back to ATen is run by its own lowering, on the buffers that it now names.
-Memory run_steps(const TapeMaker& maker, const Tape& tape, const std::vector<Step>& steps) {
-  Memory memory(tape);
-  for (const Step& step : steps) {
-    if (step.kernel || maker.lowerings[step.op].empty()) {
-      memory.run(tape, step);
-      continue;
-    }
-    for (Kernel kernel : maker.lowerings[step.op]) {
-      kernel.for_each_access([&](Access& access) {
-        const std::vector<View>& recorded = maker.tape.ops[step.op].args;
-        const auto arg =
-            std::find_if(recorded.begin(), recorded.end(), [&](const View& v) { return v.buffer == access.buffer; });
-        if (arg != recorded.end()) access.buffer = tape.ops[step.op].args[arg - recorded.begin()].buffer;
-      });
-      memory.run(tape, {step.op, kernel});
-    }
-  }
-  return memory;
-}
-
 std::optional<Reduction> random_reduction(int64_t choice, Device::Kind device, const Dims& sizes) {
   using Method = Reduction::Method;
   const int64_t length = sizes.back();
@@ -269,6 +248,27 @@ std::vector<BufferId> differences(const Tape& tape, const Memory& a, const Memor
     if (buffer.outlives_call() && std::memcmp(a.addresses[id], b.addresses[id], buffer.bytes) != 0) found.push_back(id);
   }
   return found;
+}
+
+// Runs the steps. An op that went back to ATen is run by its own lowering, on the buffers that it now names.
+Memory run_steps(const TapeMaker& maker, const Tape& tape, const std::vector<Step>& steps) {
+  Memory memory(tape);
+  for (const Step& step : steps) {
+    if (step.kernel || maker.lowerings[step.op].empty()) {
+      memory.run(tape, step);
+      continue;
+    }
+    for (Kernel kernel : maker.lowerings[step.op]) {
+      kernel.for_each_access([&](Access& access) {
+        const std::vector<View>& recorded = maker.tape.ops[step.op].args;
+        const auto arg =
+            std::find_if(recorded.begin(), recorded.end(), [&](const View& v) { return v.buffer == access.buffer; });
+        if (arg != recorded.end()) access.buffer = tape.ops[step.op].args[arg - recorded.begin()].buffer;
+      });
+      memory.run(tape, {step.op, kernel});
+    }
+  }
+  return memory;
 }
 
 std::vector<Step> checked(const TapeMaker& maker) {

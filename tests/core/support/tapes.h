@@ -79,6 +79,9 @@ class Memory {
   std::vector<char*> addresses;
 };
 
+// `tape` is the maker's, perhaps with other homes for its buffers.
+Memory run_steps(const TapeMaker& maker, const Tape& tape, const std::vector<Step>& steps);
+
 // The buffers that outlive the call and differ.
 std::vector<BufferId> differences(const Tape& tape, const Memory& a, const Memory& b);
 

@@ -9,7 +9,16 @@ from torch import nn
 
 import respool
 from tests.support.budgets import budgeted, memory, rows, stack
-from tests.support.twins import WARM_UP, Twins, assert_same, assert_same_but_for_nans, launches, plan_steps, summary
+from tests.support.twins import (
+    WARM_UP,
+    Twins,
+    assert_same,
+    assert_same_but_for_nans,
+    launches,
+    plan_steps,
+    plans,
+    summary,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -37,6 +46,7 @@ def settled(forward, *sizes, dtype=torch.bfloat16):
 
 # M, N, K
 SHAPES = [(1, 512, 2048), (1, 2048, 8192), (3, 40, 72), (1, 8, 8), (17, 264, 200), (128, 768, 3072), (197, 776, 768)]
+SHAPES += [(3137, 72, 64)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -48,12 +58,25 @@ def test_shapes(shape, dtype, form):
     assert len(matmuls(twins.fast)) == len(launches(twins.fast)) == 1
 
 
-@pytest.mark.parametrize("shape", [(5, 1, 64), (1, 77, 128), (33, 13, 256), (2, 3, 8), (7, 9, 13), (4, 16, 1)], ids=str)
+ODD_SHAPES = [(5, 1, 64), (1, 77, 128), (33, 13, 256), (2, 3, 8), (7, 9, 13), (4, 16, 1)]
+
+
+@pytest.mark.parametrize("shape", ODD_SHAPES, ids=str)
 def test_odd_sizes_keep_eagers_bits_whoever_takes_them(shape, form):
     m, n, k = shape
     weight, bias = randn(n, k), randn(n)
     twins = settled(lambda x: F.linear(x, weight, bias).relu() + 1, m, k)
     assert k % 8 == 0 or not matmuls(twins.fast)
+
+
+@pytest.mark.parametrize("shape", [(5, 2, 64), (1, 77, 128), (33, 13, 256), (2, 3, 8), (9, 131, 1096)], ids=str)
+def test_odd_sizes_in_our_kernels(shape, form):
+    """cuBLAS has other orders for most of these. `fast` takes them, and small integers add up alike in any order."""
+    m, n, k = shape
+    weight, bias = randn(n, k).round(), randn(n).round()
+    twins = Twins(lambda x: F.linear(x, weight, bias).relu() + 1, precision="fast")
+    twins.settle(lambda: (randn(m, k).sign(),), calls=WARM_UP + 3)
+    assert len(matmuls(twins.fast)) == plan_steps(twins.fast) == 1
 
 
 # Each gets a matrix of 24 x 272 and a weight of 96 x 272, and says whether it is respool's.
@@ -181,9 +204,47 @@ def test_a_plan_that_runs_often_gets_them_in_the_background(form):
     assert len(matmuls(twins.fast)) == 4 and summary(twins.fast)["regions"][0]["mode"] == "graph"
 
 
-def test_the_race_by_time_keeps_eagers_bits(monkeypatch):
-    monkeypatch.delenv("RESPOOL_MATMULS", raising=False)
-    settled(Joined(JOINS["siblings"]).cuda().bfloat16(), 2, 9, 256)
+def test_a_plan_that_is_launched_speculatively_gets_them_too(form):
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(64, 64), *[nn.Identity() for _ in range(600)]) for _ in range(6)])
+    twins, deadline = Twins(model.cuda().bfloat16(), background=True), time.monotonic() + 100
+    while not matmuls(twins.fast) and time.monotonic() < deadline:
+        for x in randn(50, 8, 64):
+            twins(x.clone())
+    assert len(matmuls(twins.fast)) == 6 and sum(plan["speculative_launches"] for plan in plans(twins.fast)) > 0
+
+
+def test_one_launch_wins_the_race_against_four(form, monkeypatch):
+    monkeypatch.delenv("RESPOOL_MATMULS")
+    assert len(matmuls(settled(Joined(JOINS["siblings"]).cuda().bfloat16(), 2, 9, 256).fast)) == 1
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_another_algorithm_of_cublaslt(dtype, has_bias, form, monkeypatch):
+    monkeypatch.setenv("RESPOOL_MATMULS", "library")
+    layers = nn.Sequential(*[nn.Linear(1024, 1024, bias=has_bias) for _ in range(4)]).to("cuda", dtype)
+    twins = settled(lambda x: layers(x[:, 8:1032]), 1000, 1040, dtype=dtype)
+    (plan,) = plans(twins.fast)
+    assert sum(plan["algorithms"].values()) == 4 and all(name.startswith("cublaslt") for name in plan["algorithms"])
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, stride):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(128, 64, 1, stride, bias=False), nn.Conv2d(64, 128, 1)
+        self.norm, self.stride = nn.BatchNorm2d(64), stride
+        self.norm.running_mean.normal_()
+
+    def forward(self, x):
+        return (self.up(self.norm(self.down(x)).relu()) + x[..., :: self.stride, :: self.stride]).relu()
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_convolutions_of_one_tap(stride, form):
+    model = nn.Sequential(Bottleneck(stride), Bottleneck(1), Bottleneck(1)).cuda().bfloat16().eval()
+    twins = settled(model, 2, 128, 24, 40)
+    taken = 6 if stride == 1 else 5  # with a stride, cuDNN has other bits for the tiniest sums
+    assert len(matmuls(twins.fast)) == taken and plan_steps(twins.fast) == 6 + stride, respool.explain(twins.fast)
 
 
 def test_a_profile_counts_their_flops(form):

@@ -94,12 +94,22 @@ template <typename T>
 __device__ __forceinline__ void multiply(const Pipeline<T>& pipe, float* tile) {
   using P = Pipeline<T>;
   constexpr unsigned kCount = sizeof(Sums<T>) / sizeof(float), kOfWeight = T::WARP_COLUMNS / 2;
+  const auto add_rounded_part = [&](unsigned turn, Sums<T>& part) {
+    add_part(pipe, turn, part);
+    if constexpr (T::ROUNDS_PARTS) {
+#pragma unroll
+      for (unsigned i = 0; i < kCount; ++i) {
+        float& sum = (&part[0][0][0])[i];
+        sum = T::IS_BF16 ? round_bf16(sum) : from_f16(to_f16(sum));
+      }
+    }
+  };
   Sums<T> sums = {};
-  add_part(pipe, 0, sums);
+  add_rounded_part(0, sums);
 #pragma unroll 1
   for (unsigned turn = P::kTurnsOfPart; turn < P::kTurns; turn += P::kTurnsOfPart) {
     Sums<T> part = {};
-    add_part(pipe, turn, part);
+    add_rounded_part(turn, part);
 #pragma unroll
     for (unsigned i = 0; i < kCount; ++i) (&sums[0][0][0])[i] = __fadd_rn((&sums[0][0][0])[i], (&part[0][0][0])[i]);
   }

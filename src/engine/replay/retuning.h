@@ -1,0 +1,24 @@
+#pragma once
+
+#include "engine/replay/program.h"
+#include "engine/replay/tuner.h"
+
+// A verified plan is made again, with more trials or at the model's precision, and replaced if that gives the same.
+namespace respool {
+
+struct Retuning {
+  Tuning tuning;
+  int64_t replays = 0;  // of the plan, after which it starts
+};
+
+// What should follow a program that `tuner` has made, if anything. `wanted` is the model's precision. Without a
+// `background` thread, trials run `at_once` or never.
+std::optional<Retuning> next_tuning(const TrialTuner& tuner, Precision wanted, bool background, bool at_once);
+
+// False if two programs of one recording leave the same work to the same kernels.
+bool differ_in_kernels(const Program& a, const Program& b);
+
+// Makes a dry run of each. True if they give and write the same, or under another precision than `exact` nearly so.
+bool can_replace(const Program& verified, const Program& other, std::span<const Input> inputs, Precision precision);
+
+}  // namespace respool
