@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <limits>
 #include <map>
 #include <unordered_map>
 
@@ -184,11 +185,26 @@ bool is_number(PyObject* object) {
   if (!PyLong_CheckExact(object)) return is_float(object);
   int overflow = 0;
   PyLong_AsLongLongAndOverflow(object, &overflow);
-  return overflow == 0;
+  return overflow == 0 || !py::bool_(owned(PyNumber_Absolute(object)) >> py::int_(128));
 }
 
-int64_t bits_of_number(PyObject* number) {
-  return PyLong_CheckExact(number) ? PyLong_AsLongLong(number) : std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number));
+void append_number(PyObject* number, std::vector<int64_t>& key) {
+  constexpr int64_t kWide = std::numeric_limits<int64_t>::min();  // three words follow
+  if (!PyLong_CheckExact(number)) return key.push_back(std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number)));
+  int overflow = 0;
+  const int64_t narrow = PyLong_AsLongLongAndOverflow(number, &overflow);
+  key.push_back(overflow == 0 ? narrow : kWide);
+  if (key.back() != kWide) return;
+  for (const int shift : {0, 64, 128}) {
+    key.push_back(static_cast<int64_t>(PyLong_AsUnsignedLongLongMask((borrowed(number) >> py::int_(shift)).ptr())));
+  }
+}
+
+int64_t hash_of_number(PyObject* number) {
+  if (!PyLong_CheckExact(number)) return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number));
+  int overflow = 0;
+  const int64_t narrow = PyLong_AsLongLongAndOverflow(number, &overflow);
+  return overflow == 0 ? narrow : PyObject_Hash(number);
 }
 
 bool same_value(PyObject* a, PyObject* b) {

@@ -57,9 +57,11 @@ bool is_numpy_float(PyObject* object);
 PyObject* numpy_object_in(PyObject* object);
 // Python's or NumPy's, and of no subclass.
 bool is_float(PyObject* object);
-// A float, or an exact int of at most 64 bits: what a script takes for a value that may vary.
+// A float, or an exact int of at most 128 bits, as in a UUID: what a script takes for a value that may vary.
 bool is_number(PyObject* object);
-int64_t bits_of_number(PyObject* number);
+// Appends words that tell it from any other number of its type.
+void append_number(PyObject* number, std::vector<int64_t>& key);
+int64_t hash_of_number(PyObject* number);
 
 // Of a list or a tuple of any class: list, tuple or torch.Size.
 PyTypeObject* plain_type_of_sequence(PyObject* sequence);

@@ -46,7 +46,7 @@ void SizePlans::note_bytes(Entry& entry, int64_t bytes) {
 SizePlans::Key SizePlans::key_of(const PythonCall& call, ScriptRun& run) {
   Key key = call.call_key.structure().layouts;
   for (const Register source : run.script().passed_numbers) {
-    if (PyObject* value = run.values()[source].ptr(); is_number(value)) key.push_back(bits_of_number(value));
+    if (PyObject* value = run.values()[source].ptr(); is_number(value)) append_number(value, key);
   }
   return key;
 }

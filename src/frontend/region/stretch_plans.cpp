@@ -14,7 +14,7 @@ std::optional<SizePlans::Result> run_stretch(const Stretch& stretch, SizePlans& 
   std::vector<py::object> tensors;
   for (const Register source : stretch.inputs) {
     const py::object& value = run.values()[source];
-    is_number(value.ptr()) ? key.push_back(bits_of_number(value.ptr())) : tensors.push_back(value);
+    is_number(value.ptr()) ? append_number(value.ptr(), key) : tensors.push_back(value);
   }
   const py::object arguments = make_sequence(&PyTuple_Type, tensors);
   const Invocation invocation{whole.invocation.target, arguments.ptr(), nullptr, nullptr};

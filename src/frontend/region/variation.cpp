@@ -10,8 +10,8 @@ void Variation::for_each_value(const FlatArguments& structure, ScriptRun& run, c
   for (PyObject* tensor : structure.tensors) {
     for (const int64_t size : tensor_of(tensor).sizes()) visit(index++, size);
   }
-  for (PyObject* number : structure.numbers) visit(index++, bits_of_number(number));
-  for (const py::object& number : run.initial_variables()) visit(index++, bits_of_number(number.ptr()));
+  for (PyObject* number : structure.numbers) visit(index++, hash_of_number(number));
+  for (const py::object& number : run.initial_variables()) visit(index++, hash_of_number(number.ptr()));
 }
 
 Variation::Variation(const CallKey& key, ScriptRun& run) {

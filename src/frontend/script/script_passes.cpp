@@ -105,7 +105,8 @@ class SegmentReader {
   // Any other constant counts by its address, which can only tell equal segments apart.
   void add_constant(const py::object& constant) {
     if (constant && is_number(constant.ptr())) {
-      words.insert(words.end(), {1, address(py::type::of(constant)), bits_of_number(constant.ptr())});
+      words.insert(words.end(), {1, address(py::type::of(constant))});
+      append_number(constant.ptr(), words);
     } else if (constant && PyTuple_Check(constant.ptr())) {
       words.insert(words.end(), {2, address(py::type::of(constant)), Py_SIZE(constant.ptr())});
       for (const py::handle item : constant) add_constant(borrowed(item.ptr()));

@@ -164,8 +164,8 @@ py::object ScriptWriter::write_compute(PyObject* function, PyObject* arguments) 
     const Operand& operand = instruction.operands.emplace_back(operand_of(argument));
     has_key = has_key && (is_tracked(argument) || is_number(argument));
     if (!has_key) continue;
-    key.insert(key.end(), {reinterpret_cast<int64_t>(Py_TYPE(argument)),
-                           is_tracked(argument) ? operand.source : bits_of_number(argument)});
+    key.push_back(reinterpret_cast<int64_t>(Py_TYPE(argument)));
+    is_tracked(argument) ? key.push_back(operand.source) : append_number(argument, key);
   }
   if (const auto known = computed_.find(key); has_key && known != computed_.end()) return known->second;
   py::object result;

@@ -56,7 +56,8 @@ std::optional<bool> SegmentPrograms::run(const Segment& segment, ScriptRun& run)
   for (const Register source : segment.inputs) {
     PyObject* value = run.values()[source].ptr();
     if (is_number(value)) {
-      key.insert(key.end(), {reinterpret_cast<int64_t>(Py_TYPE(value)), bits_of_number(value)});
+      key.push_back(reinterpret_cast<int64_t>(Py_TYPE(value)));
+      append_number(value, key);
       continue;
     }
     if (!is_tensor_type(Py_TYPE(value)) || unsupported_kind(tensor_of(value)) || is_paged(tensor_of(value)))

@@ -67,7 +67,7 @@ std::vector<Stretch> stretches_between_reads(const Script& script) {
 }
 
 size_t SteadyStretches::layout_of(PyObject* value) {
-  if (value && is_number(value)) return bits_of_number(value);
+  if (value && is_number(value)) return hash_of_number(value);
   std::vector<int64_t> words;
   if (value && is_tensor_type(Py_TYPE(value))) append_layout(value, words);
   return WordsHash()(words);

@@ -14,7 +14,7 @@ namespace {
 // It starts as the number's own object does, so that a change of its type makes it that number.
 struct TrackedObject {
   PyObject base;
-  std::array<int64_t, 3> number;
+  std::array<int64_t, 4> number;
   PyObject* value;  // owned
   Register source;
 };
@@ -27,9 +27,9 @@ TrackedObject& as_tracked(PyObject* object) { return *reinterpret_cast<TrackedOb
 // The bytes of a number's object after its header.
 size_t bytes_of_number(PyObject* number) {
   if (is_float(number)) return sizeof(double);
-  const int64_t value = PyLong_AsLongLong(number);
-  const auto bits = static_cast<size_t>(std::bit_width(value < 0 ? 0 - static_cast<uint64_t>(value) : value));
-  const size_t digits = std::max<size_t>(1, (bits + PyLong_SHIFT - 1) / PyLong_SHIFT);
+  const py::object magnitude = owned(PyNumber_Absolute(number));
+  size_t digits = 1;
+  while (py::bool_(magnitude >> py::int_(digits * PyLong_SHIFT))) ++digits;
   return PyLong_Type.tp_basicsize - sizeof(PyObject) + digits * sizeof(digit);
 }
 
