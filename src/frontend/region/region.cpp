@@ -358,9 +358,10 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   bool gets_plan = repeated && recorded.is_covered() && !recorded.effect;
   // A script also takes the calls while a model's plan is made in the background.
   const bool is_bridged = gets_plan && is_root_ && planning_for(*session_, recorder.recording().tape).in_background;
-  const bool is_branching = scripts_.is_branching(call);
-  const bool has_script = (!gets_plan || is_bridged || is_branching) && add_script(call, recorded);
-  gets_plan = gets_plan && !recorded.state->has_varying_numbers() && !(is_branching && has_script);
+  // A plan is for all the call's numbers, such as a job's id. Those of a script are for the numbers that its ops need.
+  const bool prefers_script = scripts_.is_branching(call) || scripts_.has_varying_arguments(call);
+  const bool has_script = (!gets_plan || is_bridged || prefers_script) && add_script(call, recorded);
+  gets_plan = gets_plan && !recorded.state->has_varying_numbers() && !(prefers_script && has_script);
   FallbackReason cause = cause_of_miss(call.key(), differs_at && !gets_plan ? differs_at : plans_.diverged_at());
   if (gets_plan) {
     recorded.narrow_state(call.call_key);

@@ -153,12 +153,20 @@ ExecutedCode ScriptCache::expected_code(const PythonCall& call, bool of_any) con
 
 void ScriptCache::note_code(const PythonCall& call, const ExecutedCode& code) {
   const Signature& structure = call.call_key.structure().signature;
+  std::vector<int64_t> numbers;
+  for (PyObject* number : call.call_key.structure().numbers) append_number(number, numbers);
   auto found = std::ranges::find(known_code_, structure, &KnownCode::structure);
   if (found == known_code_.end()) {
     if (known_code_.size() == kMaxScripts) known_code_.erase(known_code_.begin());
-    found = known_code_.insert(known_code_.end(), {structure, {}});
+    found = known_code_.insert(known_code_.end(), {structure, {}, numbers});
   }
   found->code.add(code);
+  found->numbers_vary |= numbers != found->first_numbers;
+}
+
+bool ScriptCache::has_varying_arguments(const PythonCall& call) const {
+  const auto found = std::ranges::find(known_code_, call.call_key.structure().signature, &KnownCode::structure);
+  return found != known_code_.end() && found->numbers_vary;
 }
 
 void ScriptCache::look_at_misses(const PythonCall& call, const RegionPlans& plans,

@@ -39,6 +39,8 @@ class ScriptCache {
   void drop_all() { const auto dropped = std::exchange(scripts_, {}); }
   // True if calls of its structure take other branches late in their work.
   bool is_branching(const PythonCall& call) const;
+  // True if the recorded calls of its structure have had other numbers among their arguments.
+  bool has_varying_arguments(const PythonCall& call) const;
   bool is_worth_trying() const { return failures_ < kMaxFailures; }
   // After a cooldown there is one more try.
   void forgive() { failures_ = std::min(failures_, kMaxFailures - 1); }
@@ -59,6 +61,8 @@ class ScriptCache {
   struct KnownCode {
     Signature structure;
     ExecutedCode code;
+    std::vector<int64_t> first_numbers;  // among the arguments
+    bool numbers_vary = false;
   };
 
   void note_late_branch(const PythonCall& call, RegionPlans& plans);

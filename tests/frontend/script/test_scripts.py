@@ -3,12 +3,15 @@
 import collections
 import contextlib
 import contextvars
+import functools
 import gc
 import json
 import math
+import sys
 import threading
 import time
 import types
+import uuid
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +28,7 @@ from respool._model.entries import entry_of
 from tests.support.budgets import assert_streams, minimum_of, rows, stack
 from tests.support.processes import in_child
 from tests.support.reports import sections
-from tests.support.twins import Twins, assert_same, summary
+from tests.support.twins import Twins, assert_same, plan_replays, summary
 
 # Calls at new sizes before the first that replays: record, record and write the script, verify.
 SCRIPT_WARM_UP = 3
@@ -84,6 +87,64 @@ def test_numbers_among_the_arguments_replay(device):
         twins(torch.randn(4, 8, device=device), step, options={"scales": (step / 7, 0.5 + step)})
     assert twins.replayed == 10 - SCRIPT_WARM_UP
     assert summary(twins.fast)["varies"] == ["argument 2", "options"]
+
+
+def test_ids_that_the_code_does_not_read_share_one_plan():
+    twins = Twins(lambda x, options: (x * 2).relu() + 1)
+    for _ in range(12):
+        twins(torch.randn(4, 8), {"jobs": [uuid.uuid4()]})
+    assert twins.replayed == 12 - SCRIPT_WARM_UP
+    assert summary(twins.fast)["plans"] == 1
+    assert plan_replays(twins.fast) > 0
+
+
+WIDE_INTS = [-(2**63), 2**63, -(2**63) - 1, 2**64, 2**127, -(2**127), 2**128 - 1, 1 - 2**128, 2**127 + 2**64, 0]
+
+
+def test_wide_ints_are_told_apart():
+    """Some share their low words, and some their hashes."""
+    twins = Twins(lambda x, n: (x.double() * (n / 2**100)).sin() + n % 1009)
+    for n in WIDE_INTS + [n + sys.hash_info.modulus for n in WIDE_INTS[:4]]:
+        for _ in range(SCRIPT_WARM_UP + 5):
+            twins(torch.randn(4, 8), n)
+    assert plan_replays(twins.fast) > 3 * len(WIDE_INTS)
+    for n in WIDE_INTS:
+        assert_replays(twins, torch.randn(4, 8), n)
+    twins(torch.randn(4, 8), 2**128)
+
+
+def test_wide_ints_that_a_call_keeps_are_plain_ones():
+    twins = Twins(lambda x, n: (x + 1, [n, -n, n >> 1, n << 1]))
+    for n in (2**127 + 5, 2**126 + 9, 2**100, 2**90 + 1, 2**64):
+        twins(torch.randn(4), n)
+    assert_replays(twins, torch.randn(4), 2**120 + 3)
+
+
+@pytest.mark.parametrize("use", ["equal", "key", "text"])
+def test_ids_that_the_code_reads_are_followed(use):
+    ids = [uuid.UUID(int=2**127 + (index << 64)) for index in range(3)]
+    table = {ids[0]: 2.0, ids[1]: 3.0}
+    read = {"equal": lambda job: job == ids[1], "key": lambda job: table.get(job, 5.0), "text": lambda job: job.hex}
+    twins = Twins(lambda x, job: (x.relu() + 1, read[use](job)))
+    for job in ids * 8:
+        twins(torch.randn(4), uuid.UUID(int=job.int))
+    for job in ids:
+        assert_replays(twins, torch.randn(4), uuid.UUID(int=job.int))
+
+
+def test_a_pinned_size_is_not_warmed_up_again_for_each_id():
+    """As under einops, whose cache both pins a size and keeps its first call from getting a script."""
+    half_of = functools.lru_cache(lambda size: size // 2)
+    twins = Twins(lambda x, job: x[: half_of(len(x))].relu() + 1)
+    for size in range(4, 16):
+        job = uuid.uuid4()
+        for _ in range(8):
+            twins.fast(torch.randn(size, 8), job)
+    for _ in range(2):
+        twins(torch.randn(5, 8), uuid.uuid4())
+    for size in range(5, 16):
+        twins(torch.randn(size, 8), uuid.uuid4())  # the first other id is compared with the Python
+        assert_replays(twins, torch.randn(size, 8), uuid.uuid4())
 
 
 def test_each_side_of_a_threshold_gets_a_script(device):
