@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from respool import kernels
+    from respool._accelerate.acceleration import Acceleration
     from respool._accelerate.api import FallbackError, accelerate, explain, register_key, restore
     from respool._accelerate.budget import BudgetError
     from respool._accelerate.explain import Explanation
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from respool._weights.meta import meta_init, to_meta
 
 __all__ = [
+    "Acceleration",
     "BudgetError",
     "CheckpointError",
     "DeviceAudit",
@@ -54,6 +56,7 @@ __all__ = [
 
 # The module of each name that is not in `_accelerate.api`.
 _HOMES = {
+    "Acceleration": "_accelerate.acceleration",
     "BudgetError": "_accelerate.budget",
     "CheckpointError": "_weights.errors",
     "DeviceAudit": "_devices.audit",

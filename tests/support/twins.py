@@ -1,10 +1,12 @@
 """Runs an accelerated model beside an untouched twin, and compares them bit for bit."""
 
 import copy
+import gc
 
 import torch
 
 import respool
+from respool._loader.load import engine
 from respool._model.entries import named_entries
 
 # Calls of a kind before the first that replays: record, record again, verify.
@@ -51,6 +53,11 @@ def summary(target):
 
 def _regions(target):
     return [entry.describe() for _, entry in named_entries(target)]
+
+
+def has_live_entry(module):
+    """Whether its plans still exist anywhere, on the module or off it."""
+    return any(type(each) is engine().Entry and each.module is module for each in gc.get_objects())
 
 
 def continued_runs(target):

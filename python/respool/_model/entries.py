@@ -85,12 +85,16 @@ def _add_entry(module: nn.Module, session: Any, *, is_root: bool) -> None:
 
 def remove(model: nn.Module) -> None:
     for module in model.modules():
-        if (entry := entry_of(module)) is None:
-            continue
-        if entry.inner is None:
-            del vars(module)[SLOT]
-        else:
-            vars(module)[SLOT] = entry.inner
+        remove_own(module)
+
+
+def remove_own(module: nn.Module) -> None:
+    if (entry := entry_of(module)) is None:
+        return
+    if entry.inner is None:
+        del vars(module)[SLOT]
+    else:
+        vars(module)[SLOT] = entry.inner
 
 
 def drop_plans(target: object, matches: Callable[[dict[str, Any]], bool]) -> None:
