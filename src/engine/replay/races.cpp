@@ -72,7 +72,10 @@ int race_matmuls(const Tuning& tuning, const Tape& tape, const MatmulOffer& offe
   constexpr int64_t kBeyondCache = 96 << 20;
   constexpr int64_t kMaxCopies = 6;
   MatmulTrial trial(tape, offer, tuning.extents, tuning.precision);
-  for (const MatmulSamples kind : {MatmulSamples::Cancelling, MatmulSamples::Ordinary}) {
+  using enum MatmulSamples;
+  for (const MatmulSamples kind : {Tiny, Huge, Special, Cancelling, Ordinary}) {
+    const bool needs_bare_matmul = kind != Cancelling && kind != Ordinary;
+    if (needs_bare_matmul && offer.replaced.size() > 1) continue;
     if (trial.expect(kind)) racers.keep_if([&](const Launcher& racer) { return trial.is_met_by(racer); });
   }
   if (!racers.needs_timing(tuning)) return racers.first();
