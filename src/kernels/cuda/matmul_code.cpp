@@ -227,12 +227,12 @@ class MatmulGenerator {
         "  static constexpr unsigned ROWS = {}, COLUMNS = {}, STEP = {}, STAGES = {}, BLOCKS = {};\n"
         "  static constexpr unsigned WARP_ROWS = {}, WARP_COLUMNS = {}, MATH_WARPS = {}, COPY_WARPS = {}, UNPACK_WARPS "
         "= {};\n"
-        "  static constexpr unsigned AHEAD = {}, VECTOR = {}, ITEMS = {};\n"
+        "  static constexpr unsigned AHEAD = {}, VECTOR = {}, ITEMS = {}, ARRIVING_LANES = {};\n"
         "  static constexpr bool IS_BF16 = {}, READS_EARLY = {}, ROUNDS_PARTS = {};\n{}}};\n",
         matmul_.rows, matmul_.depth, matmul_.part, parts_of(matmul_), weights_, tiling_.rows, tiling_.columns,
         tiling_.step, tiling_.stages, tiling_.blocks, warps_.rows, warps_.columns, warps_.math, warps_.copy,
-        warps_.unpack, ahead_, width_, items_, matmul_.input.dtype == DType::BF16, matmul_.reads_early,
-        matmul_.rounds_parts, tiling_.has_wgmma ? wgmma() : "");
+        warps_.unpack, ahead_, width_, items_, tiling_.has_wgmma ? 1 : 32, matmul_.input.dtype == DType::BF16,
+        matmul_.reads_early, matmul_.rounds_parts, tiling_.has_wgmma ? wgmma() : "");
   }
 
   const Kernel& kernel_;

@@ -78,8 +78,7 @@ __device__ __forceinline__ void unpack_weights(const Pipeline<T>& pipe, const Jo
                      "r"(values.at[0]), "r"(values.at[1]), "r"(values.at[2]), "r"(values.at[3])
                      : "memory");
       }
-      __syncwarp();
-      if (t % 32 == 0) pipe.full(turn).arrive();
+      pipe.arrive_as_warp(pipe.full(turn));
       if (turn + T::AHEAD < kTurns) fetch(turn + T::AHEAD, packed[slot]);
       request(turn + kRequested);
     }
@@ -154,8 +153,8 @@ __device__ __forceinline__ void matmul_tile(const Job& job) {
   const Pipeline<T> pipe{start + padding, (unsigned)__cvta_generic_to_shared(barriers), job.row - overlap, job.column,
                          rank * T::PART};
   if (threadIdx.x < T::STAGES) {
-    pipe.full(threadIdx.x).init(kArrivalsOfCopies<T> + T::UNPACK_WARPS);
-    pipe.empty(threadIdx.x).init(T::MATH_WARPS);
+    pipe.full(threadIdx.x).init(kArrivalsOfCopies<T> + T::UNPACK_WARPS * T::ARRIVING_LANES);
+    pipe.empty(threadIdx.x).init(T::MATH_WARPS * T::ARRIVING_LANES);
     order_stores_before_async_unit();
   }
   __syncthreads();

@@ -67,9 +67,12 @@ struct Pipeline {
   }
   // Each warp that multiplies calls this once a turn.
   __device__ __forceinline__ void release(unsigned turn) const {
-    if (turn + T::STAGES >= kTurns) return;
+    if (turn + T::STAGES < kTurns) arrive_as_warp(empty(turn));
+  }
+  // One lane would do for any form, but racecheck does not follow an order through __syncwarp and then a barrier.
+  static __device__ __forceinline__ void arrive_as_warp(Barrier barrier) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) empty(turn).arrive();
+    if (threadIdx.x % 32 < T::ARRIVING_LANES) barrier.arrive();
   }
 };
 
