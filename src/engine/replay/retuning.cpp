@@ -10,8 +10,9 @@
 namespace respool {
 
 std::optional<Retuning> next_tuning(const TrialTuner& tuner, Precision wanted, bool background, bool at_once) {
+  // Tuning holds a decoder up for half a second, and then saves it half a millisecond a token.
   // cuBLASLt's other algorithms gain a few parts in a hundred, and the trial of each takes twenty launches.
-  constexpr int64_t kReplaysThatRepayOwnKernels = 256;
+  constexpr int64_t kReplaysThatRepayOwnKernels = 1024;
   constexpr int64_t kReplaysThatRepayAll = 8192;
   using enum Tuning::Trials;
   Tuning tuning = tuner.tuning();
