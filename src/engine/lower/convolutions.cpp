@@ -259,14 +259,18 @@ bool has_unfused_convolution_matmul(const Plan& plan) {
   });
 }
 
-void convolve_channels_last(Tape& tape) {
+void convolve_channels_last(Tape& tape, FailedTrials& failed) {
   if (!has_steady_cudnn()) return;
   for (Op& op : std::exchange(tape.ops, {})) {
-    if (hides_copies(tape, op) && has_passed_trial(op, tape.buffers[op.results[0].buffer].device)) {
-      ConvolutionSpeller(tape, op).spell();
-    } else {
-      tape.ops.push_back(std::move(op));
+    if (hides_copies(tape, op)) {
+      const Device device = tape.buffers[op.results[0].buffer].device;
+      if (has_passed_trial(op, device)) {
+        ConvolutionSpeller(tape, op).spell();
+        continue;
+      }
+      note_failed_trial(failed, op, device);
     }
+    tape.ops.push_back(std::move(op));
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/lower/failed_trial.h"
 #include "plan/plan.h"
 
 namespace respool {
@@ -13,7 +14,8 @@ bool has_unfused_convolution_matmul(const Plan& plan);
 
 // cuDNN's 16-bit kernels work on channels-last tensors, so around a contiguous convolution it copies the input, the
 // weight and the result. This pass puts those copies and the bias on the tape, where they fuse with their neighbours or
-// run on another stream. It does so for each convolution that gives the same bits in both ways on this device.
-void convolve_channels_last(Tape& tape);
+// run on another stream. It does so for each convolution that gives the same bits in both ways on this device, and
+// adds the others to `failed`.
+void convolve_channels_last(Tape& tape, FailedTrials& failed);
 
 }  // namespace respool

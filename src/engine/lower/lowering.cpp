@@ -157,7 +157,7 @@ std::optional<Lowered> lower_op(const Op& op, const Formula& formula, Device dev
   }
 }
 
-Lowerings lower(Tape& tape, const std::function<void(const Lowerings&)>& expect) {
+Lowerings lower(Tape& tape, FailedTrials& failed, const std::function<void(const Lowerings&)>& expect) {
   std::vector<bool> used(tape.buffers.size());
   for (const Op& op : tape.ops) {
     for (BufferId b : op.reads()) used[b] = true;
@@ -197,6 +197,7 @@ Lowerings lower(Tape& tape, const std::function<void(const Lowerings&)>& expect)
     const Candidate& candidate = candidates[i];
     const std::optional<int> variant = variants[i];
     if (variant == 0) continue;
+    if (!variant) note_failed_trial(failed, *candidate.op, candidate.device);
     auto lowered =
         variant ? lower_op(*candidate.op, *candidate.formula, candidate.device, *variant, tape.buffers) : std::nullopt;
     lowerings[candidate.op - tape.ops.data()] = lowered ? std::move(lowered->kernels) : std::vector<Kernel>();

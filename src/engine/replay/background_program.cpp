@@ -65,7 +65,8 @@ Pending<void> try_formulas_in_background(Tape tape) {
     const ReplayScope scope;
     remove_dead_ops(tape);
     fold_constants(tape);
-    lower(tape, [](const Lowerings&) {});
+    FailedTrials failed;  // the plan finds their verdicts
+    lower(tape, failed, [](const Lowerings&) {});
   });
 }
 

@@ -65,10 +65,11 @@ Program::Program(Recording recording, PlanOptions options, std::string not_to_fu
 std::vector<ListedFile> Program::list(const std::function<std::string(Site)>& where) const {
   const ReplayScope scope;
   std::future<void> ahead;
-  return list_passes(recording_.tape, with_fusion(ahead), plan_, {arguments_text, where});
+  FailedTrials failed;
+  return list_passes(recording_.tape, with_fusion(ahead, failed), plan_, {arguments_text, where});
 }
 
-PlanOptions Program::with_fusion(std::future<void>& ahead) const {
+PlanOptions Program::with_fusion(std::future<void>& ahead, FailedTrials& failed) const {
   PlanOptions options = options_;
   if (!fusion_problem_.empty()) {
     options.tuner = nullptr;
@@ -77,15 +78,15 @@ PlanOptions Program::with_fusion(std::future<void>& ahead) const {
   options.lower = [&](Tape& tape) {
     // Checking a convolution's other spelling takes several times its memory.
     if (!options_.saves_memory && options_.tuner && convolves_as_matmuls_) convolve_as_matmuls(tape, *options_.tuner);
-    if (!options_.saves_memory) convolve_channels_last(tape);
-    return lower(tape, [&](const Lowerings& expected) { ahead = compile_ahead(tape, expected, options_); });
+    if (!options_.saves_memory) convolve_channels_last(tape, failed);
+    return lower(tape, failed, [&](const Lowerings& expected) { ahead = compile_ahead(tape, expected, options_); });
   };
   return options;
 }
 
 void Program::compile() {
   std::future<void> ahead;
-  plan_ = make_plan(recording_.tape, with_fusion(ahead));
+  plan_ = make_plan(recording_.tape, with_fusion(ahead, failed_trials_));
   if (ahead.valid()) ahead.wait();
   if (has_unfused_convolution_matmul(plan_)) {
     convolves_as_matmuls_ = false;

@@ -8,6 +8,7 @@
 #include "engine/aten/errors.h"
 #include "engine/launch/launch.h"
 #include "engine/launch/signal_poll.h"
+#include "engine/lower/failed_trial.h"
 #include "plan/listing.h"
 #include "plan/plan.h"
 
@@ -103,9 +104,10 @@ class Program {
   const std::vector<Device>& accelerators() const { return accelerators_; }
   // Why the program has no fused kernels although it should, or nothing.
   const std::string& fusion_problem() const { return fusion_problem_; }
+  const FailedTrials& failed_trials() const { return failed_trials_; }
 
  private:
-  PlanOptions with_fusion(std::future<void>& ahead) const;
+  PlanOptions with_fusion(std::future<void>& ahead, FailedTrials& failed) const;
   void compile();
   void find_effects();
   void find_waiting_steps();
@@ -127,6 +129,7 @@ class Program {
   std::vector<size_t> waiting_steps_;              // the first kernel on each device, which is not launched early
   bool convolves_as_matmuls_ = true;
   std::string fusion_problem_;
+  FailedTrials failed_trials_;
 };
 
 }  // namespace respool

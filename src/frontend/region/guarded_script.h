@@ -53,6 +53,7 @@ class GuardedScript {
   int64_t continued_runs() const { return continued_runs_; }
   int64_t steady_runs() const { return steady_runs_; }  // in which a steady stretch has replayed
   int64_t fused_runs() const { return segments_.fused_runs(); }
+  const FailedTrials& failed_trials() const { return segments_.failed_trials(); }  // but for those of its plans
 
  private:
   void compare_with_python(PythonCall& call, ScriptRun& run, Turn& turn);

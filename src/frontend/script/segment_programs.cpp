@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/add_once.h"
 #include "base/effort.h"
 #include "base/scoped.h"
 #include "engine/aten/input_grouper.h"
@@ -147,6 +148,7 @@ bool SegmentPrograms::record(const Segment& segment, ScriptRun& run, std::span<c
   Form& form = forms_[segment.form];
   try {
     Program program = build(recorder.take(), form, size);
+    for (const FailedTrial& trial : program.failed_trials()) add_once(failed_trials_, trial);
     const size_t kernels = hash_of_kernels(program);
     const bool is_trusted = program.kernels().empty() || form.checked.contains(kernels);
     if (!program.changed_buffers().empty() || (!is_trusted && !gives_same_bits(program, inputs, expected))) {

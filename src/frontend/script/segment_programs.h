@@ -24,6 +24,7 @@ class SegmentPrograms {
 
   // How many segments have run fused.
   int64_t fused_runs() const { return fused_runs_; }
+  const FailedTrials& failed_trials() const { return failed_trials_; }
 
  private:
   struct Output {
@@ -68,6 +69,7 @@ class SegmentPrograms {
   LruCache<Key, std::shared_ptr<Size>, WordsHash> passing_sizes_{kMaxPassingSizes};
   LruCache<size_t, int64_t> sightings_{kMaxSizes};  // by the hash of a key that is not among those
   int64_t fused_runs_ = 0;
+  FailedTrials failed_trials_;
 };
 
 }  // namespace respool
