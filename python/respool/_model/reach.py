@@ -156,7 +156,8 @@ def is_programs(code: types.CodeType) -> bool:
 
 
 def is_library_file(path: str) -> bool:
-    return path.startswith(_library_folders())
+    """An environment may be laid over another, as by `uv run --with`, whose packages `site` does not list."""
+    return path.startswith(_library_folders()) or f"{os.sep}site-packages{os.sep}" in path
 
 
 def items_of(table: Any) -> list[tuple[Any, Any]]:
