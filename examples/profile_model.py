@@ -20,8 +20,6 @@ class Classifier(nn.Module):
             return scores.softmax(-1).topk(5).indices
 
 
-report = respool.Profiler(replays=3, depth=2).run(
-    Classifier().to(device).eval(), torch.randn(64, 2, 128, device=device)
-)
+report = respool.profile(Classifier().to(device).eval(), torch.randn(64, 2, 128, device=device))
 print(report)
 report.save("profile.html")

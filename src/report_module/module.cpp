@@ -103,12 +103,13 @@ PyObject* render(PyObject*, PyObject* args) {
   PyObject* capsule = nullptr;
   const char* format = nullptr;
   double min_percentage = 0;
-  int grouping = 0, signposts = 0;
-  if (!PyArg_ParseTuple(args, "Osdip", &capsule, &format, &min_percentage, &grouping, &signposts)) return nullptr;
+  int grouping = 0, signposts = 0, is_full = 0;
+  if (!PyArg_ParseTuple(args, "Osdipp", &capsule, &format, &min_percentage, &grouping, &signposts, &is_full))
+    return nullptr;
   const Report* report = report_in(capsule);
   if (!report) return nullptr;
   return without_gil([&] {
-    return write_as(format, *report, {min_percentage, static_cast<Grouping>(grouping), signposts != 0});
+    return write_as(format, *report, {min_percentage, static_cast<Grouping>(grouping), signposts != 0, is_full != 0});
   });
 }
 

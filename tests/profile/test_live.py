@@ -81,8 +81,21 @@ def test_a_kernel_fused_across_modules_is_shared_and_counted_once(device):
 def test_the_slow_layer_is_blamed_in_both_sections(device):
     model = nn.Sequential(*(Repeated(128) for _ in range(5))).to(device)
     model[3].rounds = 40
-    for section in sections(respool.Profiler(replays=3).run(model, torch.randn(64, 128, device=device))).values():
+    for section in sections(respool.profile(model, torch.randn(64, 128, device=device))).values():
         assert [finding["module"] for finding in findings(section, "slow_layer")] == ["3"]
+
+
+def test_a_model_that_stores_to_its_argument_is_warmed_up_until_it_has_a_plan(device):
+    class Storing(nn.Linear):
+        def forward(self, features):
+            features["y"] = (super().forward(features["x"]) * 2).relu()
+
+    class Encoder(nn.Sequential):
+        def run(self, x):
+            return self({"x": x})
+
+    replay = sections(respool.profile(Encoder(Storing(4, 4)).to(device).run, torch.ones(2, 4, device=device)))["replay"]
+    assert replay["fallback_us"] == 0 and "fused_mul_relu" in {op["name"] for op in replay["operators"]}
 
 
 def test_options(device):

@@ -13,7 +13,6 @@ from respool._reports.report import Report, render
 
 _DEPTH = 8
 _FRESH_INPUTS = 8
-_PROFILED_CALLS = 3
 _TIMING_SECONDS = 0.5
 
 
@@ -84,7 +83,7 @@ def run_demo(device: torch.device) -> DemoResult:
         replayed = respool.explain(model).to_dict()["replayed_calls"] - replayed_before
         respool_times = timed_calls(model, fresh, device, _TIMING_SECONDS)
         explanation = str(respool.explain(model))
-        profile = respool.Profiler(replays=_PROFILED_CALLS).run(model, **fresh[0])
+        profile = respool.profile(model, **fresh[0])
     finally:
         respool.restore(model)
 

@@ -30,6 +30,7 @@ def add_commands(commands: Any, output_path: Callable[[str], Path]) -> None:
         report.add_argument(f"--{kind}", type=output_path, metavar="OUT", help=f"write {description}")
     report.add_argument("--folder", type=Path, metavar="DIR", help="write a TORCH_TRACE log's graphs, code and index")
     _add_selection(report)
+    report.add_argument("--full", action="store_true", help="show all of a profile's tables, and not one screen")
     report.add_argument("--print-signposts", action="store_true", help="list the signposts too")
     report.add_argument(
         "--group-by",
@@ -123,13 +124,14 @@ def _report(args: argparse.Namespace) -> bool:
         return True
     if args.folder:
         args.parser.error("--folder is for a log of torch.compile")
-    report = _read(args, args.files, Layout(args.min_percentage, args.group_by, args.print_signposts))
+    layout = Layout(args.min_percentage, args.group_by, args.print_signposts)
+    report = _read(args, args.files, layout)
     for kind, path in outputs.items():
         try:
             path.write_text(render(report, kind), encoding="utf-8")
         except OSError as error:
             args.parser.error(f"cannot write {path}: {error.strerror}")
-    _show(f"{report}\n")
+    _show(f"{report.full() if args.full or layout != Layout() else report}\n")  # those flags are for the full tables
     return True
 
 

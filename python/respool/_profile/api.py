@@ -38,7 +38,7 @@ def profile(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 class Profiler:
     """Profiles `replays` calls in each section, and reports their mean. `depth` limits the levels of modules."""
 
-    def __init__(self, replays: int = 1, eager: bool = True, depth: int | None = None) -> None:
+    def __init__(self, replays: int = 3, eager: bool = True, depth: int | None = None) -> None:
         _check_count("replays", replays)
         if depth is not None:
             _check_count("depth", depth)
@@ -124,10 +124,11 @@ class _Calls:
         if self.compiled.is_used:
             return self.compiled.warm_up(lambda: self._call(Mode.FOLLOW))
         self.shadows.set_phase("WARMING")
-        progress = None
+        progress, idle_calls = None, 0
         for _ in range(_MAX_WARM_UP_CALLS):
             self._call(Mode.FOLLOW)
-            if progress == (progress := self.shadows.progress()) and not self.has_peers:
+            idle_calls = idle_calls + 1 if progress == (progress := self.shadows.progress()) else 0
+            if idle_calls > int(self.shadows.has_unused_script()) and not self.has_peers:
                 break
         self.shadows.set_phase("SETTLED")
 

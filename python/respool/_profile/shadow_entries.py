@@ -13,6 +13,8 @@ from respool._loader.load import engine
 from respool._model.entries import SLOT, AcceleratedFunction, entry_of, models_in, with_methods
 from respool._model.reach import FoundModule, Reach
 
+_RUNS_BEFORE_A_PLAN = 3  # of a script at one size
+
 
 class ShadowEntries:
     """What is accelerated is profiled as it was accelerated. If nothing is, all is profiled as if it were."""
@@ -66,11 +68,16 @@ class ShadowEntries:
             for path, module in model.named_modules(seen, prefix=name):
                 yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module  # torch.compile's
 
-    def progress(self) -> tuple[int, int]:
+    def progress(self) -> tuple[int, ...]:
         """A value that stays the same over a call once warm-up is over."""
         regions = [region for _, _, region in self._regions()]
-        trusted = sum(plan["trusted"] for region in regions for plan in region["plans"])
-        return sum(region["recordings"] for region in regions), trusted
+        plans = [plan["trusted"] for region in regions for plan in region["plans"]]
+        runs = [min(script["runs"], _RUNS_BEFORE_A_PLAN) for region in regions for script in region["scripts"]]
+        return sum(region["recordings"] for region in regions), len(plans), sum(plans), sum(runs)
+
+    def has_unused_script(self) -> bool:
+        """The call that compares a new script with the Python shows in no count."""
+        return any(not script["runs"] for _, _, region in self._regions() for script in region["scripts"])
 
     def fallbacks(self) -> list[dict[str, str]]:
         regions = self._regions()

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,6 +30,7 @@ class Layout:
     min_percentage: float = MIN_PERCENTAGE
     group_by: str = GROUPINGS[0]
     signposts: bool = False
+    is_full: bool = False
 
 
 class Report:
@@ -41,6 +42,12 @@ class Report:
 
     def __str__(self) -> str:
         return render(self, "text").rstrip("\n")
+
+    __repr__ = __str__
+
+    def full(self) -> "Report":
+        """The same report, which prints all of its tables. A profile otherwise prints what fits on a screen."""
+        return Report(self._handle, replace(self._layout, is_full=True))
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes as JSON."""
@@ -68,8 +75,8 @@ def with_tag(path: Path, tag: str) -> Path:
 
 def render(report: Report, kind: str) -> str:
     layout = report._layout
-    grouping = GROUPINGS.index(layout.group_by)
-    return str(_call(native().render, report._handle, kind, layout.min_percentage, grouping, layout.signposts))
+    options = layout.min_percentage, GROUPINGS.index(layout.group_by), layout.signposts, layout.is_full
+    return str(_call(native().render, report._handle, kind, *options))
 
 
 def read(

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <span>
 
+#include "report/analysis/layers.h"
 #include "report/io/text.h"
 
 namespace respool::report {
@@ -13,8 +15,6 @@ constexpr double kIdleShare = 0.3;   // of a call, from which on it is host-boun
 constexpr double kBoundShare = 0.6;  // of a peak, from which on an op is bound by it
 constexpr double kLargePart = 0.25;  // of the device's time
 constexpr double kSmallPart = 0.02;
-constexpr double kSlowLayer = 1.5;  // times the median of its siblings
-constexpr double kHostNoise = 150;  // microseconds that cold caches can add to a layer on a CPU
 constexpr size_t kMaxOfAKind = 3;
 
 void find_idleness(const Summary& summary, std::vector<Finding>& findings) {
@@ -27,9 +27,9 @@ void find_idleness(const Summary& summary, std::vector<Finding>& findings) {
          fmt::format("Host-bound: no op is running for {} of {}.", share_text(call - busy, call), time_text(call))});
   }
   if (total.stall > kSmallPart * call) {
-    findings.push_back({"stalls", "",
-                        fmt::format("The device waits {} for uploads, which take {}.", time_text(total.stall),
-                                    time_text(summary.uploads))});
+    const std::string length = summary.uploads > 0 ? ", which take " + time_text(summary.uploads) : "";
+    findings.push_back(
+        {"stalls", "", fmt::format("The device waits {} for uploads{}.", time_text(total.stall), length)});
   }
 }
 
@@ -71,41 +71,15 @@ void find_unknown_flops(const Summary& summary, std::vector<Finding>& findings) 
   }
 }
 
-// Among numbered siblings, most of which run the same ops.
 void find_slow_layers(const Report& report, const Summary& summary, std::vector<Finding>& findings) {
-  const Scopes& scopes = report.scopes;
-  const double least_excess =
-      std::max(kSmallPart * summary.total.time, report.device.starts_with("CPU") ? kHostNoise : 0);
-  std::map<std::pair<ScopeId, std::string_view>, std::vector<ScopeId>> families;
-  for (ScopeId scope = kRoot + 1; scope < scopes.size(); ++scope) {
-    const std::string_view name = scopes.short_name(scope);
-    const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
-    if (stem != name && summary.modules[scope].total.ops > 0) families[{scopes[scope].parent, stem}].push_back(scope);
+  const std::vector<SlowLayer> slow = slow_layers(report, summary);
+  for (const SlowLayer& layer : std::span(slow).first(std::min(slow.size(), kMaxOfAKind))) {
+    const std::string& path = report.scopes[layer.scope].path;
+    findings.push_back(
+        {"slow_layer", path,
+         fmt::format("{} takes {}, {:.1f}x the median of the {} layers in its list, over {} samples.", path,
+                     time_text(layer.time), layer.time / layer.usual_time, layer.layers, layer.samples)});
   }
-  const auto time = [&](ScopeId scope) { return summary.modules[scope].total.time; };
-  std::vector<std::pair<double, Finding>> slow;
-  for (auto& family : families) {
-    std::vector<ScopeId>& layers = family.second;
-    std::sort(layers.begin(), layers.end(), [&](ScopeId a, ScopeId b) { return time(a) < time(b); });
-    const ModuleRow& middle = summary.modules[layers[(layers.size() - 1) / 2]];
-    const Totals& median = middle.total;
-    const auto alike = std::count_if(layers.begin(), layers.end(), [&](ScopeId layer) {
-      const ModuleRow& row = summary.modules[layer];
-      return row.work == middle.work && std::abs(row.total.ops - median.ops) < 1.5;
-    });
-    const ScopeId worst = layers.back();
-    const double excess = time(worst) - median.time;
-    if (layers.size() < 3 || alike * 2 <= std::ssize(layers) || median.time <= 0 ||
-        time(worst) < kSlowLayer * median.time || excess < least_excess) {
-      continue;
-    }
-    slow.emplace_back(
-        excess, Finding{"slow_layer", scopes[worst].path,
-                        fmt::format("{} takes {}, {:.1f}x the median of the {} layers in its list.", scopes[worst].path,
-                                    time_text(time(worst)), time(worst) / median.time, layers.size())});
-  }
-  std::stable_sort(slow.begin(), slow.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
-  for (size_t i = 0; i < std::min(slow.size(), kMaxOfAKind); ++i) findings.push_back(slow[i].second);
 }
 
 // The modules that fall back for one cause: the one that has it, and those around it or like it.
@@ -153,7 +127,7 @@ void find_fallbacks(const Report& report, const Summary& summary, std::vector<Fi
   }
   if (causes.size() > kMaxOfAKind || (causes.empty() && summary.fallback > kSmallPart * summary.total.time)) {
     findings.push_back(
-        {"fallback", "", fmt::format("In all, {} of ops run outside a replay.", time_text(summary.fallback))});
+        {"fallback", "", fmt::format("In all, {} of ops run outside a plan.", time_text(summary.fallback))});
   }
 }
 

@@ -38,9 +38,10 @@ function showHeader() {
     const section = report.sections[name];
     const card = add(byId("totals"), "div");
     card.style.borderColor = sectionColour(index);
-    add(card, "b", `${name}: ${timeText(section.device_us)}`);
+    const { elapsed_us: elapsed, device_us: device } = section;
+    add(card, "b", `${name}: ${elapsed ? `${timeText(elapsed)} elapsed` : timeText(device)}`);
     const parts = [`${countText(section.device_ops)} ops`];
-    for (const key of ["gap", "stall", "upload", "unattributed", "elapsed"]) {
+    for (const key of [...(elapsed ? ["device"] : []), "gap", "stall", "upload", "unattributed"]) {
       if (section[`${key}_us`]) parts.push(`${key} ${timeText(section[`${key}_us`])}`);
     }
     if (section.calls > 1) parts.push(`mean of ${section.calls} calls`);

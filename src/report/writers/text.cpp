@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/names.h"
+#include "report/analysis/costliest.h"
 #include "report/analysis/findings.h"
 #include "report/analysis/ranks.h"
 #include "report/io/document.h"
@@ -11,6 +13,9 @@
 namespace respool::report {
 namespace {
 
+constexpr size_t kCostliestModules = 12;
+constexpr size_t kFindingsOnAScreen = 6;
+constexpr size_t kGroupsOnAScreen = 4;
 constexpr size_t kLongestOps = 10;
 constexpr size_t kMaxSmallAtTop = 12;  // a model's heads and signposts are small, and worth their rows
 constexpr size_t kNameWidth = 56;
@@ -18,14 +23,39 @@ constexpr size_t kNameWidth = 56;
 std::string count_text(double count) { return fmt::format("{:.10g}", std::round(count * 10) / 10); }
 std::string time_or_nothing(double time) { return time > 0 ? time_text(time) : ""; }
 
+// Of a replay over the eager section that comes before it.
+std::string speed_up_text(const std::vector<Summary>& summaries, const Section& section) {
+  const Section& eager = *summaries[0].section;
+  const bool is_known = section.name == "replay" && eager.name == "eager" && section.elapsed > 0 && eager.elapsed > 0;
+  return is_known ? fmt::format("{:.2f}x", eager.elapsed / section.elapsed) : "";
+}
+
 Table totals_table(const std::vector<Summary>& summaries) {
-  Table table{{"section", "calls", "ops", "device", "gaps", "stalls", "uploads", "host ops", "unattributed", "elapsed"},
-              "lrrrrrrrrr"};
+  Table table{{"section", "elapsed", "speed-up", "ops", "device", "gaps", "stalls", "uploads", "host ops",
+               "unattributed", "calls"},
+              "lrrrrrrrrrr"};
   for (const Summary& s : summaries) {
-    table.rows.push_back({{s.section->name, s.section->calls > 1 ? fmt::format("mean of {}", s.section->calls) : "",
-                           count_text(s.total.ops), time_text(s.total.time), time_or_nothing(s.total.gap),
-                           time_or_nothing(s.total.stall), time_or_nothing(s.uploads), time_or_nothing(s.host),
-                           time_or_nothing(s.unattributed), time_or_nothing(s.section->elapsed)}});
+    table.rows.push_back(
+        {{s.section->name, time_or_nothing(s.section->elapsed), speed_up_text(summaries, *s.section),
+          count_text(s.total.ops), time_text(s.total.time), time_or_nothing(s.total.gap),
+          time_or_nothing(s.total.stall), time_or_nothing(s.uploads), time_or_nothing(s.host),
+          time_or_nothing(s.unattributed), s.section->calls > 1 ? fmt::format("mean of {}", s.section->calls) : ""}});
+  }
+  return table;
+}
+
+Table costliest_table(const Report& report, const std::vector<Summary>& summaries) {
+  Table table{{"costliest modules"}, "l"};
+  for (const Summary& summary : summaries) {
+    table.header.insert(table.header.end(), {shortened(summary.section->name, 24), "%"});
+    table.alignment += "rr";
+  }
+  for (const CostlyModule& module : costliest_modules(report, summaries, kCostliestModules)) {
+    Table::Row& row = table.rows.emplace_back(Table::Row{{shortened(module.name, kNameWidth)}, module.depth});
+    for (size_t i = 0; i < summaries.size(); ++i) {
+      row.cells.insert(row.cells.end(),
+                       {time_or_nothing(module.times[i]), share_text(module.times[i], summaries[i].total.time)});
+    }
   }
   return table;
 }
@@ -98,14 +128,14 @@ Table::Row figures_row(std::string name, const Totals& part, const Summary& summ
            share_text(part.compute_share(), 1), share_text(part.memory_share(), 1)}};
 }
 
-Table groups_table(const Summary& summary, const Layout& layout) {
+Table groups_table(const Summary& summary, const Layout& layout, size_t most_rows = SIZE_MAX) {
   Table table{{layout.grouping == Grouping::Category ? "category" : "op", "device", "%", "count", "of matmul rate",
                "of bandwidth"},
               "lrrrrr"};
   Totals rest;
   size_t folded = 0;
   for (const auto& [name, total] : group(summary, layout.grouping)) {
-    if (total.time * 100 >= layout.min_percentage * summary.total.time) {
+    if (total.time * 100 >= layout.min_percentage * summary.total.time && table.rows.size() < most_rows) {
       table.rows.push_back(figures_row(shortened(name, kNameWidth + 16), total, summary));
     } else {
       rest.add(total);
@@ -169,6 +199,32 @@ void add_ops(Document& document, const Report& report, const Summary& summary, c
   if (layout.signposts) document.table(signposts_table(*summary.section));
 }
 
+// Only respool's own profiles have timed whole calls.
+bool is_of_profile(const Section& section) { return section.elapsed > 0 || section.profiled > 0; }
+
+// The findings, and all warnings. Those that name a module or put the figures in doubt are the last to be left out.
+std::vector<std::string> remarks(const Report& report, const std::vector<Summary>& summaries, size_t most_findings) {
+  std::vector<Finding> findings;
+  for (const Summary& summary : summaries) {
+    for (Finding& finding : findings_of(report, summary)) {
+      if (summaries.size() > 1) finding.text.insert(0, summary.section->name + ": ");
+      findings.push_back(std::move(finding));
+    }
+  }
+  if (findings.size() > most_findings) {
+    std::ranges::stable_partition(findings, [](const Finding& finding) {
+      return is_one_of(finding.kind, {"dropped_events", "fallback", "slow_layer", "stalls"});
+    });
+    const size_t rest = findings.size() - most_findings + 1;
+    findings.resize(most_findings);
+    findings.back().text = fmt::format("({} more findings)", rest);
+  }
+  std::vector<std::string> lines;
+  std::ranges::transform(findings, std::back_inserter(lines), &Finding::text);
+  lines.insert(lines.end(), report.warnings.begin(), report.warnings.end());
+  return lines;
+}
+
 }  // namespace
 
 std::string write_text(const Report& report, const Layout& layout, bool markdown) {
@@ -176,15 +232,18 @@ std::string write_text(const Report& report, const Layout& layout, bool markdown
   Document document(markdown);
   document.title(report.device.empty() ? report.title : fmt::format("{} ({})", report.title, report.device));
   document.table(totals_table(summaries));
-  std::vector<std::string> lines;
-  for (const Summary& summary : summaries) {
-    for (const Finding& finding : findings_of(report, summary)) {
-      lines.push_back(summaries.size() > 1 ? summary.section->name + ": " + finding.text : finding.text);
-    }
-  }
-  lines.insert(lines.end(), report.warnings.begin(), report.warnings.end());
-  document.items(lines);
   const std::vector<RankComparison> ranks = compare_ranks(report.scopes, summaries);
+  const bool is_profile = ranks.empty() && std::ranges::any_of(report.sections, is_of_profile);
+  const bool is_brief = is_profile && !markdown && !layout.is_full;
+  if (is_profile) document.table(costliest_table(report, summaries));
+  document.items(remarks(report, summaries, is_brief ? kFindingsOnAScreen : SIZE_MAX));
+  if (is_brief) {
+    Table ops = groups_table(summaries.back(), layout, kGroupsOnAScreen);
+    ops.header[0] += " in " + shortened(summaries.back().section->name, 24);
+    document.table(ops);
+    document.heading("All modules and ops: print(report.full()), respool report --full, or save it as .html or .md.");
+    return document.take();
+  }
   for (const RankComparison& comparison : ranks) {
     document.heading("Ranks in " + comparison.name);
     document.table(ranks_table(comparison, layout.min_percentage));

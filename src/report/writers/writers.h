@@ -9,6 +9,7 @@ struct Layout {
   double min_percentage = 0.5;  // of a section's device time; smaller rows are folded into one
   Grouping grouping = Grouping::Op;
   bool signposts = false;  // list them
+  bool is_full = false;    // in a terminal, a profile gets all tables and not only what fits on a screen
 };
 
 std::string write_text(const Report& report, const Layout& layout, bool markdown);
