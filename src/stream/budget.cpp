@@ -152,7 +152,8 @@ std::optional<Minimum> Budget::end(bool completed) {
   }
   meter_->end();
   const Call call = *std::exchange(call_, std::nullopt);
-  usage_.uploaded_by_last_call = pager_.usage().uploaded - call.uploaded;
+  ++call.caller->calls;
+  call.caller->uploaded = pager_.usage().uploaded - call.uploaded;
   untidy_ |= !completed;
   if (!completed) return std::nullopt;
 

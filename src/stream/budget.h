@@ -27,6 +27,8 @@ class Budget {
     int64_t began = -1;    // the pager's position at its last call
     int64_t replays = 0;   // of its last calls in a row
     int64_t patience = 2;  // replays before the next call is expected to be one
+    int64_t calls = 0;
+    int64_t uploaded = 0;  // by the last of them
   };
 
   struct Usage {
@@ -35,7 +37,6 @@ class Budget {
     int64_t activations = 0;  // that are allowed for now
     int64_t libraries = 0;
     int64_t peak = 0;
-    int64_t uploaded_by_last_call = 0;
   };
 
   Budget(int64_t bytes, std::unique_ptr<Meter> meter, std::unique_ptr<Link> link, HostTerms host, Pager::Spill spill);

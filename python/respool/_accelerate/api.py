@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from respool._accelerate import collectives, methods, triton_launches
+from respool._accelerate.advice import Cause, advice_on, fallback_message, warn_of_gradients
 from respool._accelerate.budget import (
     Amount,
     Device,
@@ -22,7 +23,8 @@ from respool._accelerate.budget import (
     kept_budget,
     refuse_meta,
 )
-from respool._accelerate.explain import Explanation, fallback_message
+from respool._accelerate.explain import Explanation
+from respool._accelerate.explain_fallbacks import name_in
 from respool._common.arguments import check_choice, name_of
 from respool._common.precisions import PRECISIONS
 from respool._devices.rules import Rules, remove
@@ -54,7 +56,7 @@ def accelerate(
 
     A module or a pipeline is changed in place and returned; a function gets a wrapper. "strict" or "fast" becomes the
     precision of the named kernels during its calls. "exact" gives the untouched model's bits, under any policy.
-    With `fallback="error"`, what would run eager raises FallbackError.
+    With `fallback="error"`, what would run eager raises FallbackError. Otherwise a call with gradients on warns, once.
 
     With a `budget` (bytes, "6GB", "80%" or "auto"), the model computes on `device` in that much memory, and the weights
     that do not fit are streamed. At most `host_budget` is pinned for that. Either of those two implies "auto".
@@ -133,13 +135,19 @@ def install(
 
 def explain(target: object) -> Explanation:
     """What replays, what does not and why, and what it gained. Print it, or call `to_dict()`."""
-    target = target.__func__ if inspect.ismethod(target) else target
+    if inspect.ismethod(target):  # such as `model.generate`, or a method that was decorated
+        is_models = entries.models_in(target.__self__) and not isinstance(target.__func__, entries.AcceleratedFunction)
+        target = target.__self__ if is_models else target.__func__
     parts = _parts("explain", target)
     problem = next((entries.unavailable[part] for part in parts if part in entries.unavailable), None)
     regions = [(path, entry.is_root, entry.describe()) for path, entry in entries.named_entries(target)]
-    budgets = budgets_of(part for part in parts if isinstance(part, nn.Module))
+    models = [part for part in parts if isinstance(part, nn.Module)]
+    budgets = budgets_of(models)
+    own = {module for model in models for module in model.modules()} if budgets else set()
+    is_shared = any(model not in own for budget in budgets for model in budget.front.homes)
     named: Mapping[str, object] = entries.models_in(target) or {"": target}
-    return Explanation(entries.title_of(target), regions, problem, [budget.describe() for budget in budgets], named)
+    usage = [budget.describe() for budget in budgets]
+    return Explanation(entries.title_of(target), regions, problem, usage, named, is_shared)
 
 
 def restore(target: _Target) -> _Target:
@@ -206,17 +214,23 @@ def new_session(
 ) -> Any:
     root = weakref.ref(model) if model is not None else lambda: None  # the model owns its session
 
-    def raise_error(part: object, reason: str, advice: str, where: str) -> None:
+    def path_of(part: object) -> str:
         owner = root()
         modules = owner.named_modules(prefix=name) if owner is not None else ()
         path = next((path for path, module in modules if module is part), "")
-        raise FallbackError("respool: " + fallback_message(path or entries.title_of(part), reason, where, advice))
+        return name_in(entries.title_of(owner if path else part), path)
+
+    def raise_error(part: object, cause: Cause) -> None:
+        advice = advice_on(cause, chooses_arguments=True, has_parts=isinstance(part, nn.Module))
+        raise FallbackError("respool: " + fallback_message(path_of(part), cause["reason"], cause["where"], advice))
 
     number = None if precision == "exact" else PRECISIONS.index(precision)
     on_fallback = raise_error if fallback == "error" else None
     triton_launches.install(engine())
     collectives.install(engine())
     session = engine().Session(_keys, entries.install_entries, threads.is_alone, on_fallback, number)
+    if not on_fallback:
+        session.on_gradients = lambda part, cause: warn_of_gradients(path_of(part), cause)
     session.background = _background_by_environment() if background is None else background
     return session
 

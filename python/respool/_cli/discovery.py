@@ -65,7 +65,9 @@ class Discovery:
                 lines.append(headline(model.title, session.replayed_calls, session.calls, session.last_share))
         if len(called) > _MAX_MODELS_SHOWN:
             lines.append(f"{len(called) - _MAX_MODELS_SHOWN} more models were called less often.")
-        return list(dict.fromkeys(lines)) or ["no model was accelerated."]
+        return list(dict.fromkeys(lines)) or [
+            "no model was accelerated. That takes a call under torch.no_grad() or torch.inference_mode()."
+        ]
 
     def _watch_calls(self) -> None:
         """Only a module without an entry of its own finds the attribute of its class."""
@@ -95,7 +97,9 @@ class Discovery:
             if self._sizes and (device.type == "cuda" or not torch.cuda.is_available()):
                 self._put_under_budget(model, device)
             accelerate(model, self._precision)
-            self._models.append(_Model(type(model).__name__, weakref.ref(model), entries.entry_of(model).session))
+            session = entries.entry_of(model).session
+            session.on_gradients = None  # a script may train what it has evaluated
+            self._models.append(_Model(type(model).__name__, weakref.ref(model), session))
 
     def _watch_moves(self) -> None:
         """A model that is too large must never be whole on the GPU, so its way there leads under the budget."""

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from respool._accelerate.explain import Explanation, fallback_message
+from respool._accelerate.advice import fallback_message
+from respool._accelerate.explain import Explanation
 from respool._loader import load
 from respool._model import entries
 from respool._profile import capture, signposts

@@ -43,14 +43,18 @@ void check_operator(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue
 FallbackReason unknown_operator(const c10::OperatorHandle& handle) {
   return {
       "it calls " + handle.operator_name().name + ", an operator from outside ATen that may have effects of its own",
-      "If it has none, give it to respool.vouch."};
+      Advice::for_program("If it has none, give it to respool.vouch.")};
 }
 
 int TapeWriter::add_argument(Pending& pending, const at::Tensor& tensor, bool written) {
   if (!tensor.defined()) return -1;
   if (tensor.requires_grad() && c10::GradMode::is_enabled()) {
     if (!caller_has_grad_) throw FallbackReason{"it switches gradients on", "Move that part into a module of its own."};
-    throw FallbackReason{"gradients are on", "Call it under torch.no_grad() or torch.inference_mode().", {}, true};
+    throw FallbackReason{
+        kGradientsAreOn,
+        Advice::for_program("Call it under torch.no_grad() or torch.inference_mode(), in each thread."),
+        {},
+        true};
   }
   // Kernels ask whether two arguments are the same tensor, and take other paths if so.
   const auto index = static_cast<int>(pending.numbers.number_of(tensor.unsafeGetTensorImpl()));
@@ -198,7 +202,7 @@ void TapeWriter::add_cached_cast(const at::Tensor& weight, c10::ScalarType type,
   const BufferId source = buffers_.view_of(weight, Buffer::Kind::State, site).buffer;
   if (recording_.tape.buffers[source].kind != Buffer::Kind::State || std::ranges::count(written_state_, source) > 0) {
     throw FallbackReason{"autocast caches its cast of an argument, or of a weight that the call has written",
-                         "Use torch.inference_mode(), or pass cache_enabled=False to autocast."};
+                         Advice::for_program("Use torch.inference_mode(), or pass cache_enabled=False to autocast.")};
   }
   recording_.casts.push_back({decltype(CachedCast::weight)(weight.getIntrusivePtr()), type,
                               buffers_.view_of(result, Buffer::Kind::Input, site)});
@@ -211,7 +215,7 @@ void TapeWriter::note_cacheable_cast(const at::Tensor& weight, Site site) {
   if (before < 0) before = std::ssize(written_state_);
   if (std::find(written_state_.begin() + before, written_state_.end(), buffer) == written_state_.end()) return;
   throw FallbackReason{"autocast may use its cached cast of a weight that the call has since written",
-                       "Pass cache_enabled=False to autocast."};
+                       Advice::for_program("Pass cache_enabled=False to autocast.")};
 }
 
 size_t TapeWriter::add_output(const at::Tensor& tensor) {

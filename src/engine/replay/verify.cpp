@@ -39,7 +39,7 @@ FallbackReason other_bits() {
   return {
       "a replay gave other bits than eager: an op is not deterministic, reads memory that no op wrote, or gave another "
       "NaN",
-      "Try torch.use_deterministic_algorithms(True).",
+      Advice::for_program("Try torch.use_deterministic_algorithms(True)."),
       {}};
 }
 

@@ -133,7 +133,13 @@ void destroy(PyObject* self) {
 }
 
 PyObject* describe(PyObject* self, PyObject*) {
-  return from_python([&] { return describe_region(*entry_of(self).region); });
+  return from_python([&] {
+    const Entry& entry = entry_of(self);
+    py::dict description = describe_region(*entry.region);
+    description["budgeted_calls"] = entry.budgeted ? entry.budgeted->caller().calls : 0;
+    description["uploaded_bytes"] = entry.budgeted ? entry.budgeted->caller().uploaded : 0;
+    return description;
+  });
 }
 
 PyObject* list_plans(PyObject* self, PyObject*) {

@@ -68,6 +68,7 @@ PYBIND11_MODULE(_engine, module) {
       .def_readonly("replayed_calls", &Session::replayed_calls)
       .def_readonly("last_share", &Session::last_share)
       .def_readwrite("background", &Session::background)
+      .def_readwrite("on_gradients", &Session::on_gradients)
       .def_readwrite("audit", &Session::audit)
       .def_readwrite("is_device_explicit", &Session::is_device_explicit)
       .def_readwrite("budget", &Session::budget);

@@ -128,7 +128,7 @@ class PythonProfile {
 // fallback.
 std::shared_ptr<Session> shadow_of(const Session& session) {
   auto shadow = std::make_shared<Session>(session);
-  shadow->on_fallback = py::none();
+  shadow->on_fallback = shadow->on_gradients = py::none();
   shadow->audit = {};
   return shadow;
 }

@@ -56,7 +56,6 @@ py::dict describe_budget(const ModelBudget& budget) {
   description["staging_bytes"] = usage.pager.ring;
   description["activation_bytes"] = usage.activations;
   description["library_bytes"] = usage.libraries;
-  description["uploaded_bytes"] = usage.uploaded_by_last_call;
   description["spilled_bytes"] = usage.pager.spilled;
   return description;
 }

@@ -80,7 +80,9 @@ bool FlatArguments::add_identity(PyObject* object, Way way) {
   objects.push_back(object);
   traits_.push_back({.is_fixed = !way.may_vary});
   if (objects.size() <= kMaxObjects && way.depth <= kDeepest) return true;
-  fallback_reason = {"its arguments hold too many objects to compare on every call", "", {}};
+  fallback_reason = {"its arguments hold too many objects to compare on every call",
+                     Advice::for_arguments("Pass only what it needs, with large data in tensors."),
+                     {}};
   return false;
 }
 
@@ -194,7 +196,8 @@ void FlatArguments::add_contents(PyObject* object, ObjectKind kind, Way way) {
     read_part(object, kind, StatePart::Contents, {}, {}, reading);
   }
   if (!reading.readable) {
-    fallback_reason = {std::string("an argument is a large ") + Py_TYPE(object)->tp_name, "Pass a tensor.", {}};
+    fallback_reason = {
+        std::string("an argument is a large ") + Py_TYPE(object)->tp_name, Advice::for_arguments("Pass a tensor."), {}};
   }
   word(std::ssize(reading.words));
   signature.words.insert(signature.words.end(), reading.words.begin(), reading.words.end());

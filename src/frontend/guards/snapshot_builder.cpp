@@ -88,8 +88,9 @@ class SnapshotBuilder {
       visit(next);
     }
     if (out_.nodes_.size() >= kMaxNodes) {
-      out_.fallback_reason_ = {
-          "it can reach too many Python objects to guard", "Keep large data outside the model.", {}};
+      out_.fallback_reason_ = {"it can reach too many Python objects to guard",
+                               Advice::for_program("Keep large data outside the model."),
+                               {}};
     }
     if (!out_.fallback_reason_) check_closures();
     out_.watch_dicts();
@@ -378,11 +379,21 @@ class SnapshotBuilder {
     return node;
   }
 
+  static Advice advice_on_opaque(std::string_view type) {
+    if (type.ends_with("ScriptFunction")) {
+      return Advice::for_program("Set PYTORCH_JIT=0, under which torch.jit.script leaves a function in Python.");
+    }
+    if (type.ends_with("ScriptMethod") || type.ends_with("ScriptModule")) {
+      return Advice::for_program("Use the Python module in place of its TorchScript form.");
+    }
+    return "Use it outside the forward, and pass the result as an argument.";
+  }
+
   void fall_back_at(const Visit& at, int32_t node, const std::string& what) {
     if (!at.named || out_.fallback_reason_) return;
     py::object name;
     const std::string path = out_.path_of(node, &name);
-    out_.fallback_reason_ = {"it uses " + path + ", " + what, "Pass what the forward needs from it as an argument.",
+    out_.fallback_reason_ = {"it uses " + path + ", " + what, advice_on_opaque(Py_TYPE(at.object)->tp_name),
                              name ? code_.find(name.ptr()) : Site{}};
   }
 

@@ -10,6 +10,7 @@ namespace respool {
 class BudgetedModule {
  public:
   py::object call(Region& region, const Invocation& call);
+  const stream::Budget::Caller& caller() const { return caller_; }
 
  private:
   py::object call_from_outside(Region& region, const Invocation& call, ModelBudget& budget);

@@ -116,6 +116,18 @@ const FlatArguments& CallKey::structure() const {
   return *structure_;
 }
 
+std::vector<CallKey::Part> CallKey::parts() const {
+  std::vector<Part> parts = {{"the modes", {modes_, {}}}};
+  FlatArguments seen(
+      {.detail = FlatArguments::Detail::Structure, .logs = logs_, .ignores_generators = ignores_generators_});
+  bool had_generators = false;
+  add_call(seen, objects(), [&](Label label) {
+    parts.push_back({label(), std::exchange(seen.signature, {}), seen.has_generators && !had_generators});
+    had_generators = seen.has_generators;
+  });
+  return parts;
+}
+
 void CallKey::read_carried() const {
   if (carried_values_) make_edit(carried_values_.ptr(), Edit::Part::Items, carried_.read().ptr());
 }

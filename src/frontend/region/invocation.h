@@ -50,6 +50,14 @@ class CallKey {
   // False if its structure's objects have changed since, as when another thread has edited one.
   bool is_current() const;
 
+  // The structure's signature in pieces: the modes, each argument, each carried value, and the user's keys.
+  struct Part {
+    std::string name;
+    Signature signature;
+    bool has_generator = false;  // the call's first
+  };
+  std::vector<Part> parts() const;
+
   // How the call that has just run changed what this key holds, or nothing.
   std::optional<FallbackReason> change(const Session& session) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/add_once.h"
+#include "base/names.h"
 #include "engine/aten/modes.h"
 #include "engine/aten/op_callbacks.h"
 #include "engine/aten/tensors.h"
@@ -11,17 +12,21 @@
 #include "frontend/cpython/dynamo.h"
 #include "frontend/device/device_audit.h"
 #include "frontend/guards/ambient_state.h"
+#include "frontend/region/region_description.h"
 #include "frontend/script/tracked_run.h"
 
 namespace respool {
 namespace {
 
 std::optional<FallbackReason> obstacle() {
-  if (const char* mode = blocking_mode()) return FallbackReason{mode, "", {}, true};
-  if (has_inherited_torchs_lock()) return FallbackReason{kInheritedLock, "Fork before other threads start.", {}, true};
-  if (is_debugged()) return FallbackReason{"a debugger or a coverage tool is tracing it", "", {}, true};
+  const auto around = [](const char* reason, const char* advice) {
+    return FallbackReason{reason, Advice::for_program(advice), {}, true};
+  };
+  if (const char* mode = blocking_mode()) return around(mode, "It replays in the calls that are made without that.");
+  if (has_inherited_torchs_lock()) return around(kInheritedLock, "Fork before other threads start.");
+  if (is_debugged()) return around("a debugger or a coverage tool is tracing it", "It replays once that is detached.");
   if (!is_compiling()) return std::nullopt;
-  return FallbackReason{"torch.compile is running it", "Leave out torch.compile.", {}, true};
+  return around("torch.compile is running it", "Use either torch.compile or respool.");
 }
 
 bool is_being_captured(const CallKey& key) {
@@ -30,10 +35,18 @@ bool is_being_captured(const CallKey& key) {
   });
 }
 
-FallbackReason effect_of(const Snapshot::Change& change, const ExecutedCode& code) {
+// Stores to attributes, lists and dicts replay, so for those the obstacle is what is stored, or another thread.
+Advice advice_on(const Snapshot::Change& change, bool is_alone) {
+  if (!is_one_of(change.type, {"dict", "list", "function", "collections.OrderedDict", "collections.defaultdict"})) {
+    return "Do that outside the forward, or keep the state in an attribute, a list or a dict.";
+  }
+  if (!is_alone) return {"Do that outside the forward.", "", kWarmUpAlone};
+  return "Do that outside the forward, or store only tensors and numbers, in a fixed number of places.";
+}
+
+FallbackReason effect_of(const Snapshot::Change& change, const ExecutedCode& code, bool is_alone) {
   const std::string what = change.type == "list" || change.type == "set" ? "the " + change.type + " " : "";
-  return {"it changes " + what + change.path,
-          "Do that outside the forward, or keep the state in a tensor and update it in place.",
+  return {"it changes " + what + change.path, advice_on(change, is_alone),
           change.name ? code.find(change.name.ptr()) : Site{}};
 }
 
@@ -228,6 +241,7 @@ void Region::record(Call& call) {
   std::shared_ptr<Snapshot> before;
   if (!expected.members().empty()) before = std::make_shared<Snapshot>(key.roots(), expected, key.carried().slots());
   key.remember();
+  changes_.note(key);
 
   Tracer tracer(call.inputs);
   const RecastScope recasts(session_->recast_weights, &tracer.recorder());
@@ -259,10 +273,11 @@ void Region::look_for_effects(Recorded& recorded) const {
   if (state && recorded.tracer.cache_miss()) recorded.effect = recorded.tracer.cache_miss();
   if (!state || recorded.effect || state->holds()) return;
   std::optional<MutationCheck> mutation_check = state->mutation_check();
-  recorded.effect = effect_of(state->change(), recorded.tracer.code());
+  const Snapshot::Change change = state->change();
   if (mutation_check && recorded.is_repeat) recorded.mutation_check = std::move(mutation_check);
   // A tracked run starts from the numbers as they were, which must take back nothing of another thread's.
   const bool is_alone = session_->is_alone().cast<bool>();
+  recorded.effect = effect_of(change, recorded.tracer.code(), is_alone);
   const auto is_own = [&](const NumberSlot& slot) {
     return slot.name && recorded.tracer.code().may_assign(slot.name.ptr()) && (is_alone || is_as_it_was(slot));
   };
@@ -363,6 +378,7 @@ void Region::add_recording(Call& call, Recorded& recorded) {
   const bool has_script = (!gets_plan || is_bridged || prefers_script) && add_script(call, recorded);
   gets_plan = gets_plan && !recorded.state->has_varying_numbers() && !(prefers_script && has_script);
   FallbackReason cause = cause_of_miss(call.key(), differs_at && !gets_plan ? differs_at : plans_.diverged_at());
+  if (differs_at && recorded.state && recorded.state->fallback_reason()) cause = *recorded.state->fallback_reason();
   if (gets_plan) {
     recorded.narrow_state(call.call_key);
     StateGuards guards(recorded.state, call.arguments(),
@@ -398,24 +414,30 @@ FallbackReason Region::cause_of_miss(const Signature& signature, std::optional<S
   for (const std::shared_ptr<GuardedPlan>& plan : std::vector(plans_.plans())) {
     if (plan->key() != signature) continue;
     if (const auto path = plan->changed_state()) {
-      return {*path + " keeps changing between calls", "Keep it in a tensor and update that in place.", {}};
+      return {*path + " keeps changing between calls",
+              Advice::for_arguments("Keep it as a number, or as one tensor that is updated in place."),
+              {}};
     }
     if (plan->needs_same_arguments()) {
-      return {"it takes the id() or the hash() of an argument, which is another object each time", "", {}};
+      return {"it takes the id() or the hash() of an argument, which is another object each time",
+              Advice("Tell arguments apart by their values.", "Pass the same object, and update it in place."),
+              {}};
     }
   }
   if (scripts_.obstacle() && !value_read_at) return *scripts_.obstacle();
   if (value_read_at) return changing_value(*value_read_at);
-  return {
-      "its arguments or modes keep changing", "Pad inputs to a few shapes, and pass changing numbers as tensors.", {}};
+  return changes_.cause();
 }
 
 void Region::report(const Invocation& call, FallbackReason cause) {
   if (cause.site.file < 0) cause.site = first_line_;
   plans_.stats.reason = cause;
+  if (cause.reason == kGradientsAreOn && session_->on_gradients && !session_->on_gradients.is_none()) {
+    std::exchange(session_->on_gradients, py::none())(py::handle(call.target), describe_fallback(cause, first_line_));
+  }
   // The modules that a method calls answer for themselves.
   if (session_->on_fallback.is_none() || call.method) return;
-  session_->on_fallback(py::handle(call.target), cause.reason, cause.advice, describe(cause.site));
+  session_->on_fallback(py::handle(call.target), describe_fallback(cause, first_line_));
 }
 
 std::vector<std::shared_ptr<GuardedPlan>> Region::compiled_plans() const {

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "frontend/region/call_changes.h"
 #include "frontend/region/detached_entries.h"
 #include "frontend/region/retry_filter.h"
 #include "frontend/region/script_cache.h"
@@ -67,6 +68,7 @@ class Region {
   RegionPlans plans_;
   ScriptCache scripts_;
   RetryFilter retries_;
+  CallChanges changes_;
   PartsTrial parts_trial_;                   // of a root
   DetachedEntries detached_;                 // of a root's submodules
   std::optional<Pending<void>> head_start_;  // of a root: the trials of its first recording

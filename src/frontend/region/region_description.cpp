@@ -7,6 +7,15 @@ namespace {
 
 using namespace py::literals;
 
+py::list describe_trials(const FailedTrials& failed) {
+  py::list trials;
+  for (const FailedTrial& trial : failed) {
+    trials.append(py::dict("op"_a = trial.op, "dtype"_a = trial.dtype, "device"_a = torch_device(trial.device).str(),
+                           "where"_a = describe(Site{.file = trial.file, .line = trial.line})));
+  }
+  return trials;
+}
+
 py::dict describe_plan(const GuardedPlan& plan) {
   const PlanStats stats = plan.stats();
   const GuardedPlan::GuardStats& guards = plan.guard_stats();
@@ -22,19 +31,29 @@ py::dict describe_plan(const GuardedPlan& plan) {
                   "guard_us"_a = guards.time.median(), "late_guard_us"_a = guards.late_time.median(),
                   "speculative_launches"_a = guards.speculative_launches, "trusted"_a = stats.is_verified,
                   "graph"_a = stats.uses_graph, "graph_problem"_a = stats.graph_problem,
-                  "fusion_problem"_a = stats.fusion_problem, "ops"_a = stats.ops, "steps"_a = stats.steps,
-                  "kernels"_a = kernels, "replays"_a = stats.replays, "eager_us"_a = stats.eager_us,
-                  "of_script"_a = plan.is_of_script(), "replay_us"_a = stats.replay_us,
+                  "fusion_problem"_a = stats.fusion_problem,
+                  "failed_trials"_a = describe_trials(plan.program().failed_trials()), "ops"_a = stats.ops,
+                  "steps"_a = stats.steps, "kernels"_a = kernels, "replays"_a = stats.replays,
+                  "eager_us"_a = stats.eager_us, "of_script"_a = plan.is_of_script(), "replay_us"_a = stats.replay_us,
                   "scratch_bytes"_a = stats.scratch_bytes, "state_bytes"_a = stats.state_bytes);
 }
 
 py::dict describe_script(const GuardedScript& script) {
   return py::dict("runs"_a = script.runs(), "ops"_a = script.script().op_count, "fused_runs"_a = script.fused_runs(),
                   "steady_runs"_a = script.steady_runs(), "continued_runs"_a = script.continued_runs(),
+                  "failed_trials"_a = describe_trials(FailedTrials(script.failed_trials())),
                   "varies"_a = script.variation().names());
 }
 
 }  // namespace
+
+py::dict describe_fallback(const FallbackReason& cause, Site first_line) {
+  const Advice& advice = cause.advice;
+  return py::dict(
+      "reason"_a = cause.reason, "where"_a = describe(cause.site), "first_line"_a = describe(first_line),
+      "is_inherited"_a = cause.inherited,
+      "advice"_a = py::dict("code"_a = advice.code, "arguments"_a = advice.arguments, "program"_a = advice.program));
+}
 
 // These go through copies of the list of plans, since Python code can run meanwhile.
 
@@ -47,17 +66,17 @@ py::dict describe_region(const Region& region) {
   const bool is_scripted = region.scripts().took_last_call() && !region.scripts().last_plan();
   const auto is_coming = [](const auto& plan) { return !plan->is_compiled(); };
   const RegionStats stats = region.plans().stats;
-  const FallbackReason reason = region.audited_last_call()
-                                    ? FallbackReason{"the default device is being audited", "", {}}
-                                    : stats.reason.value_or(FallbackReason{});
-  return py::dict(
-      "calls"_a = stats.calls, "replayed_calls"_a = stats.replayed_calls, "recordings"_a = stats.recordings,
-      "last_replayed"_a = stats.last_replayed, "last_share"_a = region.session()->last_share, "plans"_a = plans,
-      "scripts"_a = scripts, "last_scripted"_a = is_scripted, "parts_are_slower"_a = region.are_parts_slower(),
-      "is_compiling"_a = std::ranges::any_of(region.plans().plans(), is_coming),
-      "script_obstacle"_a = obstacle ? obstacle->reason : "",
-      "script_obstacle_where"_a = obstacle ? describe(obstacle->site) : "", "reason"_a = reason.reason,
-      "advice"_a = reason.advice, "where"_a = describe(stats.reason ? stats.reason->site : region.first_line()));
+  const FallbackReason reason =
+      region.audited_last_call() ? FallbackReason{"the default device is being audited", "", region.first_line(), true}
+                                 : stats.reason.value_or(FallbackReason{.site = region.first_line()});
+  return py::dict("calls"_a = stats.calls, "replayed_calls"_a = stats.replayed_calls, "recordings"_a = stats.recordings,
+                  "last_replayed"_a = stats.last_replayed, "last_share"_a = region.session()->last_share,
+                  "plans"_a = plans, "scripts"_a = scripts, "last_scripted"_a = is_scripted,
+                  "parts_are_slower"_a = region.are_parts_slower(),
+                  "is_compiling"_a = std::ranges::any_of(region.plans().plans(), is_coming),
+                  "script_obstacle"_a = obstacle ? obstacle->reason : "",
+                  "script_obstacle_where"_a = obstacle ? describe(obstacle->site) : "",
+                  **describe_fallback(reason, region.first_line()));
 }
 
 py::list list_plans_of(const Region& region) {

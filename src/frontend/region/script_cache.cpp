@@ -4,11 +4,19 @@
 
 #include "base/add_once.h"
 #include "frontend/budget/model_budget.h"
+#include "frontend/region/call_changes.h"
 #include "frontend/script/interception.h"
 #include "frontend/script/tracked_run.h"
 
 namespace respool {
 namespace {
+
+// What Python does with a value that was read from a tensor is a branch, even if it pins that.
+FallbackReason cause_of_failure(const Instruction& guard) {
+  if (guard.kind != Instruction::Kind::Pin || guard.is_branch) return changing_value(guard.site);
+  return {"a size or a number that keeps changing is used in a way that fixes it, as by range() or a dict",
+          Advice("Compute with it in torch's ops or in plain arithmetic.", kKeepToFewSizes), guard.site};
+}
 
 constexpr size_t kMaxVarying = 1 << 14;
 // A run that fails late costs about as much as this many runs save.
@@ -97,8 +105,7 @@ bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, 
     GuardedScript::Turn turn =
         script->serve(call, may_warm_up, stopped && stopped->can_be_continued() ? stopped.get() : nullptr);
     if (turn.failed_guard && turn.failed_guard->kind == Instruction::Kind::Pin) {
-      obstacle_ = {"a size or a number that keeps changing is used in a way that fixes it, as by range() or a dict",
-                   "Pad inputs to a few shapes, and pass changing numbers as tensors.", turn.failed_guard->site};
+      obstacle_ = cause_of_failure(*turn.failed_guard);
     }
     if (turn.kind == NeedsTape) unchecked.push_back({script, std::move(turn.run)});
     if (turn.kind == Wasted) {
@@ -127,7 +134,7 @@ bool ScriptCache::serve(PythonCall& call, RegionPlans& plans, bool may_warm_up, 
                         wasted_at->is_branch && is_truth(wasted_at->result.constant.ptr());
   if (wasteful && !will_pay && (wasted_runs_ += kRunsPerWasted) > kMaxWasted) {
     wasted_runs_ = 0;
-    drop(wasteful, call, plans, changing_value(wasted_at ? wasted_at->site : Site{}));
+    drop(wasteful, call, plans, wasted_at ? cause_of_failure(*wasted_at) : changing_value({}));
   }
   return false;
 }
@@ -204,10 +211,12 @@ bool ScriptCache::add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Sn
     StateGuards guards(state, structure, [&](PyObject* object) { return tracer.has_identified(object); });
     guards.check_covers(tracer.recorder().recording(), call.session);
     check_no_shared_arrays(*state, tracer.recorder().recording(), call.inputs);
-    if (!has_room_for_mock_run(call)) throw FallbackReason{"the budget has no room to write its script", "", {}};
+    if (!has_room_for_mock_run(call))
+      throw FallbackReason{
+          "the budget has no room to write its script", Advice::for_program("Give it a larger budget."), {}};
     // The tracked run puts the carried state back to what it was.
     if (!key.carried().empty() && !call.session.is_alone().cast<bool>())
-      throw FallbackReason{"another thread may be using it", "", {}};
+      throw FallbackReason{"another thread may be using it", Advice::for_program(kWarmUpAlone), {}};
     const auto flatten = [&](const CallObjects& objects, FlatArguments::Options options) {
       return key.flatten(objects, options);
     };
@@ -230,8 +239,9 @@ bool ScriptCache::add(PythonCall& call, Tracer& tracer, const std::shared_ptr<Sn
     return true;
   } catch (FallbackReason& fallback_reason) {
     ++failures_;
-    obstacle_ = {"its sizes or numbers keep changing, and " + fallback_reason.reason,
-                 "Pad inputs to a few shapes, and pass changing numbers as tensors.", fallback_reason.site};
+    obstacle_ = {"its sizes or numbers keep changing, and " + fallback_reason.reason, fallback_reason.advice,
+                 fallback_reason.site};
+    obstacle_->advice.arguments = kKeepToFewSizes;
     if (!edits.empty()) {
       obstacle_ = {"it changes " + key.name_of(edits[0].object) + ", and " + fallback_reason.reason,
                    fallback_reason.advice, fallback_reason.site};

@@ -7,6 +7,10 @@ namespace respool {
 // Why neither plans nor scripts serve a call that branches on a tensor here.
 FallbackReason changing_value(Site site);
 
+// A script that stores to the model is written with stand-ins there, which another thread could see.
+inline constexpr const char* kWarmUpAlone =
+    "Warm it up before other threads start: it then goes on replaying among them.";
+
 // A region's scripts, and what it has learnt towards the next: the code that each structure of call runs, and the
 // numbers of the state that vary.
 class ScriptCache {

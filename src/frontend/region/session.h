@@ -27,8 +27,9 @@ struct Session {
   py::object keys;             // the list of callables from `register_key`
   py::object install_entries;  // (module, session): gives entries to the submodules that have none
   RecastWeights recast_weights;
-  py::object is_alone;     // (): false if another thread may be using a model
-  py::object on_fallback;  // (module or function, reason, advice, where), or None
+  py::object is_alone;      // (): false if another thread may be using a model
+  py::object on_fallback;   // (module or function, `describe_fallback`), or None
+  py::object on_gradients;  // likewise, for the first call that runs eager because gradients are on; may be null
   PlanOptions plan_options;
   std::optional<Precision> precision;  // for its plans, and for the named kernels in place of the caller's
   std::optional<bool> background;      // whether plans are made beside the calls; by default, those for CUDA

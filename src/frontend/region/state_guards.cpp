@@ -10,7 +10,11 @@ void check_paged_weights(const Recording& recording, const DeviceBudget* device_
   for (const ExternalBuffer& source : recording.sources) {
     const std::shared_ptr<PagedWeight> weight = paged_weight(source);
     if (!weight || &weight->device_budget() == device_budget) continue;
-    throw FallbackReason{"it uses weights that are under another model's budget", "", source.first_use};
+    throw FallbackReason{
+        "it uses weights that are under another model's budget",
+        Advice::for_program(
+            "That model replays on its own. To replay both as one, give the budget to a module that holds both."),
+        source.first_use};
   }
   for (const View& output : recording.outputs) {
     if (paged_weight(recording.sources[output.buffer]))

@@ -126,9 +126,10 @@ def test_explain_shows_the_plan(device):
     model = stack(device)
     budgeted(model, device).settle(lambda: (rows(device),))
     lines = str(respool.explain(model)).splitlines()
-    assert len(lines) == 4
+    assert len(lines) == 5
     assert all(part in lines[2] for part in ("budget ", "resident weights", "staging", "activations"))
     assert "of weights are streamed" in lines[3] and "pinned" in lines[3]
+    assert lines[4].startswith("respool: The last call of Stack uploaded ")
 
 
 @pytest.mark.gpu
