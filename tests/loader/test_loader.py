@@ -18,6 +18,7 @@ from respool._loader.bundle import Bundle, find_bundle
 from respool._loader.cache import ensure_engine
 from respool._loader.cache_paths import cache_root, engines_dir
 from respool._loader.key import EngineUnavailable, TorchBuild, check_supported, engine_key, supported_torch
+from respool._loader.libstdcxx import loaded_libstdcxx
 
 TORCH = TorchBuild("2.11.0+cu130", "0123456789abcdef", debug=False, cxx11_abi=True, root=Path("/nowhere"))
 
@@ -189,6 +190,56 @@ def test_an_engine_in_the_wheel_that_does_not_load_is_rebuilt(package, capsys):
     package.write(f"engines/{package.key}/_engine.so", "not a library")
     assert loader_load.load().answer == 42
     assert "came with the package does not load" in capsys.readouterr().err
+
+
+def test_without_a_compiler_the_engines_in_the_wheel_are_named(package, monkeypatch):
+    for version in ("2.12.1", "2.10.0"):
+        package.write(f"engines/{engine_key(TORCH._replace(version=version), 'aaaa')}/_engine.so", "")
+    monkeypatch.setenv("CXX", "")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(EngineUnavailable, match=r"apt install g\+\+.*other builds of torch: 2.10.0, 2.12.1\.$"):
+        loader_load.load()
+
+
+def use_a_newer_libstdcxx(package, symbol, version):
+    """Give the compiler a libstdc++ with a version of a symbol that the process's lacks, and use the symbol."""
+    package.write("newer/source", f'extern "C" void {symbol}() {{}}')
+    package.write("newer/versions", f"{version} {{ {symbol}; }};")
+    command = [
+        *find_compiler(),
+        "-shared",
+        "-fPIC",
+        "-nostdlib",
+        "-Wl,-soname,libstdc++.so.6,--version-script=versions",
+    ]
+    subprocess.run([*command, "-o", "libstdc++.so", "-xc++", "source"], cwd=package.root / "newer", check=True)
+    source = f'extern "C" void {symbol}(); void (*volatile used)() = {symbol}; int answer() {{ return used ? 7 : 0; }}'
+    package.write("src/engine/answer.cpp", source)
+    package.bundle.link_flags.append(f"-L{package.root / 'newer'}")
+
+
+def test_a_rebuilt_engine_binds_to_the_libstdcxx_of_the_process(package):
+    import torch  # noqa: F401
+
+    assert loaded_libstdcxx().is_file()
+    use_a_newer_libstdcxx(package, "_ZSt9terminatev", "GLIBCXX_3.4.99")
+    assert loader_load.load().answer == 7
+
+
+@pytest.mark.parametrize(
+    ("symbol", "is_from_elsewhere"),
+    [("_ZSt9terminatev", True), ("_ZNSt6future4moreEv", False), ("_ZNKSt6future4moreEv", False), ("__cxa_more", False)],
+)
+def test_an_old_libstdcxx_is_named_and_no_rebuild_advised(package, monkeypatch, symbol, is_from_elsewhere):
+    import torch  # noqa: F401
+
+    use_a_newer_libstdcxx(package, symbol, "GLIBCXX_3.4.99")
+    if is_from_elsewhere:
+        monkeypatch.setattr("respool._loader.build.loaded_libstdcxx", lambda: None)
+    with pytest.raises(EngineUnavailable, match="is too old.*conda install") as failure:
+        loader_load.load()
+    assert f"{loaded_libstdcxx()} is too old" in str(failure.value)
+    assert "respool build" not in str(failure.value)
 
 
 def test_force_builds_again(package):

@@ -13,6 +13,7 @@ from types import ModuleType
 from respool._loader.build import find_compiler, find_python_headers
 from respool._loader.cache_paths import engines_dir
 from respool._loader.key import EngineUnavailable, supported_torch
+from respool._loader.libstdcxx import loaded_libstdcxx
 from respool._loader.load import is_disabled, load_existing
 
 
@@ -40,6 +41,7 @@ def diagnose() -> Diagnosis:
         found.problems.append(str(error))
         return found
     found.facts["torch"] = f"{torch.version} ({torch.root})"
+    found.facts["libstdc++"] = str(loaded_libstdcxx() or "not found")
 
     gpus = _gpus()
     found.facts["GPUs"] = "; ".join(gpus) or "none that torch can use, so models replay on the CPU"

@@ -14,6 +14,7 @@ from pathlib import Path
 from respool._common.host_memory import host_memory
 from respool._loader.bundle import Bundle
 from respool._loader.key import EngineUnavailable, TorchBuild
+from respool._loader.libstdcxx import loaded_libstdcxx
 
 _BYTES_PER_JOB = 2 << 30  # what a compiler takes to read torch's headers, with some room
 # With fewer jobs it is quicker to compile each folder as one file, which reads torch's headers once.
@@ -70,7 +71,14 @@ def job_count() -> int:
 
 def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> None:
     """Write the engine to `output`. If the compiler fails, its command and all it printed go to `log`."""
-    compiler, jobs = find_compiler(), job_count()
+    try:
+        compiler, jobs = find_compiler(), job_count()
+    except EngineUnavailable as error:
+        if not (releases := bundle.prebuilt_releases()):
+            raise
+        raise EngineUnavailable(
+            f"{error} The package's own engines are for other builds of torch: {', '.join(releases)}."
+        ) from None
     command = [*compiler, *bundle.compile_flags, f"-I{bundle.source_root}"]
     torch_headers = [torch.root / "include", torch.root / "include/torch/csrc/api/include"]
     for folder in (*torch_headers, find_python_headers(), *find_cuda_headers(torch)):
@@ -90,6 +98,9 @@ def build_engine(bundle: Bundle, torch: TorchBuild, output: Path, log: Path) -> 
     link = [*compiler, "-shared", *bundle.link_flags, *map(str, objects), str(bundle.core_library)]
     link += [str(shutil.copy(library, output.parent)) for library in bundle.carried_libraries()]
     link += ["-Wl,-rpath,$ORIGIN"]
+    # Ahead of the compiler's own, whose newer versions of the same symbols this process may not have.
+    if libstdcxx := loaded_libstdcxx():
+        link += [str(libstdcxx)]
     link += [f"-L{torch.root / 'lib'}", *(f"-l{name}" for name in bundle.libraries), "-o", str(output)]
 
     progress(f"building the engine for torch {torch.version}, once: {len(units)} parts, {jobs} at a time")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import respool
 from respool._common.paths import PACKAGE_ROOT
-from respool._loader.key import EngineUnavailable
+from respool._loader.key import EngineUnavailable, release_in_key
 
 ENGINE_FILE = "_engine.so"
 
@@ -44,6 +44,10 @@ class Bundle:
 
     def prebuilt_engine(self, key: str) -> Path:
         return self.root / "engines" / key / ENGINE_FILE
+
+    def prebuilt_releases(self) -> list[str]:
+        """The releases of torch that the package has engines for."""
+        return sorted(release_in_key(engine.parent.name) for engine in self.root.glob(f"engines/*/{ENGINE_FILE}"))
 
 
 def find_bundle() -> Bundle:

@@ -4,6 +4,7 @@ The CMake build runs this file before the package is installed, so it imports no
 """
 
 import re
+import runpy
 import sysconfig
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,14 @@ def supported_torch() -> TorchBuild:
     return build
 
 
+def unpacked_torch(root: Path) -> TorchBuild:
+    """As supported_torch(), for the files of an official wheel, which all have the C++11 ABI. Imports nothing."""
+    facts = runpy.run_path(str(root / "version.py"))
+    build = TorchBuild(facts["__version__"], facts["git_version"], facts["debug"], cxx11_abi=True, root=root)
+    check_supported(build)
+    return build
+
+
 def check_supported(torch: TorchBuild) -> None:
     match = re.match(r"(\d+)\.(\d+)", torch.version)
     if not match or not OLDEST_TORCH <= (int(match[1]), int(match[2])) <= NEWEST_TORCH:
@@ -67,6 +76,10 @@ def platform_key(torch: TorchBuild) -> str:
 def engine_key(torch: TorchBuild, source_hash: str) -> str:
     """Name an engine by torch build, Python ABI and sources: no path or compiler, so it can move between machines."""
     return f"{platform_key(torch)}-{source_hash}"
+
+
+def release_in_key(key: str) -> str:
+    return key.removeprefix("torch").partition("-")[0]
 
 
 def _dotted(version: tuple[int, int]) -> str:

@@ -16,6 +16,7 @@ from respool._loader.build import progress
 from respool._loader.bundle import find_bundle
 from respool._loader.cache import cached_engine, ensure_engine
 from respool._loader.key import EngineUnavailable, engine_key, supported_torch
+from respool._loader.libstdcxx import load_advice
 
 __all__ = ["EngineUnavailable", "build_if_missing", "engine", "load", "load_existing"]
 
@@ -82,10 +83,8 @@ def _import_existing() -> ModuleType | None:
         try:
             return _import(Path(chosen).absolute())
         except ImportError as error:
-            raise EngineUnavailable(
-                f"RESPOOL_ENGINE is {chosen}, which does not load ({error}). "
-                f"Build it for torch {torch.version} and this Python, or unset RESPOOL_ENGINE."
-            ) from error
+            advice = load_advice(error, f"Build it for torch {torch.version} and this Python, or unset RESPOOL_ENGINE.")
+            raise EngineUnavailable(f"RESPOOL_ENGINE is {chosen}, which does not load ({error}). {advice}") from error
 
     bundle = find_bundle()
     key = engine_key(torch, bundle.source_hash)
@@ -95,7 +94,8 @@ def _import_existing() -> ModuleType | None:
         try:
             return _import(prebuilt)
         except ImportError as error:
-            progress(f"the engine that came with the package does not load here ({error})")
+            advice = load_advice(error, "One that is built here may.")
+            progress(f"the engine that came with the package does not load here ({error}). {advice}")
     return None
 
 
@@ -103,9 +103,8 @@ def _import_cached(path: Path) -> ModuleType:
     try:
         return _import(path)
     except ImportError as error:
-        raise EngineUnavailable(
-            f"the engine in {path.parent} does not load ({error}). Run `respool build --force`."
-        ) from error
+        advice = load_advice(error, "Run `respool build --force`.")
+        raise EngineUnavailable(f"the engine in {path.parent} does not load ({error}). {advice}") from error
 
 
 def _import(path: Path) -> ModuleType:

@@ -11,6 +11,7 @@ from typing import Any
 
 from respool._loader.bundle import find_bundle
 from respool._loader.key import EngineUnavailable
+from respool._loader.libstdcxx import load_advice
 from respool._loader.load import import_extension
 
 GROUPINGS = ("op", "memory", "category")
@@ -117,7 +118,8 @@ def native() -> ModuleType:
     try:
         return import_extension("respool._report", path)
     except ImportError as error:
-        raise EngineUnavailable(f"{path} does not load ({error}). Install respool again.") from error
+        advice = load_advice(error, "Install respool again.")
+        raise EngineUnavailable(f"{path} does not load ({error}). {advice}") from error
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
