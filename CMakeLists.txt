@@ -6,6 +6,8 @@ option(RESPOOL_BUILD_ENGINE "Build the engine, which needs torch in Python_EXECU
 option(RESPOOL_UNITY "Compile each folder of src/ as one file, which reads the libraries' headers once" ON)
 option(RESPOOL_FUZZ "As RESPOOL_SANITIZE, and build the libFuzzer targets; needs clang" OFF)
 set(RESPOOL_LIBTORCH "" CACHE PATH "A libtorch folder to build the C++ library for; then nothing needs Python")
+set(RESPOOL_RELEASE_TORCHES "" CACHE STRING "Folders of torch packages to build an engine for each of, not Python's own")
+set(RESPOOL_LIBSTDCXX "" CACHE FILEPATH "An older libstdc++.so.6 than the compiler's, which the extensions must load with")
 string(COMPARE EQUAL "${SKBUILD}" "" outside_pip)
 option(RESPOOL_BUILD_TESTS "Build the C++ tests" ${outside_pip})
 option(RESPOOL_BUILD_LIBRARY "Build the library for C++ programs, if there is a torch" ${outside_pip})

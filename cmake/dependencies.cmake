@@ -30,7 +30,7 @@ if(simdjson_FOUND)
     list(GET simdjson_configurations 0 simdjson_configuration)
     get_target_property(simdjson_name simdjson::simdjson IMPORTED_SONAME_${simdjson_configuration})
   endif()
-  # Distributions build simdjson as a shared library only. A copy lies beside every engine, which looks for it there.
+  # Distributions build simdjson as a shared library only. So the package carries a copy.
   configure_file(${simdjson_file} ${simdjson_name} COPYONLY)
   set(RESPOOL_CARRIED_LIBRARIES ${PROJECT_BINARY_DIR}/${simdjson_name})
 else()

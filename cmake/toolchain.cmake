@@ -26,6 +26,12 @@ elseif(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
+# What the older libstdc++ lacks, such as std::filesystem, comes from the compiler's static one. The rest stays shared with
+# torch, as exceptions, locales and streams must.
+if(RESPOOL_LIBSTDCXX)
+  set(RESPOOL_RUNTIME_LIBRARIES ${RESPOOL_LIBSTDCXX} -l:libstdc++.a)
+endif()
+
 find_program(RESPOOL_CCACHE ccache)
 if(RESPOOL_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${RESPOOL_CCACHE})

@@ -1,10 +1,10 @@
 # What the wheel holds under respool/_native, as python/respool/_loader/bundle.py reads it:
 #   librespool_core.a   the core
 #   _report.so          the extension that reads and writes reports
-#   carried/            libraries of the system's that the core needs; a copy lies beside each engine too
+#   carried/            libraries of the system's that the core needs
 #   src/                every header, and the engine's sources
 #   build.json          the engine's flags, and a hash of those and of all sources
-#   engines/KEY/        the engine, when torch was there to build it with
+#   engines/KEY/        an engine for each torch that was there to build one with
 
 set(native respool/_native)
 
@@ -42,8 +42,7 @@ install(FILES ${RESPOOL_CARRIED_LIBRARIES} DESTINATION ${native}/carried)
 install(DIRECTORY src DESTINATION ${native} PATTERN "*.cpp" EXCLUDE PATTERN "*.cuh" EXCLUDE
   PATTERN "report*" EXCLUDE PATTERN libtorch EXCLUDE)
 install(DIRECTORY src/engine src/frontend DESTINATION ${native}/src FILES_MATCHING PATTERN "*.cpp")
-if(TARGET _engine)
-  set(engine_folder ${native}/engines/${RESPOOL_PLATFORM_KEY}-${source_hash})
-  install(PROGRAMS $<TARGET_FILE:_engine> DESTINATION ${engine_folder} RENAME _engine.so)
-  install(FILES ${RESPOOL_CARRIED_LIBRARIES} DESTINATION ${engine_folder})
-endif()
+foreach(extension IN LISTS respool_extensions)
+  get_target_property(key ${extension} RESPOOL_PLATFORM_KEY)
+  install(PROGRAMS $<TARGET_FILE:${extension}> DESTINATION ${native}/engines/${key}-${source_hash} RENAME _engine.so)
+endforeach()

@@ -5,9 +5,11 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 venv=$PWD/.venv
-oldest_torch=2.11.0
-newest_torch=2.16.0
-torch_version=${RESPOOL_TORCH:-$oldest_torch}
+# What a release has wheels and engines for, oldest first. Each patch release of torch needs an engine of its own.
+release_pythons=(3.11 3.12 3.13 3.14)
+release_torches=(2.10.0 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0)
+default_torch=2.11.0
+torch_version=${RESPOOL_TORCH:-$default_torch}
 
 # A compiler takes up to 2 GiB to read torch's headers.
 jobs=$(awk -v cores="$(nproc)" '/^MemTotal/ { n = int($2 / 2^21); print (n < 1 ? 1 : (n < cores ? n : cores)) }' /proc/meminfo)
@@ -115,10 +117,31 @@ install_into() {
   "$venv/bin/uv" pip install --python "$1/bin/python" -c scripts/constraints.txt "${@:2}"
 }
 
+# conda_environment NAME PACKAGE...: print the folder of an environment from conda-forge, made on the first call.
+conda_environment() {
+  local folder=$PWD/build/conda/$1
+  if [[ $(cat "$folder/packages" 2>/dev/null) != "${*:2}" ]]; then
+    have micromamba || fail "there is no micromamba, which installs the release's compiler and Pythons." \
+      "Install it (https://mamba.readthedocs.io), then run this again."
+    step "Installing ${*:2}"
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "${@:2}" >&2 ||
+      fail "micromamba could not install ${*:2}"
+    echo "${*:2}" >"$folder/packages"
+  fi
+  echo "$folder"
+}
+
+# release_python VERSION: print the folder of that Python, in its build with the GIL.
+release_python() { conda_environment "python-$1" "python=$1" "python_abi=$1=*_cp${1/./}"; }
+
+# Print the folder of the oldest libstdc++ that manylinux_2_28 allows, which is GCC 7's.
+oldest_runtime() { conda_environment runtime libstdcxx-ng=7.5.0; }
+
 # install_test_dependencies VENV TORCH_VERSION
 install_test_dependencies() {
   local transformers=5.27.1
-  [[ $2 != "${oldest_torch%.*}"* ]] || transformers=5.17.0
+  [[ $2 != 2.1[01].* ]] || transformers=5.17.0
   install_into "$1" "torch==$2" "transformers==$transformers" -r pyproject.toml --extra test
 }
 
