@@ -361,14 +361,16 @@ bool Tracer::stops_at(PyFrameObject* frame) const {
 
 int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   Tracer* tracer = tracing;
-  if (event == PyTrace_LINE && tracer && tracer->is_listening() && !tracer->frames_.empty() &&
-      tracer->frames_.back().first == frame) {
-    tracer->code_.add_line(tracer->frames_.back().second, frame);
-    tracer->pass(frame, event);
+  if (event != PyTrace_LINE || !tracer) return 0;
+  const bool is_followed = tracer->is_listening() && !tracer->frames_.empty() && tracer->frames_.back().first == frame;
+  if (is_followed) tracer->pass(frame, event);
+  // A line that is stopped has not run, so what it would assign is not the run's to take back.
+  if (tracer->stops_at(frame)) {
+    PyErr_SetNone(given_up_error());
+    return -1;
   }
-  if (event != PyTrace_LINE || !tracer || !tracer->stops_at(frame)) return 0;
-  PyErr_SetNone(given_up_error());
-  return -1;
+  if (is_followed) tracer->code_.add_line(tracer->frames_.back().second, frame);
+  return 0;
 }
 
 py::object Tracer::run(const std::function<py::object()>& call, std::vector<py::object> watched) {

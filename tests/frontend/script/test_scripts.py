@@ -567,3 +567,46 @@ def test_a_script_keeps_no_model_alive():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_cancel_from_another_thread_during_a_tracked_run_is_not_lost():
+    class Cancelled(Exception):
+        pass
+
+    job, caller = types.SimpleNamespace(is_cancelled=False), threading.get_ident()
+
+    def forward(x):
+        rows, same = x.shape[0], x.size(0)
+        for _ in range(5000):
+            if job.is_cancelled:
+                job.is_cancelled = False
+                raise Cancelled
+        return x * rows + same
+
+    def cancel_a_tracked_run(stop):
+        while not stop.is_set():
+            frame = sys._current_frames()[caller]
+            names = frame.f_locals if frame.f_code is forward.__code__ else {}
+            if "same" in names and names["rows"] is not names["same"]:  # equal ints of that size are one object
+                job.is_cancelled = True
+                return True
+        return False
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for _ in range(200):
+            fast, stop = respool.accelerate(forward), threading.Event()
+            fast(torch.ones(3))
+            with ThreadPoolExecutor(1) as pool:
+                cancelling = pool.submit(cancel_a_tracked_run, stop)
+                try:
+                    fast(torch.ones(4))
+                finally:
+                    stop.set()
+            if cancelling.result():
+                break
+    finally:
+        sys.setswitchinterval(interval)
+    with pytest.raises(Cancelled):
+        fast(torch.ones(5))
