@@ -139,7 +139,7 @@ def test_models_share_a_budget_from_their_way_to_the_device(tmp_path, device):
     errors = run_beside_python(tmp_path, ["--budget", f"{weights + 2 * MARGIN[device]}"], script, device, str(width))
     assert int(re.search(r"(\d+) bytes allocated", errors)[1]) < weights / 4
     assert re.search(r"Net replayed [1-5] of 8 calls whole", errors), errors
-    assert errors.count("\nrespool: budget") == 1 and "of weights are streamed" in errors
+    assert errors.count("\nrespool: budget") == 1 and "of their weights are streamed" in errors
 
 
 def test_it_audits_the_default_device_and_inspects_compiles(tmp_path):
