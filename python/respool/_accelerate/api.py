@@ -55,7 +55,8 @@ def accelerate(
     """Makes a module, the modules of a pipeline, or a function replay once it has been called a few times.
 
     A module or a pipeline is changed in place and returned; a function gets a wrapper. "strict" or "fast" becomes the
-    precision of the named kernels during its calls. "exact" gives the untouched model's bits, under any policy.
+    precision of its plans' matmuls and attention, and of the named kernels during its calls. "exact" gives the
+    untouched model's bits, under any policy.
     With `fallback="error"`, what would run eager raises FallbackError. Otherwise a call with gradients on warns, once.
 
     With a `budget` (bytes, "6GB", "80%" or "auto"), the model computes on `device` in that much memory, and the weights

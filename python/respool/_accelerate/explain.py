@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from respool._accelerate.explain_fallbacks import MAX_LINES, Fallbacks, ancestors, name_in
+from respool._common.precisions import PRECISIONS
 from respool._common.sizes import show
 
 _MAX_NAMES = 6
@@ -81,10 +82,10 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         busiest = max(self._roots, key=lambda root: root["calls"], default=None)
-        launches: Counter[tuple[str, tuple[str, ...]]] = Counter()
+        launches: Counter[tuple[str, tuple[str, ...], str]] = Counter()
         for plan in self._plans:
             for name, ops, count in plan["kernels"]:
-                launches[name, tuple(ops)] += count
+                launches[name, tuple(ops), PRECISIONS[plan["precision"]]] += count
         advice = self._fallbacks.advice()
         regions = [
             {
@@ -107,8 +108,8 @@ class Explanation:
             "varies": _varying(self._regions.values()),
             "regions": regions,
             "kernels": [
-                {"name": name, "family": "native", "precision": "exact", "ops": list(ops), "launches": count}
-                for (name, ops), count in launches.most_common()
+                {"name": name, "family": "native", "precision": precision, "ops": list(ops), "launches": count}
+                for (name, ops, precision), count in launches.most_common()
             ],
             "failed_trials": self._failed_trials(),
             "memory": self._memory(),
@@ -173,6 +174,10 @@ class Explanation:
             )
             subject = f"{', '.join(names)} {'is' if len(warming) == 1 else 'are'}"
             lines.append(f"{subject} warming up: replay starts with the fourth call of a kind.")
+        if precision := max((plan["precision"] for plan in self._plans), default=0):
+            lines.append(
+                f"Its kernels are chosen under `{PRECISIONS[precision]}`, so its results are not eager's bits."
+            )
         for key, loss in (("fusion_problem", "No ops are fused"), ("graph_problem", "A CUDA graph is not used")):
             lines += [f"{loss}: {problem}." for problem in sorted({plan[key] for plan in self._plans if plan[key]})]
         return "\n".join(f"respool: {line}" for line in lines + self._trial_lines())

@@ -73,6 +73,7 @@ def operands(sizes, dtype=torch.bfloat16):
 def test_attention(sizes, dtype):
     fast = settled(attention(enable_gqa=True), "fast", lambda: operands(sizes, dtype))
     assert has_own_attention(fast) and precisions_of(fast) == ["fast"]
+    assert "chosen under `fast`" in str(respool.explain(fast))
 
 
 @gpu
