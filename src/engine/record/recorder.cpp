@@ -29,6 +29,7 @@ namespace {
 constexpr c10::DispatchKeySet kBelowRecorder(c10::DispatchKeySet::FULL_AFTER, compat::kRecorderKey);
 
 constexpr const char* kHasStrayed = "a second run of the same call has other ops";
+constexpr const char* kWaitFirst = "Use the collective's result first, or call `wait()` on it.";
 
 thread_local Recorder::Impl* active = nullptr;
 
@@ -160,7 +161,8 @@ class Recorder::Impl {
   // Another library's operator may communicate too.
   void check_nothing_is_unfinished(const c10::OperatorHandle& handle) const {
     if (collectives.unfinished() && !is_of_aten(handle))
-      throw FallbackReason{"it calls " + handle.operator_name().name + " before it has waited for a collective", ""};
+      throw FallbackReason{"it calls " + handle.operator_name().name + " before it has waited for a collective",
+                           kWaitFirst};
   }
 
   void note_error_from(const c10::OperatorHandle& handle) {
@@ -313,7 +315,7 @@ void Recorder::stop() {
   impl_->included.reset();
   if (impl_->callback != 0) remove_callback(impl_->callback);
   if (const std::optional<Site> site = impl_->collectives.unfinished())
-    refuse({"it returns before it has waited for a collective", "", *site});
+    refuse({"it returns before it has waited for a collective", kWaitFirst, *site});
 }
 
 void Recorder::look_away(bool is_away) { c10::impl::tls_set_dispatch_key_included(compat::kRecorderKey, !is_away); }
