@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,18 @@ def test_other_versions_are_refused_with_the_fix(version):
 def test_builds_with_another_abi_are_refused(change, reason):
     with pytest.raises(EngineUnavailable, match=reason):
         check_supported(TORCH._replace(**change))
+
+
+def test_a_free_threaded_python_is_refused(monkeypatch):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    with pytest.raises(EngineUnavailable, match="free-threaded.*Use the default build"):
+        supported_torch()
+
+
+def test_a_newer_python_is_refused(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(EngineUnavailable, match="Python 3.15 is not.*3.14 or older"):
+        patch.setattr(sys, "version_info", (3, 15, 0, "final", 0))
+        supported_torch()
 
 
 def test_a_missing_torch_is_reported(monkeypatch):

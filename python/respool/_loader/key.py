@@ -5,12 +5,14 @@ The CMake build runs this file before the package is installed, so it imports no
 
 import re
 import runpy
+import sys
 import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
 OLDEST_TORCH = (2, 10)
 NEWEST_TORCH = (2, 16)
+NEWEST_PYTHON = (3, 14)
 
 
 class EngineUnavailable(RuntimeError):
@@ -32,6 +34,7 @@ class TorchBuild(NamedTuple):
 
 def supported_torch() -> TorchBuild:
     """Import torch and describe it, or raise EngineUnavailable if no engine can be built for it."""
+    check_python()
     try:
         import torch
     except (ImportError, OSError) as error:
@@ -66,6 +69,19 @@ def check_supported(torch: TorchBuild) -> None:
         kind = "is a debug build" if torch.debug else "was built with the pre-C++11 library ABI"
         raise EngineUnavailable(
             f"torch {torch.version} {kind}, which the engine cannot link to. Install an official build of torch."
+        )
+
+
+def check_python() -> None:
+    """The guards read the interpreter's bytecode and objects, and rely on its lock."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise EngineUnavailable(
+            "this is a free-threaded build of Python, and respool needs the GIL. Use the default build of Python."
+        )
+    if (version := sys.version_info[:2]) > NEWEST_PYTHON:
+        raise EngineUnavailable(
+            f"Python {_dotted(version)} is not supported: respool cannot yet follow its bytecode. "
+            f"Use Python {_dotted(NEWEST_PYTHON)} or older."
         )
 
 
