@@ -19,6 +19,25 @@ uint64_t handed_out = 0;  // the last position that a reader was given
 
 #if PY_VERSION_HEX >= 0x030c0000
 
+namespace {
+
+// From 3.13 on, the values of an instance's dict lie in the instance, and a store to them need not tell the watchers.
+// This gives such a split dict a table of its own, with the same entries in the same order, and runs no Python.
+void combine(PyObject* dict) {
+  if (PY_VERSION_HEX < 0x030d0000 || !reinterpret_cast<PyDictObject*>(dict)->ma_values) return;
+  if (PyDict_GET_SIZE(dict) == 0) {
+    if (PyDict_SetItem(dict, Py_None, Py_None) != 0) throw py::error_already_set();  // only texts are shared keys
+    return PyDict_Clear(dict);
+  }
+  // The new table has room for more entries than a split dict can have, so putting the last one back cannot fail.
+  static const PyCFunction pop_item =
+      reinterpret_cast<PyMethodDescrObject*>(_PyType_Lookup(&PyDict_Type, py::str("popitem").ptr()))->d_method->ml_meth;
+  const py::object last = owned(pop_item(dict, nullptr));
+  PyDict_SetItem(dict, PyTuple_GET_ITEM(last.ptr(), 0), PyTuple_GET_ITEM(last.ptr(), 1));
+}
+
+}  // namespace
+
 bool watch(PyObject* dict) {
   static const int watcher = [] {
     const int id = PyDict_AddWatcher([](PyDict_WatchEvent event, PyObject* changed, PyObject*, PyObject*) {
@@ -30,9 +49,9 @@ bool watch(PyObject* dict) {
     if (id < 0) clear_error();  // other libraries have taken all the watchers
     return id;
   }();
-  // From 3.13 on, an object's attributes can change without its dict being told.
-  const bool shares_values = PY_VERSION_HEX >= 0x030d0000 && reinterpret_cast<PyDictObject*>(dict)->ma_values;
-  return watcher >= 0 && !shares_values && PyDict_Watch(watcher, dict) == 0;
+  if (watcher < 0) return false;
+  combine(dict);
+  return PyDict_Watch(watcher, dict) == 0;
 }
 
 const uint64_t* version_of(PyObject*) { return nullptr; }

@@ -100,6 +100,7 @@ GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorde
     }
   }
   is_of_script_ = extents == Extents::Variable;
+  guard_stats_.unwatched_objects = state.unwatched_count();
   may_speculate_ = !is_of_script_ && !call.session.budget && state.unwatched_count() >= kObjectsWorthSpeculation;
   Planning planning = planning_for(call.session, recording.tape);
   planning.options.extents = extents;

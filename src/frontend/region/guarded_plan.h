@@ -61,6 +61,7 @@ class GuardedPlan final : public CachedPlan {
     RecentTimes time;       // up to the start of a replay's first op
     RecentTimes late_time;  // after a speculative launch
     int64_t speculative_launches = 0;
+    size_t unwatched_objects = 0;  // that each check visits
   };
   const GuardStats& guard_stats() const { return guard_stats_; }
 

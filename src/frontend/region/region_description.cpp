@@ -35,7 +35,8 @@ py::dict describe_plan(const GuardedPlan& plan) {
                   "failed_trials"_a = describe_trials(plan.program().failed_trials()), "ops"_a = stats.ops,
                   "steps"_a = stats.steps, "kernels"_a = kernels, "replays"_a = stats.replays,
                   "eager_us"_a = stats.eager_us, "of_script"_a = plan.is_of_script(), "replay_us"_a = stats.replay_us,
-                  "scratch_bytes"_a = stats.scratch_bytes, "state_bytes"_a = stats.state_bytes);
+                  "scratch_bytes"_a = stats.scratch_bytes, "state_bytes"_a = stats.state_bytes,
+                  "unwatched_objects"_a = guards.unwatched_objects);
 }
 
 py::dict describe_script(const GuardedScript& script) {
