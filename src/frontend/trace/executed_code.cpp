@@ -90,6 +90,14 @@ bool loads_number(PyCodeObject* code, int opcode, int argument) {
   return opcode == LOAD_CONST && PyLong_CheckExact(PyTuple_GET_ITEM(code->co_consts, argument));
 }
 
+bool loads_enter([[maybe_unused]] int opcode, [[maybe_unused]] int argument) {
+#ifdef LOAD_SPECIAL
+  return opcode == LOAD_SPECIAL && argument == 0;
+#else
+  return false;
+#endif
+}
+
 void add_identifiers(CodeInfo& info, PyObject* constant, int line) {
   const std::string_view text = PyUnicode_CheckExact(constant) ? text_of(constant) : "";
   if (!text.empty() && text.find(' ') == std::string_view::npos)
@@ -106,6 +114,14 @@ bool is_subscript(int opcode, [[maybe_unused]] int argument) {
 #endif
 }
 
+bool starts_call(int opcode) {
+#ifdef PRECALL
+  return opcode == PRECALL;
+#else
+  return opcode == CALL;
+#endif
+}
+
 // `name in x.__dict__`, `x.__dict__["name"]` and `x.__dict__.get("name")`, as every nn.Module runs them.
 std::set<int> find_keyed_dict_reads(PyCodeObject* code) {
   struct Instruction {
@@ -118,12 +134,17 @@ std::set<int> find_keyed_dict_reads(PyCodeObject* code) {
     if (opcode != CACHE) all.push_back({opcode, argument, offset});
   });
   const auto name_at = [&](size_t i) { return text_of(name_in(code, all[i].opcode, all[i].argument)); };
+  // Each argument of such a call is one instruction, so a constant is not just the start of a computed name.
+  const auto is_call_after = [&](size_t first, int count) {
+    return first + count < all.size() && starts_call(all[first + count].opcode) && all[first + count].argument == count;
+  };
   std::set<int> offsets;
   for (size_t i = 0; i + 2 < all.size(); ++i) {
     if (name_at(i) != "__dict__") continue;
     const Instruction& next = all[i + 1];
     const Instruction& after = all[i + 2];
-    const bool gets = name_at(i + 1) == "get" && role_of(next.opcode) == Role::Attribute && after.opcode == LOAD_CONST;
+    const bool gets = name_at(i + 1) == "get" && role_of(next.opcode) == Role::Attribute &&
+                      after.opcode == LOAD_CONST && (is_call_after(i + 2, 1) || is_call_after(i + 2, 2));
     if (next.opcode == CONTAINS_OP || gets ||
         (next.opcode == LOAD_CONST && is_subscript(after.opcode, after.argument))) {
       offsets.insert(all[i].offset);
@@ -137,6 +158,13 @@ std::pair<PyObject*, bool> key_of_dict_owner(PyObject* owner) {
   return {is_instance ? as_object(Py_TYPE(owner)) : owner, is_instance};
 }
 
+// A specialised instruction reads such a `__dict__`, as a SimpleNamespace has, straight from the object, past any trap.
+bool has_dict_as_member(PyObject* owner) {
+  static PyObject* const name = PyUnicode_InternFromString("__dict__");
+  PyObject* descriptor = PyModule_Check(owner) ? nullptr : _PyType_Lookup(Py_TYPE(owner), name);
+  return descriptor && Py_IS_TYPE(descriptor, &PyMemberDescr_Type);
+}
+
 PyCodeObject* code_of(const CodeInfo& info) { return reinterpret_cast<PyCodeObject*>(info.code.ptr()); }
 
 }  // namespace
@@ -146,18 +174,24 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   if (const auto* found = known.infos.find(code)) return *found;
   auto info = std::make_shared<CodeInfo>();
   info->code = borrowed(reinterpret_cast<PyObject*>(code));
+  info->keyed_dict_reads = find_keyed_dict_reads(code);
   bool follows_number = false;
+  bool follows_enter = false;
   for_each_instruction(code, [&](int opcode, int argument, int offset) {
     const int line = PyCode_Addr2Line(code, offset);
     info->lines.resize(offset / 2 + 1, line);
     if (opcode == CACHE) return;
     if (opcode == IS_OP && follows_number) info->number_identity_tests.insert(line);
     if (opcode == STORE_SUBSCR) info->item_stores.insert(line);
+    if (opcode == CALL && follows_enter) info->with_entries.insert(offset);
     follows_number = loads_number(code, opcode, argument);
+    follows_enter = loads_enter(opcode, argument);
     info->matches_collections |= opcode == MATCH_SEQUENCE || opcode == MATCH_MAPPING;
     if (PyObject* name = name_in(code, opcode, argument)) {
       const bool assigns = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
       info->uses.push_back({borrowed(name), role_of(opcode), assigns, line});
+      if (opcode == LOAD_ATTR && text_of(name) == "__dict__" && !info->keyed_dict_reads.contains(offset))
+        info->whole_dict_reads.insert(line);
     } else if (loads_constant(opcode)) {
       add_identifiers(*info, PyTuple_GET_ITEM(code->co_consts, argument), line);
     }
@@ -172,7 +206,6 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   info->fills_module = !info->is_model && name == "Module.__init__";
   info->calls_hooks = !info->is_model && name == "Module._call_impl.<locals>.inner";
   if (info->is_model || name.starts_with("ContextDecorator.")) info->is_handled = find_handled_instructions(code);
-  info->keyed_dict_reads = find_keyed_dict_reads(code);
   known.infos.put(code, info);
   return info;
 }
@@ -221,7 +254,13 @@ void ExecutedCode::add_dict_read(PyObject* owner) {
   dict_owners_.emplace(key, borrowed(key.first));
 }
 
-bool ExecutedCode::has_read_dict_of(PyObject* owner) const { return dict_owners_.contains(key_of_dict_owner(owner)); }
+bool ExecutedCode::has_read_dict_of(PyObject* owner) const {
+  const auto reads_whole_dict = [](const Member& member) {
+    return std::ranges::any_of(member.info->whole_dict_reads, [&](int line) { return member.lines.contains(line); });
+  };
+  return dict_owners_.contains(key_of_dict_owner(owner)) ||
+         (has_dict_as_member(owner) && std::ranges::any_of(members_, reads_whole_dict));
+}
 
 void ExecutedCode::add_getter(PyObject* getter) {
   if (!has_getter(getter)) getters_.push_back(borrowed(getter));

@@ -33,12 +33,14 @@ struct CodeInfo {
   bool matches_collections;  // with a `case` for a sequence or a mapping
   std::set<int>
       keyed_dict_reads;  // the offsets at which it reads a `__dict__` only to look up a name that it spells out
+  std::set<int> whole_dict_reads;  // the lines that read one in any other way
   // Slicing a ModuleList runs Module.__init__. That only fills a new module, and names all of torch's bookkeeping.
   bool fills_module;
   std::vector<int> lines;               // by instruction
   std::vector<bool> is_handled;         // by instruction: the model's own code would see an error there
   bool calls_hooks;                     // it is the part of a module's call that runs its hooks and its forward
   std::set<int> number_identity_tests;  // the lines on which `is` has a literal number for an operand
+  std::set<int> with_entries;           // the offsets at which a `with` calls `__enter__`, from Python 3.14 on
   std::set<int> item_stores;            // the lines that assign to an item
 
   int line_at(PyFrameObject* frame) const {

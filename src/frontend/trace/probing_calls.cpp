@@ -9,6 +9,16 @@
 #include "frontend/trace/builtin_rules.h"
 
 namespace respool {
+namespace {
+
+// The lock of which this is the bound method of that name, or null.
+PyObject* lock_of_method(PyObject* builtin, std::string_view method) {
+  if (!PyCFunction_Check(builtin)) return nullptr;
+  const auto [name, owner, lock] = identify(builtin);
+  return name == method && is_one_of(owner, {"_thread.lock", "_thread.RLock"}) ? lock : nullptr;
+}
+
+}  // namespace
 
 PyObject* getter_for_frame(PyFrameObject* frame) {
   const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
@@ -35,10 +45,11 @@ py::list import_paths() {
   return all;
 }
 
+bool is_start_of_lock(PyObject* builtin) { return lock_of_method(builtin, "__enter__") != nullptr; }
+
 PyObject* getter_for_end_of_lock(PyObject* builtin) {
-  if (!PyCFunction_Check(builtin)) return nullptr;
-  const auto [name, owner, lock] = identify(builtin);
-  if (name != "__exit__" || !lock || !is_one_of(owner, {"_thread.lock", "_thread.RLock"})) return nullptr;
+  PyObject* lock = lock_of_method(builtin, "__exit__");
+  if (!lock) return nullptr;
   static const py::handle getters = py::dict().release();  // by lock
   const py::cpp_function is_free([held = borrowed(lock)] {
     const bool is_taken = held.attr("acquire")(false).cast<bool>();

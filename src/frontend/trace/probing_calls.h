@@ -12,6 +12,8 @@ PyObject* getter_for_frame(PyFrameObject* frame);
 // Where that function looks now.
 py::list import_paths();
 
+// True for the C function that begins `with lock:`.
+bool is_start_of_lock(PyObject* builtin);
 // For the C function that ends `with lock:`, the getter that tells whether the lock is free. Otherwise null.
 PyObject* getter_for_end_of_lock(PyObject* builtin);
 

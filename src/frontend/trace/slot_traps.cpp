@@ -33,17 +33,32 @@ PyObject* notify_of_result(PyObject* result, c10::function_ref<void(Traps::Liste
   return result;
 }
 
+void report_property(PyObject* descriptor, PyObject* owner, PyObject* value, Traps::Listener& listener) {
+  const std::string_view name = text_of(PyDescr_NAME(descriptor));
+  if (name == "__dict__") listener.on_dict_read(owner);
+  if (name == "__context__") listener.on_getter(handled_exception_getter());
+  if (auto fallback_reason = fallback_for_property(owner, name, value))
+    listener.on_unguardable(std::move(*fallback_reason));
+}
+
 template <SlotTrap& kTrap>
 PyObject* trapped_property(PyObject* descriptor, PyObject* owner, PyObject* type) {
   PyObject* value = kTrap.original(descriptor, owner, type);
   if (!owner) return value;
-  return notify_of_result(value, [&](Traps::Listener& listener) {
-    const std::string_view name = text_of(PyDescr_NAME(descriptor));
-    if (name == "__dict__") listener.on_dict_read(owner);
-    if (name == "__context__") listener.on_getter(handled_exception_getter());
-    if (auto fallback_reason = fallback_for_property(owner, name, value))
-      listener.on_unguardable(std::move(*fallback_reason));
-  });
+  return notify_of_result(value,
+                          [&](Traps::Listener& listener) { report_property(descriptor, owner, value, listener); });
+}
+
+// A C property's `__get__`, as `annotationlib` keeps one, needs neither the property's name nor its slot.
+void report_get(PyObject* wrapper, PyObject* arguments, PyObject* value, Traps::Listener& listener) {
+  std::vector<PyObject*> operands(items_of(arguments).begin(), items_of(arguments).end());
+  if (!Py_IS_TYPE(wrapper, &PyWrapperDescr_Type))
+    operands.insert(operands.begin(), py::getattr(wrapper, "__self__").ptr());
+  PyObject* descriptor = operands[0];
+  if (!Py_IS_TYPE(descriptor, &PyGetSetDescr_Type) && !Py_IS_TYPE(descriptor, &PyMemberDescr_Type)) return;
+  if (operands[1] == Py_None) return;
+  listener.on_attribute(PyDescr_NAME(descriptor));
+  report_property(descriptor, operands[1], value, listener);
 }
 
 descrsetfunc original_setter = nullptr;
@@ -65,12 +80,16 @@ PyObject* trapped_class(PyObject* type, PyObject* arguments, PyObject* keywords)
 
 template <SlotTrap& kTrap>
 PyObject* trapped_wrapper(PyObject* wrapper, PyObject* arguments, PyObject* keywords) {
+  bool gets = false;
   const auto report = [&](Traps::Listener& listener) {
     const py::object name = py::handle(wrapper).attr("__name__");
+    gets = text_of(name.ptr()) == "__get__";
     if (!is_one_of(text_of(name.ptr()), {"__getattribute__", "__setattr__", "__delattr__"})) return;
     for (const py::handle argument : py::handle(arguments)) listener.on_attribute(argument.ptr());
   };
-  return Traps::notify(report) ? kTrap.original(wrapper, arguments, keywords) : nullptr;
+  PyObject* result = Traps::notify(report) ? kTrap.original(wrapper, arguments, keywords) : nullptr;
+  if (!gets) return result;
+  return notify_of_result(result, [&](Traps::Listener& listener) { report_get(wrapper, arguments, result, listener); });
 }
 
 // A cache of size 0 keeps nothing.

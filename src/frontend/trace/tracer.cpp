@@ -236,7 +236,14 @@ bool Tracer::is_frame_without_ops() const {
   return (code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) == 0;
 }
 
+bool Tracer::is_entering_with() const {
+  if (frames_.empty()) return false;
+  const auto& [frame, member] = frames_.back();
+  return code_.members()[member].info->with_entries.contains(PyFrame_GetLasti(frame));
+}
+
 void Tracer::on_builtin(PyObject* builtin) {
+  if (is_entering_with() && is_start_of_lock(builtin)) return;  // the block is judged at its end
   if (recorder_.op_in_python() && !is_in_model(0) && !is_in_model(1) && passes_op_on(builtin)) return;
   if (PyObject* is_free = is_frame_without_ops() ? getter_for_end_of_lock(builtin) : nullptr) {
     code_.add_getter(is_free);

@@ -68,6 +68,7 @@ class Tracer final : Traps::Listener {
   void on_tensor_assignment() override;
 
   bool is_frame_without_ops() const;
+  bool is_entering_with() const;
   bool is_in_model(size_t frames_back) const;
 
   ExecutedCode code_;

@@ -7,6 +7,7 @@ import decimal
 import functools
 import importlib
 import inspect
+import itertools
 import locale
 import logging
 import operator
@@ -48,9 +49,17 @@ def by_format_from_c(owner):
     return lambda: int(*map(template.format_map, [{"config": owner}]))
 
 
+def by_getter_of_dict(owner):
+    get = vars(type(owner))["__dict__"].__get__
+    return lambda: get(owner)[NAME][0]
+
+
 WAYS = {
     "vars": lambda owner: lambda: first_list(vars(owner).values())[0],
     "dict": lambda owner: lambda: owner.__dict__[NAME][0],
+    "get of a sum": lambda owner: lambda end=NAME[3:]: owner.__dict__.get("fac" + end)[0],
+    "get of an f-string": lambda owner: lambda end=NAME[3:]: owner.__dict__.get(f"fac{end}", None)[0],
+    "getter of the dict": by_getter_of_dict,
     "attrgetter": by_attrgetter,
     "new attrgetter": lambda owner: lambda: operator.attrgetter(NAME)(owner)[0],
     "format": by_format,
@@ -66,6 +75,23 @@ def test_an_edit_inside_an_attribute_that_is_not_named(kind, way):
     owner = OWNERS[kind]()
     setattr(owner, NAME, [2])
     assert follow(WAYS[way](owner), lambda: getattr(owner, NAME).insert(0, 3)) == REPLAYS
+
+
+@pytest.mark.parametrize("make", [types.SimpleNamespace, *OWNERS.values()])
+def test_an_iterator_in_a_dict_that_specialised_code_reads(make):
+    owner = make()
+    setattr(owner, NAME, itertools.count())
+
+    def forward(x):
+        return x * (next(owner.__dict__[NAME]) // 1000) + 1
+
+    forward.__code__ = forward.__code__.replace()  # which nothing has specialised or traced
+    for _ in range(200):
+        forward(torch.ones(4))
+    fast = respool.accelerate(forward)
+    for _ in range(10):
+        fast(torch.ones(4))
+    assert next(getattr(owner, NAME)) == 210
 
 
 def test_a_new_attribute_of_a_module_that_is_read_whole():

@@ -55,7 +55,6 @@ def test_the_question_leaves_sizes_free():
     assert twins.replayed >= 6
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="`with` takes a lock by a call there, which is refused")
 @pytest.mark.parametrize("make_lock", [threading.Lock, threading.RLock])
 def test_a_lock_around_no_op_is_waited_for(make_lock):
     lock, table, weight = make_lock(), {"gain": 2}, torch.ones(4)
