@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <span>
 
-#include "frontend/cpython/python.h"
+#include "frontend/cpython/object_kind.h"
 
 namespace respool {
 namespace {
@@ -34,13 +34,23 @@ size_t hash_of_error_filters(PyObject* filters) {
   return hash;
 }
 
+// From Python 3.14 on, `-X context_aware_warnings` has `catch_warnings` keep them in a ContextVar.
+PyObject* warning_filters() {
+  static PyObject* const globals = object_named("warnings", "__dict__");
+  static PyObject* const variable = Py_XNewRef(PyDict_GetItemString(globals, "_warnings_context"));
+  static PyObject* const name = PyUnicode_InternFromString("filters");
+  PyObject* context = nullptr;
+  if (variable) PyContextVar_Get(variable, nullptr, &context);
+  const auto held = py::reinterpret_steal<py::object>(context);
+  PyObject* own = held && dict_of(context) ? PyDict_GetItemString(dict_of(context), "_filters") : nullptr;
+  return own ? own : PyDict_GetItem(globals, name);
+}
+
 // Filters are immutable, so the hash stands while the list holds the same ones. That spares a cache miss for each.
 size_t hash_of_warning_filters() {
-  static PyObject* const globals = object_named("warnings", "__dict__");
-  static PyObject* const name = PyUnicode_InternFromString("filters");
   static PyObject* hashed = PyTuple_New(0);
   static size_t hash = 0;
-  PyObject* filters = PyDict_GetItem(globals, name);
+  PyObject* filters = warning_filters();
   if (!filters || !PyList_Check(filters)) return 0;
   if (std::ranges::equal(items_of(filters), items_of(hashed))) return hash;
   const CollectorPause pause;

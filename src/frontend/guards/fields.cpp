@@ -4,16 +4,23 @@ namespace respool {
 namespace {
 
 std::vector<Field> function_fields(const PyFunctionObject& function) {
-  return {{"__name__", &function.func_name},
-          {"__qualname__", &function.func_qualname},
-          {"__module__", &function.func_module},
-          {"__doc__", &function.func_doc},
-          {"__code__", &function.func_code},
-          {"__defaults__", &function.func_defaults},
-          {"__kwdefaults__", &function.func_kwdefaults},
-          {"__annotations__", &function.func_annotations},
-          {"__closure__", &function.func_closure},
-          {"__globals__", &function.func_globals}};
+  std::vector<Field> fields = {{"__name__", &function.func_name},
+                               {"__qualname__", &function.func_qualname},
+                               {"__module__", &function.func_module},
+                               {"__doc__", &function.func_doc},
+                               {"__code__", &function.func_code},
+                               {"__defaults__", &function.func_defaults},
+                               {"__kwdefaults__", &function.func_kwdefaults},
+                               {"__annotations__", &function.func_annotations},
+                               {"__closure__", &function.func_closure},
+                               {"__globals__", &function.func_globals}};
+#if PY_VERSION_HEX >= 0x030c0000
+  fields.push_back({"__type_params__", &function.func_typeparams});
+#endif
+#if PY_VERSION_HEX >= 0x030e0000
+  fields.push_back({"__annotate__", &function.func_annotate});
+#endif
+  return fields;
 }
 
 std::vector<Field> member_fields(PyObject* object) {

@@ -47,6 +47,13 @@ py::set set_of(std::initializer_list<const char*> names) {
   return set;
 }
 
+// From Python 3.14 on, a class keeps these two attributes under other keys.
+py::set with_keys_in_classes(py::set names) {
+  if (names.contains("__annotations__")) names.add("__annotations_cache__");
+  if (names.contains("__annotate__")) names.add("__annotate_func__");
+  return names;
+}
+
 }  // namespace
 
 // Walks outwards from the roots and from the globals that the code names. It follows every attribute of an instance.
@@ -58,20 +65,20 @@ class SnapshotBuilder {
       : out_(snapshot),
         code_(code),
         left_out_(left_out),
-        names_(code.attribute_names() | more_names),
-        model_names_(code.model_attribute_names() | more_names) {}
+        names_(with_keys_in_classes(code.attribute_names() | more_names)),
+        model_names_(with_keys_in_classes(code.model_attribute_names() | more_names)) {}
 
   // The names that the attrgetters on the walk look up, and that the walk did not follow.
   const py::set& missed_names() const { return missed_names_; }
 
   void build(const std::vector<Root>& roots) {
     names_ |= set_of({"__getattr__", "__dir__", "__array_interface__"});  // C code looks these up
-    if (may_warn()) names_.add("filters");
+    if (may_warn()) names_ |= set_of({"filters", "_warnings_context", "_filters"});
     if (names_.contains("apply")) names_ |= set_of({"forward", "setup_context"});  // of an autograd.Function
     out_.extras_ = {names_.contains("_version"), names_.contains("grad"),
                     names_.contains("_base") || names_.contains("is_leaf") || names_.contains("grad_fn")};
     py::set caches = set_of({"__slotnames__", "__warningregistry__"});
-    if (!names_.contains("__annotations__")) caches.add("__annotations__");
+    if (!names_.contains("__annotations__")) caches |= set_of({"__annotations__", "__annotations_cache__"});
     py::set of_loggers = set_of({"level", "disabled", "parent", "manager", "_disable"}) | model_names_;
     of_loggers.attr("discard")("_cache");
     out_.filters_ = {{}, {names_}, {caches, NameFilter::Mode::Except}, {{}, NameFilter::Mode::Oldest}, {of_loggers}};
@@ -268,7 +275,7 @@ class SnapshotBuilder {
         continue;
       }
       const std::string_view name = text_of(key);
-      if (name == "__annotations__" && !has_name(model_names_, key)) {
+      if (is_one_of(name, {"__annotations__", "__annotations_cache__"}) && !has_name(model_names_, key)) {
         add_annotations(node, value, borrowed(key));
         continue;
       }

@@ -230,6 +230,10 @@ py::object TrackedNumbers::make(PyObject* number, Register source) {
   py::object made = owned(PyType_GenericAlloc(is_float(number) ? &tracked_float_type : &tracked_int_type, 0));
   TrackedObject& tracked = as_tracked(made.ptr());
   std::memcpy(tracked.number.data(), number + 1, bytes_of_number(number));
+#if PY_VERSION_HEX >= 0x030e0000
+  constexpr int64_t kSmallIntFlag = 4;  // an int that has it is never freed
+  if (!is_float(number)) tracked.number[0] &= ~kSmallIntFlag;
+#endif
   tracked.value = Py_NewRef(number);
   tracked.source = source;
   made_.push_back(Py_NewRef(made.ptr()));
