@@ -341,7 +341,7 @@ def test_another_back_end_gives_dynamos_graph(tmp_path, x):
 def hooked_state():
     logger = logging.getLogger("torch.__trace")
     classes = (OutputGraph, GraphLowering, Scheduler, torch._inductor.scheduler.WhyNoFuse, CompiledFxGraph,
-               torch._inductor.codegen.wrapper.PythonWrapperCodegen)  # fmt: skip
+               torch._inductor.codegen.wrapper.PythonWrapperCodegen, torch._inductor.scheduler.fusion_log)  # fmt: skip
     functions = [
         {name: value for name, value in vars(owner).items() if callable(value)} for owner in (*classes, logger)
     ]

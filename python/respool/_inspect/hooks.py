@@ -69,12 +69,12 @@ def hook_inductor() -> None:
         if _is_due("inductor"):
             from torch._inductor.codegen.wrapper import PythonWrapperCodegen
             from torch._inductor.graph import GraphLowering
-            from torch._inductor.scheduler import Scheduler, WhyNoFuse
+            from torch._inductor.scheduler import Scheduler, WhyNoFuse, fusion_log
 
             _patches.wrap(PythonWrapperCodegen, "generate_kernel_call", _generate_kernel_call)
             _patches.wrap(Scheduler, "codegen_extern_call", _codegen_extern_call)
             _patches.wrap(GraphLowering, "compile_to_module", _compile_to_module)
-            _patches.wrap(Scheduler, "fuse_two_nodes", _fuse_two_nodes)
+            _patches.wrap(fusion_log, "debug", _log_fusion)
             _patches.wrap(WhyNoFuse, "__call__", _why_no_fuse)
 
 
@@ -184,11 +184,12 @@ def _codegen_extern_call(original: Any, scheduler: Any, node: Any, *args: Any, *
     return result
 
 
-def _fuse_two_nodes(original: Any, scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> Any:
-    if lowering := _thread.lowering:
-        with _harmless():
-            lowering.fusions.append({"first": first.get_name(), "second": second.get_name(), "fused": True})
-    return original(scheduler, first, second, *args, **kwargs)
+def _log_fusion(original: Any, message: object, *args: Any, **kwargs: Any) -> Any:
+    """In torch 2.10 the function that fuses two nodes is a local one, so its message is all that can be hooked."""
+    if message == "fusing %s with %s" and (lowering := _thread.lowering):
+        lowering.fusions.append({"first": args[0], "second": args[1], "fused": True})
+    # The log keeps naming Inductor's line, above this function and its wrapper.
+    return original(message, *args, **{**kwargs, "stacklevel": kwargs.get("stacklevel", 1) + 2})
 
 
 def _why_no_fuse(original: Any, why: Any, reason: str, *args: Any) -> Any:
