@@ -139,7 +139,9 @@ def test_keep_puts_the_default_back(outer, changed):
         with pytest.raises(KeyError), respool.keep_default_device():
             assert (where(), installed()) == before
             torch.set_default_device(changed)
-            assert where() == (changed or ("meta" if outer is torch.device else "cpu"))
+            # In torch 2.10, a `with torch.device(...)` block outranks a default that is set inside it.
+            block_wins = outer is torch.device and (changed is None or torch.__version__ < (2, 11))
+            assert where() == ("meta" if block_wins else changed or "cpu")
             raise KeyError
         assert (where(), installed()) == before
 

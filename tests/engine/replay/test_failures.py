@@ -92,9 +92,11 @@ def interrupt(call, delay):
     def on_unraisable(report):
         if report.exc_type is not KeyboardInterrupt:
             return old_hook(report)
-        # The object is the finalizer or the callback. There is none when an audit hook's error is dropped.
+        # The object is the finalizer or the callback, which Python 3.14 names in the message instead. There is none
+        # when an audit hook's error is dropped.
+        is_finalizer = report.object is not None or "ignored while" in (report.err_msg or "")
         files = [frame.filename for frame in traceback.extract_tb(report.exc_traceback)]
-        is_foreign = report.object is not None and not any(f.startswith(respool.__path__[0]) for f in files)
+        is_foreign = is_finalizer and not any(f.startswith(respool.__path__[0]) for f in files)
         drops.append((is_foreign, f"{report.err_msg or 'Exception ignored in'} {report.object!r}"))
 
     old_handler = signal.signal(signal.SIGALRM, handler)
