@@ -4,7 +4,7 @@ import os
 import re
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class Unpickler:
     def _list(self, path: str) -> Iterator[tuple[str, Tensor, int | None]]:
         records = _plain_records(path)
         try:
-            outline = _tensors_in(path, "meta") if records else {}
+            outline = _outline_of(path, records) if records else {}
         except NotImplementedError:  # newer versions of torch read a sparse tensor's values to check it
             outline, records = {}, {}
         offsets = {name: _offset_of(tensor, records) for name, tensor in outline.items()}
@@ -75,6 +75,26 @@ def _plain_records(path: str) -> dict[int, int]:
         return records if all(offset % 64 == 0 for offset in records) else {}
 
 
+def _outline_of(path: str, records: dict[int, int]) -> dict[str, Tensor]:
+    """Meta tensors whose storages know their offsets. No values are read."""
+    if torch.__version__ >= (2, 11):
+        return _tensors_in(path, "meta")
+    # Torch 2.10 would read every storage and tell no offset. Their addresses in a mapping of the file tell it.
+    found: list[tuple[int, Any]] = []
+
+    def to_meta(mapped: torch.UntypedStorage, _: str) -> Any:
+        found.append((mapped.data_ptr(), torch.UntypedStorage(mapped.nbytes(), device="meta")))
+        return found[-1][1]
+
+    outline = _tensors_in(path, "meta", mmap=True, restore=to_meta)
+    addresses = {address for address, _ in found}
+    start = min(addresses) - min(records)
+    if {address - start for address in addresses} == records.keys():
+        for address, storage in found:
+            storage._checkpoint_offset = address - start
+    return outline
+
+
 def _offset_of(tensor: Tensor, records: dict[int, int]) -> int | None:
     storage = tensor.untyped_storage()
     start: int = getattr(storage, "_checkpoint_offset", -1)
@@ -83,8 +103,10 @@ def _offset_of(tensor: Tensor, records: dict[int, int]) -> int | None:
     return start + int(tensor.storage_offset()) * tensor.element_size()
 
 
-def _tensors_in(path: str, device: str, mmap: bool = False) -> dict[str, Tensor]:
-    saved = torch.load(path, map_location=device, weights_only=True, mmap=mmap)
+def _tensors_in(
+    path: str, device: str, mmap: bool = False, restore: Callable[..., Any] | None = None
+) -> dict[str, Tensor]:
+    saved = torch.load(path, map_location=restore or device, weights_only=True, mmap=mmap)
     tensors: dict[str, Tensor] = {}
     for name, tensor in _flattened(_unwrapped(saved), set()):
         if name in tensors:
