@@ -16,6 +16,8 @@ def measured(name, device):
 
 @pytest.mark.parametrize("name", ["granite_moe", "mamba", "t5", "segformer"])
 def test_architecture_replays_whole(name, device):
+    if (name, device) == ("granite_moe", "cpu") and torch.__version__ < (2, 11):
+        pytest.skip("there transformers branches on the address of a tensor, so the experts run eager")
     result = measured(name, device)
     assert (result.bits, result.whole, result.at_new_sizes) == ("equal", True, name != "mamba"), (
         result.explanation
