@@ -216,15 +216,17 @@ def test_a_graph_break_and_a_recompile_have_their_reasons(tmp_path, x):
     with respool.inspect_compile(tmp_path) as found:
         compiled(x)
         compiled(torch.randn(4, 4))
+        compiled(torch.randn(2, 2))
     assert [(g.function, g.resumed, len(g.kernels)) for g in found.graphs] == [
         ("broken", False, 1),
         ("broken", True, 2),
-    ] * 2
-    first, resumed, again, _ = found.graphs
+    ] * 3
+    first, resumed, again, _, third, _ = found.graphs
     [cause] = first.graph_breaks
     assert cause.where == resumed.where == line_of(broken, 2) and "graph_break()" in cause.reason
     assert not first.recompile_reasons and not resumed.graph_breaks
     assert "size mismatch" in again.recompile_reasons[0]
+    assert ["size mismatch" in reason for reason in third.recompile_reasons] == [True, True]
     assert "graph break at test_inductor.py" in str(found) and "recompiled, since" in str(found)
 
 

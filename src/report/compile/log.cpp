@@ -25,6 +25,16 @@ std::string compile_id_in(Json metadata) {
   return autograd < 0 ? frame : fmt::format("!{}{}{}", autograd, frame.empty() ? "" : "/", frame);
 }
 
+// Several reasons for a recompile come as a JSON list, and in torch 2.10 so does a single one.
+std::string joined_reasons(const std::string& payload) {
+  simdjson::dom::parser parser;
+  simdjson::dom::array reasons;
+  if (parser.parse(payload).get(reasons)) return payload;
+  std::string text;
+  for (const Json reason : reasons) text += fmt::format("{}\n", text_of(reason, "a reason for a recompile"));
+  return text;
+}
+
 // What follows a graph break is compiled as torch_dynamo_resume_in_NAME_at_LINE.
 void name_frame(CompiledFrame& frame, std::string_view name, std::string_view where) {
   constexpr std::string_view kResume = "torch_dynamo_resume_in_";
@@ -193,7 +203,8 @@ class CompileLogReader {
       });
     } else if (name == "recompile_reasons") {
       std::vector<std::string>& reasons = all_.frames[frame_index(true)].recompile_reasons;
-      for (const std::string_view line : lines_of(payload)) {
+      const std::string text = joined_reasons(payload);
+      for (const std::string_view line : lines_of(text)) {
         // Each starts with the id of the compile whose guard failed. A stack may follow it.
         if (reasons.empty() || line.find_first_of("!0123456789") == 0) reasons.emplace_back(trimmed(line));
       }
