@@ -41,14 +41,16 @@ bool InputFile::more() {
   begin_ = 0;
   if (buffer_.size() < end_ + kPiece) buffer_.resize(end_ + kPiece);
   const int count = gzread(file_, buffer_.data() + end_, kPiece);
+  int status = Z_OK;
+  gzerror(file_, &status);
+  is_cut_short_ |= status == Z_BUF_ERROR;  // newer versions of zlib forget this at the next read
   if (count > 0) {
     end_ += count;
     return true;
   }
-  int status = Z_OK;
-  gzerror(file_, &status);
   if (status == Z_ERRNO) throw Error(fmt::format("{}: cannot be read: {}", path_, std::strerror(errno)));
-  if (status != Z_OK) fail(status == Z_BUF_ERROR ? "the gzip data is cut short" : "the gzip data is damaged", end_);
+  if (is_cut_short_) fail("the gzip data is cut short", end_);
+  if (status != Z_OK) fail("the gzip data is damaged", end_);
   return false;
 }
 

@@ -36,6 +36,7 @@ class InputFile {
   size_t begin_ = 0;
   size_t end_ = 0;
   int64_t line_ = 1;
+  bool is_cut_short_ = false;
 };
 
 }  // namespace respool::report
