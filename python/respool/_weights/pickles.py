@@ -77,7 +77,7 @@ def _plain_records(path: str) -> dict[int, int]:
 
 def _outline_of(path: str, records: dict[int, int]) -> dict[str, Tensor]:
     """Meta tensors whose storages know their offsets. No values are read."""
-    if torch.__version__ >= (2, 11):
+    if torch.__version__ >= "2.11":
         return _tensors_in(path, "meta")
     # Torch 2.10 would read every storage and tell no offset. Their addresses in a mapping of the file tell it.
     found: list[tuple[int, Any]] = []
