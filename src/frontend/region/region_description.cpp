@@ -27,16 +27,15 @@ py::dict describe_plan(const GuardedPlan& plan) {
   }
   py::dict algorithms;
   for (const auto& [name, launches] : stats.algorithms) algorithms[name.c_str()] = launches;
-  return py::dict("algorithms"_a = algorithms, "precision"_a = static_cast<int>(stats.precision),
-                  "guard_us"_a = guards.time.median(), "late_guard_us"_a = guards.late_time.median(),
-                  "speculative_launches"_a = guards.speculative_launches, "trusted"_a = stats.is_verified,
-                  "graph"_a = stats.uses_graph, "graph_problem"_a = stats.graph_problem,
-                  "fusion_problem"_a = stats.fusion_problem,
-                  "failed_trials"_a = describe_trials(plan.program().failed_trials()), "ops"_a = stats.ops,
-                  "steps"_a = stats.steps, "kernels"_a = kernels, "replays"_a = stats.replays,
-                  "eager_us"_a = stats.eager_us, "of_script"_a = plan.is_of_script(), "replay_us"_a = stats.replay_us,
-                  "scratch_bytes"_a = stats.scratch_bytes, "state_bytes"_a = stats.state_bytes,
-                  "unwatched_objects"_a = guards.unwatched_objects);
+  return py::dict(
+      "algorithms"_a = algorithms, "precision"_a = static_cast<int>(stats.precision),
+      "guard_us"_a = guards.time.median(), "late_guard_us"_a = guards.late_time.median(),
+      "speculative_launches"_a = guards.speculative_launches, "trusted"_a = stats.is_verified,
+      "graph"_a = stats.uses_graph, "graph_problem"_a = stats.graph_problem, "fusion_problem"_a = stats.fusion_problem,
+      "failed_trials"_a = describe_trials(plan.program().failed_trials()), "ops"_a = stats.ops, "steps"_a = stats.steps,
+      "kernels"_a = kernels, "replays"_a = stats.replays, "eager_us"_a = stats.eager_us,
+      "of_script"_a = plan.is_of_script(), "replay_us"_a = stats.replay_us, "scratch_bytes"_a = stats.scratch_bytes,
+      "state_bytes"_a = stats.state_bytes, "unwatched_objects"_a = guards.unwatched_objects);
 }
 
 py::dict describe_script(const GuardedScript& script) {
