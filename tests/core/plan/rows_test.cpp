@@ -7,8 +7,8 @@ namespace {
 
 using enum Opcode;
 using Method = Reduction::Method;
-using ::testing::ElementsAre;
 using ::testing::_;
+using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 
 constexpr Device::Kind kCuda = Device::Kind::Cuda;
