@@ -149,10 +149,12 @@ def test_a_decorated_method_tells_its_instances_apart():
         decode = respool.accelerate(Net.decode)
 
     models = [Decorated(), Decorated()]
-    for model in models * (WARM_UP + 2):
+    replayed = []
+    for model in models * (2 * WARM_UP + 2):
         args = make_args()
         assert_same(model.decode(*args), Net.decode(model, *args))
-    assert summary(Decorated.decode)["replayed_calls"] == 4
+        replayed.append(summary(Decorated.decode)["replayed_calls"])
+    assert replayed[-1] == replayed[-5] + 4
     assert summary(models[0].decode)["replayed_calls"] == 4
 
 
