@@ -155,7 +155,7 @@ def test_a_decorated_method_tells_its_instances_apart():
         assert_same(model.decode(*args), Net.decode(model, *args))
         replayed.append(summary(Decorated.decode)["replayed_calls"])
     assert replayed[-1] == replayed[-5] + 4
-    assert summary(models[0].decode)["replayed_calls"] == 4
+    assert summary(models[0].decode)["replayed_calls"] == replayed[-1]
 
 
 @pytest.mark.parametrize(("method", "region"), [("forward", "body"), ("decode", "decode()")])

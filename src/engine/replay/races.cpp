@@ -62,6 +62,7 @@ Racers racers_of(const Tape& tape, const std::vector<Alternative>& alternatives)
   }
   const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape.buffers, Extents::Fixed);
   std::vector<Launcher> launchers;
+  launchers.reserve(alternatives.size());
   for (auto next = ready.begin(); const Alternative& alternative : alternatives) {
     launchers.push_back(alternative.kernel ? launcher_of(*next++) : launcher_of(alternative.op));
   }

@@ -212,7 +212,7 @@ std::vector<std::string> remarks(const Report& report, const std::vector<Summary
     }
   }
   if (findings.size() > most_findings) {
-    std::ranges::stable_partition(findings, [](const Finding& finding) {
+    std::stable_partition(findings.begin(), findings.end(), [](const Finding& finding) {
       return is_one_of(finding.kind, {"dropped_events", "fallback", "slow_layer", "stalls"});
     });
     const size_t rest = findings.size() - most_findings + 1;
