@@ -187,7 +187,8 @@ import respool, torch
 def scale(x):
     return x * 2 + 1
 
-for inner in (torch.jit.script(scale), torch.compile(scale, backend="eager")):
+scripted = [torch.jit.script(scale)] if hasattr(torch.jit, "script") else []
+for inner in (*scripted, torch.compile(scale, backend="eager")):
     fast = respool.accelerate(lambda x: inner(x).relu())
     with torch.no_grad():
         for _ in range(8):
@@ -204,8 +205,8 @@ def test_scripted_and_compiled_code_replays_with_the_variables_that_are_advised(
         return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True).stdout
 
     advised = dict(re.findall(r"[Ss]et (\w+)=(\d)", run({})))
-    assert advised.keys() == {"PYTORCH_JIT", "TORCHDYNAMO_DISABLE"}
-    assert run(advised).count("100% of the ops of the last one") == 2
+    assert advised.keys() == {"TORCHDYNAMO_DISABLE", *["PYTORCH_JIT"] * hasattr(torch.jit, "script")}
+    assert run(advised).count("100% of the ops of the last one") == len(advised)
 
 
 class Drawing(nn.Linear):
