@@ -23,7 +23,7 @@ constexpr uintmax_t kVerdictBytesOnDisk = 64 << 20;
 
 struct Verdicts {
   ForkSafeMutex mutex;
-  LruCache<std::string, int> remembered{kMaxRemembered};
+  LruCache<std::string, std::optional<int>> remembered{kMaxRemembered};  // also that the disk has none
   const DiskCache stored{cache_folder("verdicts"), kVerdictBytesOnDisk};
 };
 
@@ -65,17 +65,17 @@ void print_layout(std::ostream& text, const View& view, int64_t row) {
 
 std::optional<int> find_verdict(Device device, const std::string& question) {
   Verdicts& all = verdicts();
-  if (const std::lock_guard lock(all.mutex); const int* known = all.remembered.find(key_in_memory(device, question))) {
+  if (const std::lock_guard lock(all.mutex); const auto* known = all.remembered.find(key_in_memory(device, question))) {
     return *known;
   }
   if (thread_effort() == Effort::ReadyOnly) return std::nullopt;
   const std::optional<std::string> stored = all.stored.read(key_on_disk(device, question));
   int verdict = 0;
-  if (!stored || std::from_chars(stored->data(), stored->data() + stored->size(), verdict).ec != std::errc()) {
-    return std::nullopt;
-  }
+  const bool is_stored =
+      stored && std::from_chars(stored->data(), stored->data() + stored->size(), verdict).ec == std::errc();
   const std::lock_guard lock(all.mutex);
-  return all.remembered.put(key_in_memory(device, question), verdict);
+  if (const auto* kept_meanwhile = all.remembered.find(key_in_memory(device, question))) return *kept_meanwhile;
+  return all.remembered.put(key_in_memory(device, question), is_stored ? std::optional(verdict) : std::nullopt);
 }
 
 void keep_verdict(Device device, const std::string& question, int verdict) {
