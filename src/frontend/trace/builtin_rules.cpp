@@ -221,9 +221,16 @@ std::optional<FallbackReason> fallback_for(PyObject* builtin) {
   if (self && kind_of(self) == ObjectKind::Generator) {
     return FallbackReason{"it seeds or reads a random generator (" + called + ")", "Seed outside the model.", {}};
   }
+  // Newer versions of torch call this before they switch the compiler on.
+  if (name == "set_eval_frame_isolate_recompiles_id") return under_compiler();
   return FallbackReason{"it calls " + called + ", which may read or change what respool cannot see",
                         "Move the call out of the forward, or into a small module of its own.",
                         {}};
+}
+
+FallbackReason under_compiler(Site site) {
+  return {"it calls code under torch.compile",
+          Advice::for_program("Leave out torch.compile, or set TORCHDYNAMO_DISABLE=1."), site};
 }
 
 }  // namespace respool

@@ -40,4 +40,7 @@ PyObject* abc_registry_getter();
 // A getter's answer if it needs no argument and gives a plain value, else null.
 py::object ask(const py::object& getter);
 
+// Why a call that runs code under torch.compile cannot replay.
+FallbackReason under_compiler(Site site = {});
+
 }  // namespace respool

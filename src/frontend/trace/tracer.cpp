@@ -135,9 +135,7 @@ void Tracer::watch_for_dispatchers(int event, PyObject* argument) {
   const bool compiles = is_compiling();
   const bool is_away = compiles || (event == PyTrace_C_CALL && reads_dispatch_keys(argument));
   if (!is_away && !away_depth_) return;
-  if (compiles)
-    recorder_.refuse({"it calls code under torch.compile",
-                      Advice::for_program("Leave out torch.compile, or set TORCHDYNAMO_DISABLE=1."), locate()});
+  if (compiles) recorder_.refuse(under_compiler(locate()));
   if (is_away) recorder_.refuse({"it calls a higher-order operator, such as torch.cond", "", locate()});
   away_depth_ = is_away ? std::optional(0) : std::nullopt;
   Recorder::look_away(is_away);
