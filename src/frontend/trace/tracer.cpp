@@ -49,6 +49,36 @@ bool has_hooks_for_errors(PyFrameObject* frame) {
          py::len(owned(PyFrame_GetGlobals(frame))["_global_forward_hooks_always_called"]) > 0;
 }
 
+#if PY_VERSION_HEX >= 0x030d0000
+thread_local py::object* printed_error = nullptr;  // where `set_or_raise` wants it
+
+// Takes the error that the setter would print from sys.unraisablehook, and raises it. Other threads' go on to the
+// user's.
+bool set_or_raise(void (*set)(Py_tracefunc, PyObject*), Py_tracefunc function, PyObject* state) {
+  constexpr const char* kHook = "unraisablehook";
+  static PyObject* users_hook = nullptr;
+  static PyObject* const own_hook = py::cpp_function([](const py::object& report) {
+                                      if (printed_error) {
+                                        *printed_error = report.attr("exc_value");
+                                      } else if (users_hook && users_hook != Py_None) {
+                                        borrowed(users_hook)(report);
+                                      }
+                                    })
+                                        .release()
+                                        .ptr();
+  if (PyObject* now = PySys_GetObject(kHook); now != own_hook) Py_XSETREF(users_hook, Py_XNewRef(now));
+  py::object error;
+  py::object* const outer = std::exchange(printed_error, &error);
+  PySys_SetObject(kHook, own_hook);
+  set(function, state);
+  if (PySys_GetObject(kHook) == own_hook) PySys_SetObject(kHook, users_hook);
+  printed_error = outer;
+  if (!error) return true;
+  PyErr_SetRaisedException(error.release().ptr());
+  return false;
+}
+#endif
+
 // Audit hooks run before a hook is set, and can raise. PyEval_SetProfile and PyEval_SetTrace only print that error.
 bool try_to_set(const Hooks& hooks) {
   PyThreadState* thread = PyThreadState_Get();
@@ -63,11 +93,10 @@ bool try_to_set(const Hooks& hooks) {
   return (has_profiler() || _PyEval_SetProfile(thread, profiler.function, profiler.state.ptr()) == 0) &&
          (has_debugger() || _PyEval_SetTrace(thread, debugger.function, debugger.state.ptr()) == 0);
 #else
-  // Nothing here reports the error, so the signals that have come in C++ are handled first.
-  if (PyErr_CheckSignals() != 0) return false;
-  if (!has_profiler()) PyEval_SetProfile(profiler.function, profiler.state.ptr());
-  if (!has_debugger()) PyEval_SetTrace(debugger.function, debugger.state.ptr());
-  return has_profiler() && has_debugger();
+  return PyErr_CheckSignals() == 0 &&
+         (has_profiler() || set_or_raise(PyEval_SetProfile, profiler.function, profiler.state.ptr())) &&
+         (has_debugger() || set_or_raise(PyEval_SetTrace, debugger.function, debugger.state.ptr())) && has_profiler() &&
+         has_debugger();
 #endif
 }
 
