@@ -186,7 +186,6 @@ assert len(calls) == 12 and "audit hook" in summary(twins.fast)["regions"][0]["r
 """
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python gives C code no way to get an audit hook's error")
 def test_ctrl_c_in_an_audit_hook_and_a_hook_that_forbids_tracing():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", UNDER_AN_AUDIT_HOOK]
