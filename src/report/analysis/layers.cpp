@@ -97,6 +97,7 @@ std::optional<SlowLayer> slowest_of(const LayerList& list, const Summary& summar
 
   // A layer is judged by its fast samples: with up to four, by the fastest.
   std::vector<double> fast;
+  fast.reserve(samples.size());
   for (const std::vector<double>& own : samples) fast.push_back(quantile(own, 0.25));
   const size_t worst = std::ranges::max_element(fast) - fast.begin();
   const double samples_per_call = static_cast<double>(count) / static_cast<double>(summary.section->calls);
