@@ -60,6 +60,12 @@ struct AtenCall final : Call {
 
 inline const AtenCall& aten_call(const Op& op) { return static_cast<const AtenCall&>(*op.call); }
 
+// Empty for an op that runs as ATen would run it.
+inline std::string_view algorithm_name(const Op& op) {
+  const auto& algorithm = aten_call(op).algorithm;
+  return algorithm ? algorithm->name : std::string_view();
+}
+
 // The op with only its first result.
 Op with_algorithm(Op op, Algorithm algorithm);
 

@@ -25,4 +25,7 @@ inline Launcher launcher_of(Op op) {
   };
 }
 
+// A launcher for each way, whose kernels are compiled together.
+std::vector<Launcher> launchers_of(const Tape& tape, const std::vector<Alternative>& ways, Extents extents);
+
 }  // namespace respool

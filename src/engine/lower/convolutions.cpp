@@ -254,8 +254,7 @@ void convolve_as_matmuls(Tape& tape, Tuner& tuner) {
 
 bool has_unfused_convolution_matmul(const Plan& plan) {
   return std::ranges::any_of(plan.steps, [&](const Step& step) {
-    const auto& algorithm = aten_call(plan.tape.ops[step.op]).algorithm;
-    return !step.kernel && algorithm && algorithm->name.starts_with(kConvolutionAlgorithm);
+    return !step.kernel && algorithm_name(plan.tape.ops[step.op]).starts_with(kConvolutionAlgorithm);
   });
 }
 

@@ -65,13 +65,10 @@ MatmulTrial::MatmulTrial(const Tape& tape, const MatmulOffer& offer, Extents ext
       kernel_(offer.kernel),
       device_(tape.buffers[kernel_.matmul.input.buffer].device),
       precision_(precision) {
-  std::vector<const Kernel*> kernels;
-  for (const Step& step : offer.replaced) {
-    if (step.kernel) kernels.push_back(&*step.kernel);
-  }
-  const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape.buffers, extents);
-  for (auto next = ready.begin(); const Step& step : offer.replaced)
-    replaced_.push_back(step.kernel ? launcher_of(*next++) : launcher_of(tape.ops[step.op]));
+  std::vector<Alternative> steps;
+  steps.reserve(offer.replaced.size());
+  for (const Step& step : offer.replaced) steps.push_back({tape.ops[step.op], step.kernel});
+  replaced_ = launchers_of(tape, steps, extents);
   for (const BufferId buffer : kernel_.reads()) {
     if (operands_.contains(buffer)) continue;
     const c10::Storage& storage = operands_[buffer] = new_storage(buffer);

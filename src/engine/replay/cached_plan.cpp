@@ -30,8 +30,8 @@ std::vector<PlanStats::FusedKernel> fused_kernels_of(const Plan& plan) {
 std::map<std::string, int64_t> algorithms_of(const Plan& plan) {
   std::map<std::string, int64_t> launches;
   for (const Step& step : plan.steps) {
-    const auto& algorithm = aten_call(plan.tape.ops[step.op]).algorithm;
-    if (algorithm && !step.kernel) ++launches[algorithm->name];
+    const std::string_view name = algorithm_name(plan.tape.ops[step.op]);
+    if (!name.empty() && !step.kernel) ++launches[std::string(name)];
   }
   return launches;
 }
@@ -111,24 +111,31 @@ bool CachedPlan::wants_tuning() const {
   return is_due && !(planning_.in_background && Profile::current());
 }
 
-// The recording is planned again. That plan takes over if a dry run gives what the verified one gives.
+// The recording is planned again, in the background if that is allowed.
 void CachedPlan::tune(PlannedCall& call) {
-  const Program& verified = replayers_[0]->program();
-  std::optional<Pending<Program>> done = std::exchange(tuned_, std::nullopt);
-  const PlanOptions options = done ? PlanOptions() : options_for(std::exchange(retuning_, std::nullopt).value().tuning);
-  if (!done && planning_.in_background) {
-    if (has_room_in_background(verified.recording().tape))
-      tuned_ = make_program_in_background(verified.recording(), options);
-    return;
+  if (std::optional<Pending<Program>> done = std::exchange(tuned_, std::nullopt)) {
+    return adopt_tuned(call, [&] {
+      Program program = done->take();
+      program.run_prologue();
+      return program;
+    });
   }
+  const Recording& recording = replayers_[0]->program().recording();
+  const PlanOptions options = options_for(std::exchange(retuning_, std::nullopt).value().tuning);
+  if (!planning_.in_background) return adopt_tuned(call, [&] { return Program(recording, options); });
+  if (has_room_in_background(recording.tape)) tuned_ = make_program_in_background(recording, options);
+}
+
+// The program takes over if a dry run gives what the verified one gives.
+void CachedPlan::adopt_tuned(PlannedCall& call, c10::function_ref<Program()> make_program) {
+  const Program& verified = replayers_[0]->program();
   const Precision precision = tuner_->tuning().precision;
   const Replayer& current = replayer();
   std::unique_ptr<Replayer> made;
   bool has_failed = true;
   try {
     call.unlocked([&] {
-      Program program = done ? done->take() : Program(verified.recording(), options);
-      if (done) program.run_prologue();
+      Program program = make_program();
       const bool differs = differ_in_kernels(current.program(), program);
       has_failed = differs && !can_replace(verified, program, call.inputs, precision);
       if (!differs || has_failed) return;

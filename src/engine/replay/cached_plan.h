@@ -71,6 +71,7 @@ class CachedPlan {
   PlanOptions options_for(Tuning tuning);
   void plan_next_tuning();
   void tune(PlannedCall& call);
+  void adopt_tuned(PlannedCall& call, c10::function_ref<Program()> make_program);
 
   Planning planning_;
   std::optional<Pending<Program>> pending_;

@@ -55,20 +55,6 @@ class Racers {
   std::vector<int> left_;
 };
 
-Racers racers_of(const Tape& tape, const std::vector<Alternative>& alternatives) {
-  std::vector<const Kernel*> kernels;
-  for (const Alternative& alternative : alternatives) {
-    if (alternative.kernel) kernels.push_back(&*alternative.kernel);
-  }
-  const std::vector<ReadyKernel> ready = ReadyKernel::prepare(kernels, tape.buffers, Extents::Fixed);
-  std::vector<Launcher> launchers;
-  launchers.reserve(alternatives.size());
-  for (auto next = ready.begin(); const Alternative& alternative : alternatives) {
-    launchers.push_back(alternative.kernel ? launcher_of(*next++) : launcher_of(alternative.op));
-  }
-  return Racers(std::move(launchers));
-}
-
 int race_matmuls(const Tuning& tuning, const Tape& tape, const MatmulOffer& offer, Racers racers, double margin) {
   constexpr int64_t kBeyondCache = 96 << 20;
   constexpr int64_t kMaxCopies = 6;
@@ -91,11 +77,11 @@ int race_matmuls(const Tuning& tuning, const Tape& tape, const MatmulOffer& offe
 int race_kernels(const Tuning& tuning, const Tape& tape, const MatmulOffer& offer, const std::vector<Kernel>& kernels) {
   std::vector<Alternative> alternatives(kernels.size());
   for (size_t i = 0; i < kernels.size(); ++i) alternatives[i].kernel = kernels[i];
-  return race_matmuls(tuning, tape, offer, racers_of(tape, alternatives), 1);
+  return race_matmuls(tuning, tape, offer, Racers(launchers_of(tape, alternatives, Extents::Fixed)), 1);
 }
 
 int race_alternatives(const Tuning& tuning, const Tape& tape, int op, const std::vector<Alternative>& alternatives) {
-  Racers racers = racers_of(tape, alternatives);
+  Racers racers(launchers_of(tape, alternatives, Extents::Fixed));
   if (std::optional<Kernel> matmul = as_matmul(tape, tape.ops[op]))
     return race_matmuls(tuning, tape, {std::move(*matmul), {{op}}}, std::move(racers), kMarginOfLibrary);
   AttentionTrial trial(tape, tape.ops[op], as_attention(tape, tape.ops[op]).value(), tuning.precision);

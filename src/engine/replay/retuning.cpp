@@ -27,15 +27,10 @@ std::optional<Retuning> next_tuning(const TrialTuner& tuner, Precision wanted, b
 }
 
 bool differ_in_kernels(const Program& a, const Program& b) {
-  const auto work_of = [](const Program& program) {
-    std::vector<std::string> algorithms;
-    for (const Step& step : program.plan().steps) {
-      const auto& algorithm = aten_call(program.plan().tape.ops[step.op]).algorithm;
-      algorithms.push_back(algorithm ? algorithm->name : "");
-    }
-    return algorithms;
+  const auto algorithm_in = [](const Plan& plan) {
+    return [&plan](const Step& step) { return algorithm_name(plan.tape.ops[step.op]); };
   };
-  return work_of(a) != work_of(b) ||
+  return !std::ranges::equal(a.plan().steps, b.plan().steps, {}, algorithm_in(a.plan()), algorithm_in(b.plan())) ||
          !std::ranges::equal(a.kernels(), b.kernels(), {}, &ReadyKernel::code, &ReadyKernel::code);
 }
 
