@@ -1,6 +1,7 @@
 #include "engine/weights/transfers.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
@@ -8,6 +9,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 
+#include "base/forks.h"
 #include "weights/blocks.h"
 
 namespace respool {
@@ -39,6 +41,13 @@ constexpr std::pair<std::string_view, Type> kTypes[] = {
     {"C64", Type::ComplexFloat},
     {"F4", Type::Float4_e2m1fn_x2},
 };
+
+// In a forked child, the first thread to do this replaces torch's thread pool, and others would meanwhile find none.
+void set_up_aten_on_this_thread() {
+  static ForkSafeMutex one_at_a_time;
+  const std::lock_guard lock(one_at_a_time);
+  at::get_num_threads();
+}
 
 // Copies a row of values to `to`, from its element `first` on, counted in the order of a contiguous tensor.
 void copy_elements(const at::Tensor& to, int64_t first, const at::Tensor& values) {
@@ -105,6 +114,7 @@ weights::Transfer decoding_transfer(const weights::Source& source, const at::Ten
   const int64_t values_at_once = to.is_cpu() ? 1 << 15 : 1 << 20;
   return {source.tensor, nullptr,
           [=, decode = decoder_for(source), stream = stream_for(to)](uint64_t first, std::span<char> piece) {
+            set_up_aten_on_this_thread();
             const c10::InferenceMode mode;
             const c10::OptionalStreamGuard guard(stream);
             const int64_t width = type.bits / 8;
@@ -162,6 +172,7 @@ weights::Transfer transfer_to(const weights::Source& source, const at::Tensor& t
   if (to.is_cpu() && is_laid_out_as(source, to)) return {&stored, static_cast<char*>(to.data_ptr())};
   return {&stored, nullptr,
           [to, type = type_of(source), stream = stream_for(to)](uint64_t first, std::span<char> piece) {
+            set_up_aten_on_this_thread();
             const c10::InferenceMode mode;
             const c10::OptionalStreamGuard guard(stream);
             const size_t width = c10::elementSize(type);
