@@ -5,6 +5,17 @@
 #include "frontend/effects/tracked_log.h"
 
 namespace respool {
+namespace {
+
+void set_dict_of_new(PyObject* object, PyObject* dict) {
+#if PY_VERSION_HEX >> 16 == 0x030d
+  // Python 3.13 would go on looking for attributes among the object's inline values.
+  if (PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_MANAGED_DICT)) PyObject_ClearManagedDict(object);
+#endif
+  if (PyObject_GenericSetDict(object, dict, nullptr) != 0) throw py::error_already_set();
+}
+
+}  // namespace
 
 py::object ObjectCopier::copy(PyObject* object) {
   if (is_number(object)) return replace_number_(object);
@@ -48,8 +59,7 @@ py::object ObjectCopier::copy_object(size_t index, ObjectKind kind) {
       throw py::error_already_set();
     }
   }
-  if (held.attributes && PyObject_GenericSetDict(made.ptr(), copy(held.attributes.ptr()).ptr(), nullptr) != 0)
-    throw py::error_already_set();
+  if (held.attributes) set_dict_of_new(made.ptr(), copy(held.attributes.ptr()).ptr());
   if (!held.slots.empty()) make_edit(made.ptr(), Edit::Part::Slots, copy_sequence(&PyList_Type, held.slots).ptr());
   return made;
 }
