@@ -1,5 +1,6 @@
 """What explain advises: only what its reader can do, and what helps."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -325,3 +326,13 @@ def test_a_thread_of_a_package_in_another_environment_is_not_the_programs(load):
     finally:
         done.set()
         thread.join()
+
+
+def test_a_cache_that_only_new_sizes_fill_is_not_blamed():
+    gain = functools.lru_cache(lambda rows: rows / 2)
+    twins = Twins(lambda x: x.sin() * gain(len(x)))
+    for size in NEW_SIZES:
+        for _ in range(WARM_UP + 1 if size == NEW_SIZES[0] else 1):
+            twins(torch.rand(size))
+    text = str(respool.explain(twins.fast))
+    assert twins.replayed > 0 and "keep changing" in text and "lru_cache" not in text, text

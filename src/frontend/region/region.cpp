@@ -403,8 +403,9 @@ void Region::add_recording(Call& call, Recorded& recorded) {
     if (const Tape& tape = recorder.recording().tape;
         is_root_ && !head_start_ && planning_for(*session_, tape).in_background)
       head_start_ = try_formulas_in_background(tape);
-    plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()),
-                               recorded.effect.value_or(std::move(cause)));
+    // A plan shows that a cache is filled only by the first call of each kind.
+    if (recorded.effect && (!tracer.cache_miss() || plans_.plans().empty())) cause = *recorded.effect;
+    plans_.add_first_recording(call, recorder.take(), std::move(tracer.code()), std::move(cause));
   }
   if (plans_.backoff().in_cooldown() && !recorded.is_repeat && (scripts_.obstacle() || !has_script))
     retries_.wait_for_a_repeat();
