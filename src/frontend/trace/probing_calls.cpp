@@ -50,13 +50,19 @@ bool is_start_of_lock(PyObject* builtin) { return lock_of_method(builtin, "__ent
 PyObject* getter_for_end_of_lock(PyObject* builtin) {
   PyObject* lock = lock_of_method(builtin, "__exit__");
   if (!lock) return nullptr;
-  static const py::handle getters = py::dict().release();  // by lock
-  const py::cpp_function is_free([held = borrowed(lock)] {
-    const bool is_taken = held.attr("acquire")(false).cast<bool>();
+  static const py::handle getters = py::dict().release();  // by a weak reference to the lock
+  const py::weakref reference{py::handle(lock)};
+  if (PyObject* known = PyDict_GetItem(getters.ptr(), reference.ptr())) return known;
+  for (const py::handle other : owned(PyDict_Keys(getters.ptr()))) {
+    if (other().is_none()) PyDict_DelItem(getters.ptr(), other.ptr());
+  }
+  const py::cpp_function is_free([reference] {
+    const py::object held = reference();
+    const bool is_taken = !held.is_none() && held.attr("acquire")(false).cast<bool>();
     if (is_taken) held.attr("release")();
     return is_taken;
   });
-  return PyDict_SetDefault(getters.ptr(), lock, is_free.ptr());
+  return PyDict_SetDefault(getters.ptr(), reference.ptr(), is_free.ptr());
 }
 
 PyObject* environment_getter() {

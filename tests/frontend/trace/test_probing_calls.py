@@ -1,10 +1,12 @@
 """A forward may ask on each call whether a package is installed, or read a table under a lock."""
 
 import contextlib
+import gc
 import importlib.util
 import sys
 import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -76,6 +78,22 @@ def test_a_lock_around_no_op_is_waited_for(make_lock):
         weight.fill_(5)
     caller.join()
     assert_same(results, [forward(x)])
+
+
+def test_a_lock_does_not_outlive_its_model():
+    holder = types.SimpleNamespace(lock=threading.Lock())
+
+    def gain():
+        with holder.lock:
+            return 2
+
+    twins = Twins(lambda x: x.sin() * gain())
+    twins.settle(lambda: (torch.rand(4),))
+    assert twins.replayed > 0
+    lock = weakref.ref(holder.lock)
+    twins = holder.lock = None
+    gc.collect()
+    assert lock() is None
 
 
 LOCK = threading.Lock()
