@@ -163,7 +163,7 @@ class TrackedRun {
     // A change by another thread or by a signal's handler may be why the run has strayed, and must stay.
     const bool is_alone = is_only_thread() && !tracer_.has_run_signal_handler();
     backup_.restore([&](PyObject* key, PyObject* now) {
-      return is_alone || (now && writer_.has_made(now)) || (key && tracer_.code().may_assign(key));
+      return is_alone || (now && writer_.has_made(now)) || (key && tracer_.code().may_assign(key, now));
     });
   }
 

@@ -90,6 +90,13 @@ bool loads_number(PyCodeObject* code, int opcode, int argument) {
   return opcode == LOAD_CONST && PyLong_CheckExact(PyTuple_GET_ITEM(code->co_consts, argument));
 }
 
+bool loads_owner(int opcode) {
+#ifdef LOAD_FAST_BORROW
+  if (opcode == LOAD_FAST_BORROW) return true;
+#endif
+  return opcode == LOAD_FAST || opcode == LOAD_DEREF || opcode == LOAD_GLOBAL || opcode == LOAD_ATTR;
+}
+
 bool loads_enter([[maybe_unused]] int opcode, [[maybe_unused]] int argument) {
 #ifdef LOAD_SPECIAL
   return opcode == LOAD_SPECIAL && argument == 0;
@@ -153,6 +160,32 @@ std::set<int> find_keyed_dict_reads(PyCodeObject* code) {
   return offsets;
 }
 
+bool assigns_name(int opcode) { return opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF; }
+
+// Lines such as `self.job.is_cancelled = False`: the constant, then only what leads to the owner, then the store.
+std::map<int, bool> find_flag_stores(PyCodeObject* code) {
+  std::map<int, bool> flags;
+  std::set<int> others;  // the lines with any other store
+  PyObject* constant = nullptr;
+  int last_line = -1;
+  for_each_instruction(code, [&](int opcode, int argument, int offset) {
+    if (opcode == CACHE) return;
+    const int line = PyCode_Addr2Line(code, offset);
+    if (std::exchange(last_line, line) != line) {
+      constant = opcode == LOAD_CONST ? PyTuple_GET_ITEM(code->co_consts, argument) : nullptr;
+      if (constant) return;
+    }
+    if (assigns_name(opcode) && constant && PyBool_Check(constant) && !flags.contains(line)) {
+      flags[line] = constant == Py_True;
+    } else if (assigns_name(opcode) || opcode == STORE_SUBSCR) {
+      others.insert(line);
+    }
+    if (!loads_owner(opcode)) constant = nullptr;
+  });
+  std::erase_if(flags, [&](const auto& flag) { return others.contains(flag.first); });
+  return flags;
+}
+
 std::pair<PyObject*, bool> key_of_dict_owner(PyObject* owner) {
   const bool is_instance = !PyType_Check(owner) && !PyModule_Check(owner);
   return {is_instance ? as_object(Py_TYPE(owner)) : owner, is_instance};
@@ -175,6 +208,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   auto info = std::make_shared<CodeInfo>();
   info->code = borrowed(reinterpret_cast<PyObject*>(code));
   info->keyed_dict_reads = find_keyed_dict_reads(code);
+  info->flag_stores = find_flag_stores(code);
   bool follows_number = false;
   bool follows_enter = false;
   for_each_instruction(code, [&](int opcode, int argument, int offset) {
@@ -188,8 +222,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
     follows_enter = loads_enter(opcode, argument);
     info->matches_collections |= opcode == MATCH_SEQUENCE || opcode == MATCH_MAPPING;
     if (PyObject* name = name_in(code, opcode, argument)) {
-      const bool assigns = opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF;
-      info->uses.push_back({borrowed(name), role_of(opcode), assigns, line});
+      info->uses.push_back({borrowed(name), role_of(opcode), assigns_name(opcode), line});
       if (opcode == LOAD_ATTR && text_of(name) == "__dict__" && !info->keyed_dict_reads.contains(offset))
         info->whole_dict_reads.insert(line);
     } else if (loads_constant(opcode)) {
@@ -340,11 +373,16 @@ Site ExecutedCode::entry() const {
   return found == members_.end() ? Site{} : Site{-1, found->info->file, code_of(*found->info)->co_firstlineno};
 }
 
-bool ExecutedCode::may_assign(PyObject* name) const {
+bool ExecutedCode::may_assign(PyObject* name, PyObject* value) const {
   return std::ranges::any_of(members_, [&](const Member& member) {
-    return std::ranges::any_of(member.info->uses, [&](const CodeInfo::Use& use) {
-      return (use.assigns || member.info->item_stores.contains(use.line)) && member.lines.contains(use.line) &&
-             text_of(use.name.ptr()) == text_of(name);
+    const CodeInfo& info = *member.info;
+    const auto sets_other_flag = [&](int line) {
+      const auto flag = info.flag_stores.find(line);
+      return flag != info.flag_stores.end() && value == (flag->second ? Py_False : Py_True);
+    };
+    return std::ranges::any_of(info.uses, [&](const CodeInfo::Use& use) {
+      return (use.assigns || info.item_stores.contains(use.line)) && member.lines.contains(use.line) &&
+             text_of(use.name.ptr()) == text_of(name) && !sets_other_flag(use.line);
     });
   });
 }

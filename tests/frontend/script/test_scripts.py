@@ -2,19 +2,13 @@
 
 import collections
 import contextlib
-import contextvars
 import functools
 import gc
-import json
 import math
 import sys
-import threading
-import time
-import types
 import uuid
 import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -26,12 +20,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import respool
 from respool._model.entries import entry_of
 from tests.support.budgets import assert_streams, minimum_of, rows, stack
-from tests.support.processes import in_child
 from tests.support.reports import sections
+from tests.support.scripts import SCRIPT_WARM_UP, warmed
 from tests.support.twins import Twins, assert_same, plan_replays, summary
-
-# Calls at new sizes before the first that replays: record, record and write the script, verify.
-SCRIPT_WARM_UP = 3
 
 
 def assert_replays(twins, *args, **kwargs):
@@ -39,13 +30,6 @@ def assert_replays(twins, *args, **kwargs):
     result = twins(*args, **kwargs)
     assert twins.replayed == before + 1, str(respool.explain(twins.fast))
     return result
-
-
-def warmed(model, device="cpu", sizes=(5, 6, 7, 8), **options):
-    twins = Twins(model, **options)
-    for size in sizes:
-        twins(torch.randn(size, 8, device=device))
-    return twins
 
 
 class Block(nn.Module):
@@ -262,119 +246,6 @@ def test_the_fast_path_of_multi_head_attention_is_kept():
     assert twins.replayed == 7 - SCRIPT_WARM_UP
 
 
-class Keeper(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.longest, self.shape = 0, 100, None
-
-    def forward(self, x):
-        self.calls += 1
-        self.longest = max(self.longest, len(x))
-        return x * 2 + 1
-
-
-def test_numbers_that_the_call_stores_are_stored():
-    def alone():
-        torch.set_num_threads(1)
-        twins = warmed(Keeper())
-        for size in (9, 200, 10, 300, 10, 10, 10, 10, 10):
-            twins(torch.randn(size, 8))
-            assert_same([twins.fast.calls, twins.fast.longest], [twins.plain.calls, twins.plain.longest])
-        assert twins.replayed >= 8
-        assert summary(twins.fast)["plans"] == 1
-
-    in_child(alone)
-
-
-def test_threads_that_start_later_lose_no_count():
-    class Ring(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.counts = {"rows": 0, "place": 0}
-
-        def forward(self, x):
-            rows = x.repeat(2, 1).shape[0]
-            self.counts["rows"] += rows
-            self.counts["place"] = 0 if self.counts["place"] == 49 else self.counts["place"] + 1
-            return x @ x.T
-
-    @torch.no_grad()
-    def call_often(model):
-        for size in range(100):
-            model(torch.ones(2 + size, 8))
-
-    def alone_at_first():
-        torch.set_num_threads(1)
-        twins = warmed(Ring(), sizes=range(5, 12))
-        assert twins.replayed > 0
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(call_often, [twins.fast] * 4))
-        for _ in range(4):
-            call_often(twins.plain)
-        assert twins.fast.counts == twins.plain.counts
-
-    in_child(alone_at_first)
-
-
-def test_another_thread_finds_only_plain_numbers():
-    class Scaled(nn.Module):
-        scale = None
-
-        def forward(self, x):
-            return x * self.scale
-
-    models, stop = [Scaled()], threading.Event()
-
-    def monitor():
-        while not stop.is_set():
-            json.dumps({"scale": models[-1].scale})
-            time.sleep(0)
-
-    with ThreadPoolExecutor(1) as pool:
-        watching = pool.submit(monitor)
-        try:
-            for _ in range(5):
-                twins = Twins(Scaled())
-                models.append(twins.fast)
-                for step in range(8):
-                    twins.edit(lambda model, step=step: setattr(model, "scale", step / 3))
-                    twins(torch.randn(8))
-                assert twins.replayed > 0
-        finally:
-            stop.set()
-        watching.result()
-
-
-def test_a_handler_that_only_the_tracked_run_would_reach_does_not_run():
-    failures = collections.deque()
-
-    def forward(x):
-        try:
-            with torch.inference_mode():
-                return x * len(json.dumps([x.shape[0]]))
-        except BaseException:
-            failures.append(len(x))
-            return x
-
-    twins = warmed(forward)
-    assert not failures and not torch.is_inference_mode_enabled()
-    assert "a second run of the same call" in str(respool.explain(twins.fast))
-
-
-def test_a_size_that_is_kept_in_a_context_variable():
-    longest = contextvars.ContextVar("longest", default=20)
-
-    def forward(x):
-        longest.set(max(longest.get(), len(x)))
-        return x * 2
-
-    fast = respool.accelerate(forward)
-    for size in (5, 6, 7, 8, 9, 30):
-        fast(torch.ones(size))
-    assert longest.get() == 30
-    assert "keeps a value in a ContextVar" in str(respool.explain(fast))
-
-
 def test_a_workspace_that_out_resizes():
     def forward(x, space):
         torch.mul(x, 2, out=space)
@@ -416,81 +287,6 @@ def test_an_attribute_of_an_argument_that_cannot_be_read(is_used):
         batch.notes = [iter(()) for _ in range(size)]
         twins(batch)
     assert twins.replayed == (0 if is_used else 8 - SCRIPT_WARM_UP)
-
-
-def test_a_shape_that_the_call_stores_is_never_stale():
-    class ShapeKeeper(Keeper):
-        def forward(self, x):
-            self.shape = x.shape
-            return x * 2
-
-    twins = Twins(ShapeKeeper(), background=True)
-    for size in [5] * 5 + [6, 7, 8, 9, 5]:
-        twins(torch.randn(size, 8))
-        assert_same(list(twins.fast.shape), [size, 8])
-    assert twins.replayed > 0
-
-
-def test_a_tracked_run_that_strays_leaves_nothing_behind():
-    class Straying(nn.Module):
-        busy = None
-
-        def forward(self, x):
-            self.busy = x * 2
-            rows, same = x.shape[0], x.size(0)
-            y = self.busy + 1 if rows is same else self.busy.sin()
-            self.busy = None
-            return y
-
-    twins = Twins(Straying())
-    for size in range(3, 9):
-        twins(torch.randn(size, 8))
-        assert twins.fast.busy is None
-    assert "a second run of the same call" in str(respool.explain(twins.fast))
-
-
-@pytest.mark.parametrize("make", [dict, collections.UserDict])
-@pytest.mark.parametrize("sizes", [[5] * 8, range(5, 13)], ids=["one size", "new sizes"])
-def test_results_that_are_put_into_a_dict_argument(make, sizes):
-    def forward(features):
-        features["rows"] = len(features["x"])
-        features["x"] = features["x"] * 2
-        features.update(mean=features["x"].mean(0))
-        return features
-
-    fast = respool.accelerate(forward)
-    for size in sizes:
-        x = torch.randn(size, 8)
-        ours, theirs = make(x=x, name="text"), make(x=x, name="text")
-        assert fast(ours) is ours
-        assert_same(ours, forward(theirs))
-    assert summary(fast)["replayed_calls"] == 8 - SCRIPT_WARM_UP
-
-
-def reorder(given):
-    x = given.pop("x")
-    given["skip"] = x + 1
-    given["x"] = x * 2
-
-
-def test_a_dict_argument_keeps_eagers_order():
-    fast = respool.accelerate(reorder)
-    for _ in range(8):
-        x = torch.randn(3)
-        ours, theirs = {"x": x}, {"x": x}
-        assert_same((fast(ours), ours), (reorder(theirs), theirs))
-    assert summary(fast)["replayed_calls"] == 8 - SCRIPT_WARM_UP
-
-
-def test_a_dict_argument_that_is_another_arguments_attributes():
-    def forward(attributes, owner):
-        return owner.x * (2 if attributes is vars(owner) else 3)
-
-    twins = Twins(forward)
-    for take in [dict] * 5 + [lambda attributes: attributes] * 5:
-        owner = types.SimpleNamespace(x=torch.randn(3))
-        twins(take(vars(owner)), owner)
-    assert twins.replayed >= 3
 
 
 def test_a_masked_write_that_fails_is_undone_and_caught():
@@ -567,46 +363,3 @@ def test_a_script_keeps_no_model_alive():
         assert weight() is None
     finally:
         gc.enable()
-
-
-def test_a_cancel_from_another_thread_during_a_tracked_run_is_not_lost():
-    class Cancelled(Exception):
-        pass
-
-    job, caller = types.SimpleNamespace(is_cancelled=False), threading.get_ident()
-
-    def forward(x):
-        rows, same = x.shape[0], x.size(0)
-        for _ in range(5000):
-            if job.is_cancelled:
-                job.is_cancelled = False
-                raise Cancelled
-        return x * rows + same
-
-    def cancel_a_tracked_run(stop):
-        while not stop.is_set():
-            frame = sys._current_frames()[caller]
-            names = frame.f_locals if frame.f_code is forward.__code__ else {}
-            if "same" in names and names["rows"] is not names["same"]:  # equal ints of that size are one object
-                job.is_cancelled = True
-                return True
-        return False
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        for _ in range(200):
-            fast, stop = respool.accelerate(forward), threading.Event()
-            fast(torch.ones(3))
-            with ThreadPoolExecutor(1) as pool:
-                cancelling = pool.submit(cancel_a_tracked_run, stop)
-                try:
-                    fast(torch.ones(4))
-                finally:
-                    stop.set()
-            if cancelling.result():
-                break
-    finally:
-        sys.setswitchinterval(interval)
-    with pytest.raises(Cancelled):
-        fast(torch.ones(5))
