@@ -1,5 +1,6 @@
 """accelerate, explain, restore and register_key, as a user meets them."""
 
+import gc
 import inspect
 import json
 import pickle
@@ -135,6 +136,13 @@ def test_a_function_keeps_its_name_and_signature():
     twins(torch.randn(4))
 
 
+@pytest.fixture
+def no_dead_models():
+    """Freeing an accelerated Net changes the wrapper of `decode` in its class, which can cost a recording."""
+    gc.collect()
+
+
+@pytest.mark.usefixtures("no_dead_models")
 def test_a_bound_method():
     model = Net()
     decode = respool.accelerate(model.decode)
@@ -144,6 +152,7 @@ def test_a_bound_method():
     assert summary(decode)["replayed_calls"] == 2
 
 
+@pytest.mark.usefixtures("no_dead_models")
 def test_a_decorated_method_tells_its_instances_apart():
     class Decorated(Net):
         decode = respool.accelerate(Net.decode)

@@ -107,15 +107,20 @@ def test_a_script_forks_while_another_thread_has_its_model_accelerated(tmp_path,
                 time.sleep(0.5)
             return super().modules()
 
+        def forward(self, x):
+            has_forked.wait()  # torch's first ops take glibc's lock on exit handlers, which a child would inherit
+            return super().forward(x)
+
     def is_accelerated(model):
         with torch.no_grad():
             for _ in range(6):
                 model(x)
         return model._compiled_call_impl.session.replayed_calls > 0
 
-    model, x, is_inside = Slow(4, 4), torch.ones(2, 4), threading.Event()
+    model, x, is_inside, has_forked = Slow(4, 4), torch.ones(2, 4), threading.Event(), threading.Event()
     threading.Thread(target=torch.no_grad()(model), args=(x,)).start()
     is_inside.wait()
     print(passes_in_child(lambda: "_compiled_call_impl" in vars(model) and is_accelerated(torch.nn.Linear(4, 4))))
+    has_forked.set()
     """
     assert output_of(tmp_path, body, "-m", "respool", "run", *options) == ["True"]
