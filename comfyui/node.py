@@ -1,27 +1,23 @@
-"""The node, and the wrapper that it puts around a sampler's run."""
+"""The node, and the wrappers that it puts around a sampler's run and the model's calls."""
 
+import contextlib
 import html
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.model_management  # type: ignore[import-not-found]
 from comfy.patcher_extension import WrappersMP  # type: ignore[import-not-found]
 from server import PromptServer  # type: ignore[import-not-found]
 
 import respool
 
+from .dynamic_vram import NO_ROOM, DynamicRun
 from .kitchen import vouch_for_kernels
 from .plans import Plans
 
 KEY = "respool"
-
-FLAG = "--disable-dynamic-vram"
-LEFT_DYNAMIC_VRAM = f"respool: this model does not use dynamic VRAM, as if ComfyUI had been started with {FLAG}."
-KEPT_DYNAMIC_VRAM = (
-    "respool: the model runs eager: it uses dynamic VRAM. Put this node right after one of ComfyUI's own loaders, "
-    f"or start ComfyUI with {FLAG}."
-)
 
 
 class RespoolAccelerate:
@@ -35,46 +31,65 @@ class RespoolAccelerate:
         return {"required": {"model": ("MODEL",)}, "hidden": {"node_id": "UNIQUE_ID"}}
 
     def accelerate(self, model: Any, node_id: str) -> tuple[Any]:
-        # Under dynamic VRAM each layer asks a C library for its weights, so none could replay. Leaving it means
-        # loading a second module from the file, which would lack what earlier nodes have done to the first.
-        is_dynamic = hasattr(model, "is_dynamic") and model.is_dynamic()
-        if is_dynamic and (model.parent is not None or model.cached_patcher_init is None):
-            show(KEPT_DYNAMIC_VRAM, node_id)
-            return (model,)
-        clone = model.clone(disable_dynamic=True) if is_dynamic else model.clone()
-        notes = (LEFT_DYNAMIC_VRAM,) if is_dynamic else ()
-        clone.set_attachments(KEY, Attachment(Plans(), node_id, notes))
-        clone.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, KEY)
-        clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, sample)
+        clone = model.clone()
+        clone.set_attachments(KEY, Attachment(Plans(), node_id))
+        for kind, wrapper in ((WrappersMP.SAMPLER_SAMPLE, sample), (WrappersMP.APPLY_MODEL, apply_model)):
+            clone.remove_wrappers_with_key(kind, KEY)
+            clone.add_wrapper_with_key(kind, KEY, wrapper)
         vouch_for_kernels()
         return (clone,)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Attachment:
     """What the node's output shares with its clones.
 
-    It is no part of the wrapper, since ComfyUI puts all wrappers among the arguments, which guards compare.
+    It is no part of a wrapper, since ComfyUI puts all wrappers among the arguments, which guards compare.
     """
 
     plans: Plans
     node_id: str
-    notes: tuple[str, ...]
+    dynamic_run: DynamicRun | None = None
+
+    @contextlib.contextmanager
+    def run(self, patcher: Any, steps: int) -> Iterator[None]:
+        """The module is shared, so it is accelerated for this run alone."""
+        model = patcher.model.diffusion_model
+        if hasattr(patcher, "is_dynamic") and patcher.is_dynamic():
+            run, outer = DynamicRun(patcher, steps), self.dynamic_run
+            self.dynamic_run = run
+            try:
+                yield
+                self._show(model, run.obstacle)
+            finally:
+                self.dynamic_run = outer
+                run.close()
+        elif patcher.model.model_lowvram and comfy.model_management.NUM_STREAMS > 0:
+            yield  # no layer that ComfyUI uploads on its own streams replays, and the others do not repay their warm-up
+            self._show(model, NO_ROOM)
+        else:
+            with self.plans.use(patcher):
+                yield
+                self._show(model, None)
+
+    def _show(self, model: Any, obstacle: str | None) -> None:
+        text = f"respool: {type(model).__name__} runs eager: {obstacle}" if obstacle else str(respool.explain(model))
+        logging.info("%s", text)
+        # The page takes it for HTML.
+        PromptServer.instance.send_progress_text(html.escape(text, quote=False), self.node_id)
 
 
-def sample(executor: Callable[..., Any], guider: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs once the weights are loaded and patched. The module is shared, so it is accelerated for this run alone."""
-    patcher = guider.model_patcher
-    own = patcher.get_attachment(KEY)
-    if own is None:  # another node has copied only the wrappers
-        return executor(guider, *args, **kwargs)
-    model = patcher.model.diffusion_model
-    with own.plans.use(model, patcher):
-        latent = executor(guider, *args, **kwargs)
-        show("\n".join((str(respool.explain(model)), *own.notes)), own.node_id)
-    return latent
+def sample(executor: Callable[..., Any], guider: Any, sigmas: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs once the weights are loaded and patched."""
+    own = guider.model_patcher.get_attachment(KEY)  # None if another node has copied only the wrappers
+    with own.run(guider.model_patcher, len(sigmas) - 1) if own else contextlib.nullcontext():
+        return executor(guider, sigmas, *args, **kwargs)
 
 
-def show(text: str, node_id: str) -> None:
-    logging.info("%s", text)
-    PromptServer.instance.send_progress_text(html.escape(text, quote=False), node_id)  # the page takes it for HTML
+def apply_model(executor: Any, latent: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model = executor.class_obj
+    own = model.current_patcher.get_attachment(KEY) if model.current_patcher else None
+    run = own.dynamic_run if own else None
+    # With several GPUs, copies of the model have the same attachment.
+    with run.call(latent) if run and run.patcher.model is model else contextlib.nullcontext():
+        return executor(latent, *args, **kwargs)

@@ -3,10 +3,11 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-
-import torch
+from typing import Any
 
 import respool
+
+from .dynamic_vram import background
 
 
 class Plans:
@@ -18,15 +19,16 @@ class Plans:
 
     def __init__(self) -> None:
         self._acceleration: respool.Acceleration | None = None
-        self._subjects: list[weakref.ref[object]] = []  # the model, and its weights' storages
+        self._subjects: list[weakref.ref[object]] = []  # the model's owner, the model, and its weights' storages
         self._only_for: weakref.ref[object] | None = None
 
     @contextlib.contextmanager
-    def use(self, model: torch.nn.Module, patcher: object) -> Iterator[None]:
-        """Accelerates `model` for one run of `patcher`, which is one of the clones that share it."""
-        subjects = [model, *(weight.untyped_storage() for weight in model.parameters())]
+    def use(self, patcher: Any) -> Iterator[None]:
+        """Accelerates the model for one run of `patcher`, which is one of the clones that share it."""
+        model = patcher.model.diffusion_model
+        subjects = [patcher.model, model, *(weight.untyped_storage() for weight in model.parameters())]
         if self._acceleration is None or not self._suit(subjects, patcher):
-            self._acceleration = respool.Acceleration(model)
+            self._acceleration = respool.Acceleration(model, background=background())
             self._watch(subjects)
         del subjects  # weights may move during the run
         with self._acceleration:

@@ -3,18 +3,22 @@
 import copy
 import functools
 import importlib.util
+import math
 import sys
 import threading
 import types
 import uuid
+import weakref
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.comfyui import dynamic_vram
+
 WIDTH = 16
-SAMPLER, MODEL = "sampler_sample", "diffusion_model"  # kinds of wrapper
+SAMPLER, APPLY, MODEL = "sampler_sample", "apply_model", "diffusion_model"  # kinds of wrapper
 
 
 class Cancelled(Exception):
@@ -37,10 +41,18 @@ class CancelButton:
 cancel = CancelButton()
 
 
-def wrapped(function, wrappers, kind):
+class Executor(functools.partial):
+    class_obj = None
+
+
+def wrapped(function, wrappers, kind, owner=None):
     """Each wrapper is given what comes after it. The first that was added is the outermost."""
-    chain = [wrapper for keyed in wrappers.get(kind, {}).values() for wrapper in keyed]
-    return functools.reduce(lambda inner, wrapper: functools.partial(wrapper, inner), reversed(chain), function)
+    for wrapper in reversed([wrapper for keyed in wrappers.get(kind, {}).values() for wrapper in keyed]):
+        executor = Executor(function) if owner else function
+        if owner:
+            executor.class_obj = owner
+        function = functools.partial(wrapper, executor)
+    return function
 
 
 class Layer(nn.Linear):
@@ -53,6 +65,9 @@ class Layer(nn.Linear):
 
     def forward(self, x):
         cancel.check()
+        if hasattr(self, "_v"):
+            with dynamic_vram.weight_of(self, lambda: with_loras(self.weight.to(x), self.late_loras)) as weight:
+                return F.linear(x, weight, self.bias.to(x))
         return F.linear(x, with_loras(self.weight.to(x.dtype), self.late_loras), self.bias.to(x.dtype))
 
 
@@ -87,6 +102,13 @@ class Denoiser(nn.Module):
         return x
 
 
+class Owner:
+    memory_required = staticmethod(math.prod)
+
+    def __init__(self, denoiser):
+        self.diffusion_model, self.loaded, self.originals = denoiser, None, []
+
+
 class Patcher:
     """Clones share the module. Loading one puts its LoRAs and its objects there, in place of the last one's."""
 
@@ -94,21 +116,17 @@ class Patcher:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(1)
             denoiser = Denoiser().to(dtype).requires_grad_(False)
-        self.model = types.SimpleNamespace(diffusion_model=denoiser, loaded=None, originals=[])
-        self.device, self.dynamic, self.parent = device, dynamic, None
-        self.cached_patcher_init = functools.partial(Patcher, device, dtype)
+        self.model = Owner(denoiser)
+        self.load_device, self.space = device, dynamic_vram.Space() if dynamic else None
         self.loras, self.patches, self.objects, self.wrappers, self.attachments = (), {}, {}, {}, {}
 
     def is_dynamic(self):
-        return self.dynamic
+        return self.space is not None
 
-    def clone(self, disable_dynamic=False):
+    def clone(self):
         other = copy.copy(self)
-        other.parent = self
         other.patches, other.objects, other.attachments = dict(self.patches), dict(self.objects), dict(self.attachments)
         other.wrappers = {kind: {k: list(v) for k, v in keyed.items()} for kind, keyed in self.wrappers.items()}
-        if self.dynamic and disable_dynamic:
-            other.model, other.dynamic = self.cached_patcher_init().model, False
         return other
 
     def set_attachments(self, key, attachment):
@@ -126,13 +144,16 @@ class Patcher:
     def layers(self):
         return [module for module in self.model.diffusion_model.modules() if isinstance(module, Layer)]
 
-    def load(self, low_vram):
+    def load(self, low_vram=False):
+        self.model.current_patcher, self.model.model_lowvram = weakref.proxy(self), low_vram
+        if self.space:
+            return self.space.prepare(self.layers(), self.loras)
         wanted = (id(self.loras), dict(self.objects), low_vram)
         if self.model.loaded is not None and self.model.loaded[1] == wanted:
             return
         self.unload()
         for layer in self.layers():
-            move(layer, self.device)
+            move(layer, self.load_device)
             if low_vram:
                 self.replace(layer, "late_loras", self.loras)
             elif self.loras:
@@ -167,39 +188,54 @@ def with_lora(patcher, strength):
     return other
 
 
+def apply_model(patcher, x, context, options):
+    def call(x):
+        return patcher.model.diffusion_model(x, context, transformer_options=options)
+
+    return wrapped(call, patcher.wrappers, APPLY, patcher.model)(x)
+
+
 def sample(patcher, tokens=6, steps=8, seed=0, low_vram=False, negative=False, on_step=lambda steps_done: None):
     """One run. Each conditioning has a fresh id, and each call fresh options."""
 
-    def run(guider, x, contexts):
-        ids, sigmas = [uuid.uuid4() for _ in contexts], torch.linspace(1, 0.1, steps, device=x.device)
+    def run(guider, sigmas, x, contexts):
+        ids = [uuid.uuid4() for _ in contexts]
         on_step(0)
         for step in range(steps):
             for index, context in enumerate(contexts):
                 options = dict(wrappers=patcher.clone().wrappers, patches=dict(patcher.patches), uuids=[ids[index]])
                 options |= dict(cond_or_uncond=[index], sigmas=sigmas[step].repeat(1), sample_sigmas=sigmas)
-                x = x - patcher.model.diffusion_model(x, context, transformer_options=options) / (steps + index)
+                x = x - apply_model(patcher, x, context, options) / (steps + index)
             on_step(step + 1)
         return x
 
     patcher.load(low_vram)
     with torch.inference_mode():
         generator = torch.Generator().manual_seed(seed)
-        noise = torch.randn(tokens, WIDTH, generator=generator).to(patcher.device)
-        contexts = [torch.randn(WIDTH, generator=generator).to(patcher.device) for _ in range(1 + negative)]
-        return wrapped(run, patcher.wrappers, SAMPLER)(types.SimpleNamespace(model_patcher=patcher), noise, contexts)
+        noise = torch.randn(tokens, WIDTH, generator=generator).to(patcher.load_device)
+        contexts = [torch.randn(WIDTH, generator=generator).to(patcher.load_device) for _ in range(1 + negative)]
+        guider, sigmas = types.SimpleNamespace(model_patcher=patcher), torch.linspace(1, 0, steps + 1).to(noise)
+        return wrapped(run, patcher.wrappers, SAMPLER)(guider, sigmas, noise, contexts)
 
 
 def load_custom_node(monkeypatch, shown):
     """Imports the folder by its path, as ComfyUI does. What it sends to the page goes into `shown`."""
     server = types.SimpleNamespace(send_progress_text=lambda text, node_id: shown.append((node_id, text)))
+    namespace = types.SimpleNamespace
+    memory = namespace(NUM_STREAMS=0, get_free_memory=lambda device: 1 << 30, extra_reserved_memory=lambda: 0)
+    ops = namespace(cast_modules_with_vbar=dynamic_vram.prefetch, resolve_cast_module_with_vbar=None)
     modules = {
-        "comfy": {},
-        "comfy.patcher_extension": {"WrappersMP": types.SimpleNamespace(SAMPLER_SAMPLE=SAMPLER)},
-        "server": {"PromptServer": types.SimpleNamespace(instance=server)},
+        "comfy": namespace(model_management=memory, ops=ops),
+        "comfy.model_management": memory,
+        "comfy.model_prefetch": namespace(PREFETCH_QUEUES=[]),
+        "comfy.ops": ops,
+        "comfy.patcher_extension": namespace(WrappersMP=namespace(SAMPLER_SAMPLE=SAMPLER, APPLY_MODEL=APPLY)),
+        "server": namespace(PromptServer=namespace(instance=server)),
+        "comfy_aimdo": namespace(model_vbar=dynamic_vram),
         "comfy_kitchen": None,
     }
-    for name, names in modules.items():
-        monkeypatch.setitem(sys.modules, name, names if names is None else types.SimpleNamespace(**names))
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
     folder = Path(__file__).parents[2] / "comfyui"
     name = f"custom_node_{uuid.uuid4().hex}"
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")

@@ -1,7 +1,6 @@
 """The ComfyUI node gives the latent of a run without it, replays whole, and leaves nothing on the shared module."""
 
 import gc
-import itertools
 import sys
 import threading
 import types
@@ -15,41 +14,7 @@ import respool
 from respool._model.entries import SLOT, entry_of
 from tests.comfyui import stand_in
 from tests.comfyui.stand_in import MODEL, SAMPLER, Cancelled, Patcher, sample, with_lora
-from tests.support.twins import assert_same, has_live_entry, summary
-
-
-class Workflow:
-    """Has a loaded model, and an untouched one for the same workflows without the node."""
-
-    def __init__(self, node, shown, **options):
-        self._node, self.shown = node, shown
-        self.loaded, self.plain = Patcher(**options), Patcher(**options)
-
-    def accelerate(self, patcher, node_id="7"):
-        (output,) = getattr(self._node(), self._node.FUNCTION)(model=patcher, node_id=node_id)
-        return output
-
-    def check(self, patcher, plain=None, **options):
-        """Compares one run's latents. Returns for each step whether all its calls replayed whole."""
-        eager_calls = []
-
-        def note(step):
-            counts = summary(patcher.model.diffusion_model)
-            eager_calls.append(counts["calls"] - counts["replayed_calls"])
-
-        actual = sample(patcher, on_step=note, **options)
-        assert_same(actual, sample(plain or self.plain, **options))
-        assert not any(SLOT in vars(module) for module in patcher.model.diffusion_model.modules())
-        assert self.shown.pop()[1].startswith("respool: Denoiser replayed")
-        return [before == after for before, after in itertools.pairwise(eager_calls)]
-
-
-@pytest.fixture
-def package(monkeypatch):
-    shown = []
-    package = stand_in.load_custom_node(monkeypatch, shown)
-    package.workflow = lambda **options: Workflow(package.NODE_CLASS_MAPPINGS["RespoolAccelerate"], shown, **options)
-    return package
+from tests.support.twins import assert_same, has_live_entry
 
 
 @pytest.fixture
@@ -123,7 +88,7 @@ def model_wrapper(patcher, scale):
 
 def sampler_wrapper(patcher, scale):
     other = patcher.clone()
-    other.add_wrapper_with_key(SAMPLER, "other", lambda executor, guider, x, *args: executor(guider, x * scale, *args))
+    other.add_wrapper_with_key(SAMPLER, "other", lambda run, guider, sigmas, *args: run(guider, sigmas * scale, *args))
     return other
 
 
@@ -253,7 +218,7 @@ def test_unloading_gives_the_memory_of_graphs_back(package):
 def test_a_removed_model_is_freed(flow, has_cycle):
     fast = flow.accelerate(Patcher())
     if has_cycle:
-        fast.patches[0] = lambda block, x, options, owner=fast: block(x) * len(owner.device)
+        fast.patches[0] = lambda block, x, options, owner=fast: block(x) * len(owner.load_device)
     sample(fast)
     assert "100% of the ops" in flow.shown[-1][1]
     weight = weakref.ref(fast.layers()[0].weight.untyped_storage())
@@ -268,23 +233,24 @@ def test_a_removed_model_is_freed(flow, has_cycle):
         gc.enable()
 
 
-def test_a_model_is_taken_out_of_dynamic_vram(package):
-    flow = package.workflow(dynamic=True)
-    fast = with_lora(flow.accelerate(flow.loaded), 0.5)
-    assert flow.loaded.is_dynamic() and not fast.is_dynamic()
-    assert flow.check(fast, with_lora(flow.plain, 0.5))[-1]
-    sample(fast)
-    assert "does not use dynamic VRAM" in flow.shown[-1][1]
+def test_a_second_model_that_comfyui_has_made_for_hooks_is_freed(flow):
+    fast, second = flow.accelerate(flow.loaded), Patcher()
+    second.wrappers, second.attachments = fast.wrappers, fast.attachments
+    sample(second)
+    assert "100% of the ops" in flow.shown[-1][1]
+    weight = weakref.ref(second.layers()[0].weight.untyped_storage())
+    del second
+    gc.collect()
+    assert weight() is None
 
 
-@pytest.mark.parametrize("cause", ["an earlier node", "its loader"])
-def test_a_model_that_cannot_leave_dynamic_vram_is_passed_on(package, cause):
-    flow = package.workflow(dynamic=True)
-    given = flow.loaded.clone() if cause == "an earlier node" else flow.loaded
-    if cause == "its loader":
-        given.cached_patcher_init = None
-    assert flow.accelerate(given) is given
-    assert "start ComfyUI with --disable-dynamic-vram" in flow.shown[-1][1]
+def test_a_model_that_comfyui_uploads_on_its_own_streams_runs_eager(flow):
+    sys.modules["comfy.model_management"].NUM_STREAMS = 2
+    fast, seen = flow.accelerate(flow.loaded), []
+    latent = sample(fast, low_vram=True, on_step=lambda _: seen.append(entry_of(fast.model.diffusion_model)))
+    assert_same(latent, sample(flow.plain, low_vram=True))
+    assert not any(seen) and "Denoiser runs eager: the GPU has no room" in flow.shown.pop()[1]
+    assert flow.check(fast)[-1]
 
 
 def test_text_stays_text_on_the_page(flow):
