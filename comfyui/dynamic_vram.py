@@ -16,6 +16,8 @@ import torch
 
 import respool
 
+from .run import NO_ROOM, Run
+
 Place = tuple[Any, int, int]  # an address space of the library, an address in it and a size
 
 FEWEST_STEPS = 10
@@ -24,7 +26,6 @@ QUIET_LEVELS = (-1, 1, 2, 3, 4)  # from none to INFO; 0 logs all
 FLAG = "--disable-dynamic-vram"
 TOO_OLD = f"this ComfyUI's dynamic VRAM cannot prefetch. Update ComfyUI, or start it with {FLAG}."
 TOO_SHORT = f"under dynamic VRAM a run needs {FEWEST_STEPS} steps to repay its warm-up. Start ComfyUI with {FLAG}."
-NO_ROOM = "the GPU has no room for all its weights beside a step's memory, so ComfyUI moves them in each step."
 PREFETCHES = f"under dynamic VRAM it asks for the weights of each block itself. Start ComfyUI with {FLAG}."
 TAKEN_BACK = "ComfyUI has taken its weights back during the run, for other patches or for their memory."
 
@@ -64,18 +65,17 @@ def prefetch_queues() -> int:
     return len(getattr(sys.modules.get("comfy.model_prefetch"), "PREFETCH_QUEUES", ()))
 
 
-class DynamicRun:
+class DynamicRun(Run):
     """Accelerates one run from its second call on, for as long as the weights stay on the GPU.
 
     The plans end with the run: ComfyUI makes the small weights anew for the next, and takes memory back without a word.
     """
 
     def __init__(self, patcher: Any, steps: int) -> None:
+        super().__init__(patcher)
         can_prefetch = hasattr(comfy.ops, "resolve_cast_module_with_vbar")
         self.obstacle = TOO_OLD if not can_prefetch else TOO_SHORT if steps < FEWEST_STEPS else None
-        self.patcher = patcher
         self._calls = 0
-        self._acceleration = contextlib.ExitStack()
         self._layers: list[tuple[Any, object, object]] = []  # each with its signature and its mark
         self._places: list[tuple[Place, object]] = []  # that hold them all, each with its signature
 
@@ -96,7 +96,10 @@ class DynamicRun:
 
     def close(self) -> None:
         self._layers, self._places = [], []
-        self._acceleration.close()
+        super().close()
+
+    def _warm_up(self) -> None:
+        self._calls = 0
 
     def _give_up(self, obstacle: str) -> None:
         self.obstacle = obstacle

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import comfy.model_management  # type: ignore[import-not-found]
 from comfy.patcher_extension import WrappersMP  # type: ignore[import-not-found]
 from server import PromptServer  # type: ignore[import-not-found]
 
 import respool
 
-from .dynamic_vram import NO_ROOM, DynamicRun
+from .dynamic_vram import DynamicRun
 from .kitchen import vouch_for_kernels
-from .plans import Plans
+from .plans import Plans, StaticRun, yield_memory_to_comfyui
+from .run import Run
 
 KEY = "respool"
 
@@ -33,10 +33,15 @@ class RespoolAccelerate:
     def accelerate(self, model: Any, node_id: str) -> tuple[Any]:
         clone = model.clone()
         clone.set_attachments(KEY, Attachment(Plans(), node_id))
-        for kind, wrapper in ((WrappersMP.SAMPLER_SAMPLE, sample), (WrappersMP.APPLY_MODEL, apply_model)):
+        for kind, wrapper in (
+            (WrappersMP.SAMPLER_SAMPLE, sample),
+            (WrappersMP.CALC_COND_BATCH, calc_cond_batch),
+            (WrappersMP.APPLY_MODEL, apply_model),
+        ):
             clone.remove_wrappers_with_key(kind, KEY)
             clone.add_wrapper_with_key(kind, KEY, wrapper)
         vouch_for_kernels()
+        yield_memory_to_comfyui()
         return (clone,)
 
 
@@ -49,28 +54,20 @@ class Attachment:
 
     plans: Plans
     node_id: str
-    dynamic_run: DynamicRun | None = None
+    current_run: Run | None = None
 
     @contextlib.contextmanager
     def run(self, patcher: Any, steps: int) -> Iterator[None]:
         """The module is shared, so it is accelerated for this run alone."""
-        model = patcher.model.diffusion_model
-        if hasattr(patcher, "is_dynamic") and patcher.is_dynamic():
-            run, outer = DynamicRun(patcher, steps), self.dynamic_run
-            self.dynamic_run = run
-            try:
-                yield
-                self._show(model, run.obstacle)
-            finally:
-                self.dynamic_run = outer
-                run.close()
-        elif patcher.model.model_lowvram and comfy.model_management.NUM_STREAMS > 0:
-            yield  # no layer that ComfyUI uploads on its own streams replays, and the others do not repay their warm-up
-            self._show(model, NO_ROOM)
-        else:
-            with self.plans.use(patcher):
-                yield
-                self._show(model, None)
+        is_dynamic = hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+        run = DynamicRun(patcher, steps) if is_dynamic else StaticRun(patcher, self.plans)
+        outer, self.current_run = self.current_run, run
+        try:
+            yield
+            self._show(patcher.model.diffusion_model, run.obstacle)
+        finally:
+            self.current_run = outer
+            run.close()
 
     def _show(self, model: Any, obstacle: str | None) -> None:
         text = f"respool: {type(model).__name__} runs eager: {obstacle}" if obstacle else str(respool.explain(model))
@@ -86,10 +83,20 @@ def sample(executor: Callable[..., Any], guider: Any, sigmas: Any, /, *args: Any
         return executor(guider, sigmas, *args, **kwargs)
 
 
-def apply_model(executor: Any, latent: Any, /, *args: Any, **kwargs: Any) -> Any:
-    model = executor.class_obj
+def run_of(model: Any) -> Run | None:
     own = model.current_patcher.get_attachment(KEY) if model.current_patcher else None
-    run = own.dynamic_run if own else None
+    run: Run | None = own.current_run if own else None
     # With several GPUs, copies of the model have the same attachment.
-    with run.call(latent) if run and run.patcher.model is model else contextlib.nullcontext():
+    return run if run and run.patcher.model is model else None
+
+
+def calc_cond_batch(executor: Any, model: Any, conds: Any, latent: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if run := run_of(model):
+        run.before_batching([prompt for group in conds for prompt in group or ()], latent)
+    return executor(model, conds, latent, *args, **kwargs)
+
+
+def apply_model(executor: Any, latent: Any, /, *args: Any, **kwargs: Any) -> Any:
+    run = run_of(executor.class_obj)
+    with run.call(latent) if run else contextlib.nullcontext():
         return executor(latent, *args, **kwargs)

@@ -18,7 +18,9 @@ from torch import nn
 from tests.comfyui import dynamic_vram
 
 WIDTH = 16
-SAMPLER, APPLY, MODEL = "sampler_sample", "apply_model", "diffusion_model"  # kinds of wrapper
+BYTES_PER_VALUE = 1000  # of a latent, by the estimate of a call's memory
+# The kinds of wrapper.
+SAMPLER, BATCH, APPLY, MODEL = "sampler_sample", "calc_cond_batch", "apply_model", "diffusion_model"
 
 
 class Cancelled(Exception):
@@ -103,10 +105,11 @@ class Denoiser(nn.Module):
 
 
 class Owner:
-    memory_required = staticmethod(math.prod)
-
     def __init__(self, denoiser):
         self.diffusion_model, self.loaded, self.originals = denoiser, None, []
+
+    def memory_required(self, shape, cond_shapes=None):
+        return BYTES_PER_VALUE * sum(map(math.prod, [shape, *(cond_shapes or {}).get("reference", ())]))
 
 
 class Patcher:
@@ -195,17 +198,44 @@ def apply_model(patcher, x, context, options):
     return wrapped(call, patcher.wrappers, APPLY, patcher.model)(x)
 
 
-def sample(patcher, tokens=6, steps=8, seed=0, low_vram=False, negative=False, on_step=lambda steps_done: None):
-    """One run. Each conditioning has a fresh id, and each call fresh options."""
+def calc_cond_batch(model, conds, x, options):
+    """Gives the mean of the predictions. The prompts share a call if the free memory allows."""
+    prompts = [prompt for group in conds for prompt in group or ()]
+    shapes = {name: [each["model_conds"][name].size() for each in prompts] for name in prompts[0]["model_conds"]}
+    needed = model.memory_required([len(prompts) * len(x), WIDTH], cond_shapes=shapes)
+    has_room = needed * 1.5 < sys.modules["comfy.model_management"].get_free_memory(x.device)
+    can_share = len({prompt["kind"] for prompt in prompts}) == 1
+    results = []
+    for batch in [prompts] if has_room and can_share else [[prompt] for prompt in prompts]:
+        context = torch.cat([prompt["model_conds"]["context"].expand_as(x) for prompt in batch])
+        own = options | dict(uuids=[each["uuid"] for each in batch], cond_or_uncond=[each["index"] for each in batch])
+        results += apply_model(model.current_patcher, x.repeat(len(batch), 1), context, own).chunk(len(batch))
+    return sum(results) / len(results)
+
+
+def sample(patcher, tokens=6, steps=8, seed=0, low_vram=False, negative=False, on_step=lambda steps_done: None, **more):
+    """One run. Each conditioning has a fresh id, and each call fresh options.
+
+    `negative` may be "batched", for one that can share a call. Further arguments are added to each prompt.
+    """
 
     def run(guider, sigmas, x, contexts):
-        ids = [uuid.uuid4() for _ in contexts]
+        conds = [
+            [
+                dict(
+                    model_conds=dict(context=context, **more),
+                    uuid=uuid.uuid4(),
+                    index=index,
+                    kind=negative == "batched" or -index,
+                )
+            ]
+            for index, context in enumerate(contexts)
+        ]
         on_step(0)
         for step in range(steps):
-            for index, context in enumerate(contexts):
-                options = dict(wrappers=patcher.clone().wrappers, patches=dict(patcher.patches), uuids=[ids[index]])
-                options |= dict(cond_or_uncond=[index], sigmas=sigmas[step].repeat(1), sample_sigmas=sigmas)
-                x = x - apply_model(patcher, x, context, options) / (steps + index)
+            options = dict(wrappers=patcher.clone().wrappers, patches=dict(patcher.patches))
+            options |= dict(sigmas=sigmas[step].repeat(1), sample_sigmas=sigmas)
+            x = x - wrapped(calc_cond_batch, patcher.wrappers, BATCH)(patcher.model, [*conds, None], x, options) / steps
             on_step(step + 1)
         return x
 
@@ -213,7 +243,9 @@ def sample(patcher, tokens=6, steps=8, seed=0, low_vram=False, negative=False, o
     with torch.inference_mode():
         generator = torch.Generator().manual_seed(seed)
         noise = torch.randn(tokens, WIDTH, generator=generator).to(patcher.load_device)
-        contexts = [torch.randn(WIDTH, generator=generator).to(patcher.load_device) for _ in range(1 + negative)]
+        contexts = [
+            torch.randn(WIDTH, generator=generator).to(patcher.load_device) for _ in range(2 if negative else 1)
+        ]
         guider, sigmas = types.SimpleNamespace(model_patcher=patcher), torch.linspace(1, 0, steps + 1).to(noise)
         return wrapped(run, patcher.wrappers, SAMPLER)(guider, sigmas, noise, contexts)
 
@@ -223,13 +255,15 @@ def load_custom_node(monkeypatch, shown):
     server = types.SimpleNamespace(send_progress_text=lambda text, node_id: shown.append((node_id, text)))
     namespace = types.SimpleNamespace
     memory = namespace(NUM_STREAMS=0, get_free_memory=lambda device: 1 << 30, extra_reserved_memory=lambda: 0)
+    memory.free_memory = lambda memory_required, device, keep_loaded=(): memory.get_free_memory(device)
     ops = namespace(cast_modules_with_vbar=dynamic_vram.prefetch, resolve_cast_module_with_vbar=None)
+    kinds = namespace(SAMPLER_SAMPLE=SAMPLER, CALC_COND_BATCH=BATCH, APPLY_MODEL=APPLY)
     modules = {
         "comfy": namespace(model_management=memory, ops=ops),
         "comfy.model_management": memory,
         "comfy.model_prefetch": namespace(PREFETCH_QUEUES=[]),
         "comfy.ops": ops,
-        "comfy.patcher_extension": namespace(WrappersMP=namespace(SAMPLER_SAMPLE=SAMPLER, APPLY_MODEL=APPLY)),
+        "comfy.patcher_extension": namespace(WrappersMP=kinds),
         "server": namespace(PromptServer=namespace(instance=server)),
         "comfy_aimdo": namespace(model_vbar=dynamic_vram),
         "comfy_kitchen": None,
