@@ -40,7 +40,7 @@ void read_function(PyFunctionObject* function, const NameFilter& filter, Reading
                      {function->func_code, function->func_dict, function->func_defaults, function->func_kwdefaults});
   if (!function->func_closure) return;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(function->func_closure); ++i) {
-    const bool is_left_out = filter.left_out && filter.left_out.contains(i);
+    const bool is_left_out = filter.left_out && PySet_Contains(filter.left_out.ptr(), py::int_(i).ptr()) == 1;
     out.objects.push_back(is_left_out ? nullptr : PyCell_GET(PyTuple_GET_ITEM(function->func_closure, i)));
   }
 }

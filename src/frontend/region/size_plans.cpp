@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "frontend/script/tracked_run.h"
+#include "frontend/script/store_windows.h"
 
 namespace respool {
 namespace {

@@ -190,11 +190,6 @@ Register ScriptWriter::made_register(PyObject* object) const {
   return found == tensors_.end() ? -1 : found->second.place;
 }
 
-bool ScriptWriter::has_made(PyObject* object) const {
-  if (!is_tensor_type(Py_TYPE(object))) return is_tracked(object);
-  return arguments_.index_of(object) < 0 && state_.index_of(object) < 0;
-}
-
 // -1 for an object that the script has no way to.
 Register ScriptWriter::register_of(PyObject* object) {
   if (const Register made = made_register(object); made >= 0) return made;

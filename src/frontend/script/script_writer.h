@@ -44,8 +44,6 @@ class ScriptWriter {
   py::object call(const TorchCall& call, c10::function_ref<PyObject*(PyObject*, PyObject*)> run);
 
   void refuse(const std::string& reason);
-  // True for a tracked number, and for a tensor that the run has made.
-  bool has_made(PyObject* object) const;
   // That of this thread's tracked run, even once it writes no script, unless a finalizer or a signal's handler runs.
   static Tracer* tracer_of_thread();
 

@@ -8,11 +8,11 @@
 #include "base/add_once.h"
 #include "engine/profile/profile.h"
 #include "frontend/cpython/errors.h"
-#include "frontend/guards/object_backup.h"
 #include "frontend/script/call_copy.h"
 #include "frontend/script/exclusive_state.h"
 #include "frontend/script/interception.h"
 #include "frontend/script/script_writer.h"
+#include "frontend/script/store_windows.h"
 
 namespace respool {
 namespace {
@@ -39,7 +39,7 @@ class TrackedRun {
         state_(state),
         variables_(variables),
         copy_(call, state, numbers_),
-        backup_(state, copy_.structure()),
+        store_log_(state, copy_.structure()),
         tracer_(call.before.arguments().inputs, call.tracer),
         writer_(tracer_, call.tracer.recorder().recording(), copy_.structure(), state, numbers_) {}
   TrackedRun(const TrackedRun&) = delete;
@@ -47,8 +47,9 @@ class TrackedRun {
 
   ~TrackedRun() {
     const py::error_scope pending;
+    const auto end = c10::make_scope_exit([&] { numbers_.end(); });
     try {
-      put_back();
+      store_log_.undo();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): only a lack of memory comes here
     }
   }
@@ -58,6 +59,8 @@ class TrackedRun {
       if (Interception::is_taken() || ExclusiveState::is_others())
         throw FallbackReason{"another thread is writing a script", "", {}};
       const Interception interception;
+      const StoreWindows windows(store_log_, tracer_);
+      const StoreWindows::Scope lending([] { return true; });
       const auto untrack = c10::make_scope_exit([&] {  // while other threads still wait
         const py::error_scope pending;
         untrack_variables();
@@ -65,15 +68,17 @@ class TrackedRun {
       });
       track_variables();
       lend_carried();
+      const StoreWindows::Scope calling([] { return false; });
       return call_.call_python(copy_.objects().args, copy_.objects().kwargs);
     };
     // A run that is cut short leaves no mode and no ContextVar set.
     const py::object outer = owned(PyContext_CopyCurrent());
     const py::object context = owned(PyContext_CopyCurrent());
     if (PyContext_Enter(context.ptr()) != 0) throw py::error_already_set();
+    bool has_ended_well = false;
     const auto leave = c10::make_scope_exit([&, mode = CallMode::current()] {
       PyContext_Exit(context.ptr());
-      if (!has_ended_well_) mode.enter(CallMode::current());
+      if (!has_ended_well) mode.enter(CallMode::current());
     });
     py::object result;
     try {
@@ -89,7 +94,7 @@ class TrackedRun {
     if (const auto site = difference(call_.tracer.recorder().recording(), tracer_.recorder().recording())) {
       throw FallbackReason{"a second run of the same call has other ops", "", *site};
     }
-    has_ended_well_ = true;
+    has_ended_well = true;
     for (const py::handle variable : context) {
       if (!outer.contains(variable) || !outer[variable].is(context[variable])) {
         throw FallbackReason{"it keeps a value in a ContextVar", "", {}};
@@ -104,7 +109,6 @@ class TrackedRun {
     std::optional<std::vector<NumberSlot>> changed = state_.changed_numbers(counts);
     if (!changed) throw FallbackReason{"it keeps a size or a number in " + state_.change().path, "", {}};
     std::optional<std::vector<Edit>> edits = copy_.edits();
-    has_ended_well_ = edits.has_value();
     if (!edits) throw FallbackReason{"it keeps a size or a number in an argument that cannot be copied", "", {}};
     if (!has_kept_order_) throw FallbackReason{"it deletes an attribute and sets it again", "", {}};
     edits_ = std::move(*edits);
@@ -157,16 +161,6 @@ class TrackedRun {
     }
   }
 
-  void put_back() {
-    const auto end = c10::make_scope_exit([&] { numbers_.end(); });
-    if (has_ended_well_) return;
-    // A change by another thread or by a signal's handler may be why the run has strayed, and must stay.
-    const bool is_alone = is_only_thread() && !tracer_.has_run_signal_handler();
-    backup_.restore([&](PyObject* key, PyObject* now) {
-      return is_alone || (now && writer_.has_made(now)) || (key && tracer_.code().may_assign(key, now));
-    });
-  }
-
   const RecordedCall& call_;
   Snapshot& state_;
   const std::vector<NumberSlot>& variables_;
@@ -179,18 +173,12 @@ class TrackedRun {
   std::optional<ExclusiveState> exclusive_;
   TrackedNumbers numbers_;
   CallCopy copy_;
-  ObjectBackup backup_;
+  StoreLog store_log_;
   Tracer tracer_;
   ScriptWriter writer_;
-  bool has_ended_well_ = false;
 };
 
 }  // namespace
-
-bool is_only_thread() {
-  PyThreadState* own = PyThreadState_Get();
-  return PyInterpreterState_ThreadHead(own->interp) == own && !PyThreadState_Next(own);
-}
 
 bool is_as_it_was(const NumberSlot& slot) {
   constexpr double kRounding = 1e-14;

@@ -28,8 +28,6 @@ struct RecordedCall {
 // `state` is told to let the script's variables vary. Throws FallbackReason.
 Script write_script(const RecordedCall& call, Snapshot& state);
 
-bool is_only_thread();
-
 // True for a float that the call has changed and then changed back, but for rounding. Such stores race in Python as
 // well, so neither a tracked run nor a replay has to keep other threads from them.
 bool is_as_it_was(const NumberSlot& slot);

@@ -90,13 +90,6 @@ bool loads_number(PyCodeObject* code, int opcode, int argument) {
   return opcode == LOAD_CONST && PyLong_CheckExact(PyTuple_GET_ITEM(code->co_consts, argument));
 }
 
-bool loads_owner(int opcode) {
-#ifdef LOAD_FAST_BORROW
-  if (opcode == LOAD_FAST_BORROW) return true;
-#endif
-  return opcode == LOAD_FAST || opcode == LOAD_DEREF || opcode == LOAD_GLOBAL || opcode == LOAD_ATTR;
-}
-
 bool loads_enter([[maybe_unused]] int opcode, [[maybe_unused]] int argument) {
 #ifdef LOAD_SPECIAL
   return opcode == LOAD_SPECIAL && argument == 0;
@@ -162,28 +155,19 @@ std::set<int> find_keyed_dict_reads(PyCodeObject* code) {
 
 bool assigns_name(int opcode) { return opcode == STORE_ATTR || opcode == STORE_GLOBAL || opcode == STORE_DEREF; }
 
-// Lines such as `self.job.is_cancelled = False`: the constant, then only what leads to the owner, then the store.
-std::map<int, bool> find_flag_stores(PyCodeObject* code) {
-  std::map<int, bool> flags;
-  std::set<int> others;  // the lines with any other store
-  PyObject* constant = nullptr;
-  int last_line = -1;
-  for_each_instruction(code, [&](int opcode, int argument, int offset) {
-    if (opcode == CACHE) return;
-    const int line = PyCode_Addr2Line(code, offset);
-    if (std::exchange(last_line, line) != line) {
-      constant = opcode == LOAD_CONST ? PyTuple_GET_ITEM(code->co_consts, argument) : nullptr;
-      if (constant) return;
-    }
-    if (assigns_name(opcode) && constant && PyBool_Check(constant) && !flags.contains(line)) {
-      flags[line] = constant == Py_True;
-    } else if (assigns_name(opcode) || opcode == STORE_SUBSCR) {
-      others.insert(line);
-    }
-    if (!loads_owner(opcode)) constant = nullptr;
-  });
-  std::erase_if(flags, [&](const auto& flag) { return others.contains(flag.first); });
-  return flags;
+void note_store(CodeInfo& info, int line, int opcode, int argument, PyObject* name) {
+  const bool is_in_place = opcode == BINARY_OP && argument >= NB_INPLACE_ADD && argument <= NB_INPLACE_XOR;
+#ifdef STORE_SLICE
+  if (opcode == STORE_SLICE) info.stores[line].items = true;
+#endif
+  if (assigns_name(opcode) || opcode == DELETE_ATTR || opcode == DELETE_GLOBAL) {
+    info.stores[line].names.push_back(borrowed(name));
+  } else if (opcode == STORE_SUBSCR || opcode == DELETE_SUBSCR || opcode == DELETE_DEREF ||
+             (is_in_place && argument == NB_INPLACE_OR)) {
+    info.stores[line].anything = true;
+  } else if (is_in_place) {
+    info.stores[line].items = true;
+  }
 }
 
 std::pair<PyObject*, bool> key_of_dict_owner(PyObject* owner) {
@@ -208,7 +192,6 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
   auto info = std::make_shared<CodeInfo>();
   info->code = borrowed(reinterpret_cast<PyObject*>(code));
   info->keyed_dict_reads = find_keyed_dict_reads(code);
-  info->flag_stores = find_flag_stores(code);
   bool follows_number = false;
   bool follows_enter = false;
   for_each_instruction(code, [&](int opcode, int argument, int offset) {
@@ -217,6 +200,7 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
     if (opcode == CACHE) return;
     if (opcode == IS_OP && follows_number) info->number_identity_tests.insert(line);
     if (opcode == STORE_SUBSCR) info->item_stores.insert(line);
+    note_store(*info, line, opcode, argument, name_in(code, opcode, argument));
     if (opcode == CALL && follows_enter) info->with_entries.insert(offset);
     follows_number = loads_number(code, opcode, argument);
     follows_enter = loads_enter(opcode, argument);
@@ -373,16 +357,11 @@ Site ExecutedCode::entry() const {
   return found == members_.end() ? Site{} : Site{-1, found->info->file, code_of(*found->info)->co_firstlineno};
 }
 
-bool ExecutedCode::may_assign(PyObject* name, PyObject* value) const {
+bool ExecutedCode::may_assign(PyObject* name) const {
   return std::ranges::any_of(members_, [&](const Member& member) {
-    const CodeInfo& info = *member.info;
-    const auto sets_other_flag = [&](int line) {
-      const auto flag = info.flag_stores.find(line);
-      return flag != info.flag_stores.end() && value == (flag->second ? Py_False : Py_True);
-    };
-    return std::ranges::any_of(info.uses, [&](const CodeInfo::Use& use) {
-      return (use.assigns || info.item_stores.contains(use.line)) && member.lines.contains(use.line) &&
-             text_of(use.name.ptr()) == text_of(name) && !sets_other_flag(use.line);
+    return std::ranges::any_of(member.info->uses, [&](const CodeInfo::Use& use) {
+      return (use.assigns || member.info->item_stores.contains(use.line)) && member.lines.contains(use.line) &&
+             text_of(use.name.ptr()) == text_of(name);
     });
   });
 }

@@ -11,6 +11,13 @@
 
 namespace respool {
 
+// What some code may store to.
+struct Stores {
+  std::vector<py::object> names;  // of attributes, globals and cells
+  bool items = false;             // of any list or set
+  bool anything = false;
+};
+
 // What a code object can name, read once from its bytecode.
 struct CodeInfo {
   struct Use {
@@ -42,7 +49,7 @@ struct CodeInfo {
   std::set<int> number_identity_tests;  // the lines on which `is` has a literal number for an operand
   std::set<int> with_entries;           // the offsets at which a `with` calls `__enter__`, from Python 3.14 on
   std::set<int> item_stores;            // the lines that assign to an item
-  std::map<int, bool> flag_stores;      // the lines that only assign True or False to one name, with that value
+  std::map<int, Stores> stores;         // by line
 
   int line_at(PyFrameObject* frame) const {
     const int offset = PyFrame_GetLasti(frame);
@@ -111,9 +118,8 @@ class ExecutedCode {
   Site entry() const;
   // The line that most likely changes the attribute or variable of this name: one that assigns it, or else names it.
   Site find(PyObject* name) const;
-  // True if a line that ran assigns to the name, or names it and assigns to an item. A line that sets a flag counts
-  // for no other flag than its own, if `value` is one.
-  bool may_assign(PyObject* name, PyObject* value = nullptr) const;
+  // True if a line that ran assigns to the name, or names it and assigns to an item.
+  bool may_assign(PyObject* name) const;
   // A line that ran and asks whether something `is` a number.
   std::optional<Site> number_identity_test() const;
 

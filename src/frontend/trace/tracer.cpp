@@ -246,7 +246,6 @@ bool Tracer::starts_signal_handler(PyFrameObject* frame, int event) {
   if (event != PyTrace_CALL || recorder_.inside_op()) return false;
   const bool is_expected = passed_ < leader_->way_.size() && leader_->way_[passed_] == waypoint(frame, event);
   if (is_expected || !is_signal_handler(frame)) return false;
-  has_run_signal_handler_ = true;
   look_away_from(frame);
   return true;
 }
@@ -364,10 +363,11 @@ int Tracer::on_event(PyObject*, PyFrameObject* frame, int event, PyObject* argum
 
 int Tracer::on_mocked_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument) {
   Tracer* tracer = tracing;
+  if (!tracer) return 0;
   try {
-    if (!tracer || tracer->is_unwatched(frame, event, argument) || tracer->starts_signal_handler(frame, event) ||
-        tracer->recorder_.inside_op())
-      return 0;
+    const bool is_away = tracer->is_unwatched(frame, event, argument) || tracer->starts_signal_handler(frame, event);
+    if (tracer->on_python_event) tracer->on_python_event(frame, event);
+    if (is_away || tracer->recorder_.inside_op()) return 0;
     // On the leader's way, the C functions are those that the leader has let pass.
     event == PyTrace_C_CALL ? tracer->pass(frame, event) : void(on_event(self, frame, event, argument));
     if (PyErr_Occurred()) return -1;
@@ -398,11 +398,11 @@ int Tracer::on_line(PyObject*, PyFrameObject* frame, int event, PyObject*) {
   if (event != PyTrace_LINE || !tracer) return 0;
   const bool is_followed = tracer->is_listening() && !tracer->frames_.empty() && tracer->frames_.back().first == frame;
   if (is_followed) tracer->pass(frame, event);
-  // A line that is stopped has not run, so what it would assign is not the run's to take back.
   if (tracer->stops_at(frame)) {
     PyErr_SetNone(given_up_error());
     return -1;
   }
+  if (tracer->on_python_event) tracer->on_python_event(frame, event);
   if (is_followed) tracer->code_.add_line(tracer->frames_.back().second, frame);
   return 0;
 }

@@ -34,12 +34,13 @@ class Tracer final : Traps::Listener {
   const std::optional<FallbackReason>& script_obstacle() const { return script_obstacle_; }
   // What ends a mock run that has strayed. `except Exception` does not catch it.
   static PyObject* given_up_error();
-  bool has_run_signal_handler() const { return has_run_signal_handler_; }
 
   bool is_listening() const override { return !recorder_.inside_op() && !recorder_.fallback_reason(); }
   Site locate() const;
 
   std::function<void()> on_python_frame;  // may be empty; is told of each function that the call enters
+  // May be empty. In a mock run it is told of every event, also after the run has strayed or while it looks away.
+  std::function<void(PyFrameObject*, int event)> on_python_event;
 
  private:
   static int on_mocked_event(PyObject* self, PyFrameObject* frame, int event, PyObject* argument);
@@ -88,7 +89,6 @@ class Tracer final : Traps::Listener {
   PyFrameObject* unwatched_ = nullptr;
   bool is_probing_ = false;                 // that frame looks for a package
   py::list import_paths_ = import_paths();  // when the call began
-  bool has_run_signal_handler_ = false;
   std::optional<FallbackReason> script_obstacle_;
   Recorder recorder_;
 };

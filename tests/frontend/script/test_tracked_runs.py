@@ -1,6 +1,7 @@
 """The run that writes a script leaves no trace, and takes back nothing of another thread's."""
 
 import collections
+import heapq
 import json
 import sys
 import threading
@@ -14,7 +15,9 @@ from torch import nn
 
 import respool
 from tests.support.scripts import warmed
-from tests.support.twins import Twins
+from tests.support.twins import Twins, assert_same
+
+TURNS = 5000
 
 
 def test_another_thread_finds_only_plain_numbers():
@@ -80,29 +83,17 @@ def test_a_tracked_run_that_strays_leaves_nothing_behind():
     assert "a second run of the same call" in str(respool.explain(twins.fast))
 
 
-@pytest.mark.parametrize("resets", [False, True], ids=["polled", "reset by each call"])
-def test_a_cancel_from_another_thread_during_a_tracked_run_is_not_lost(resets):
-    class Cancelled(Exception):
-        pass
+def act_during_a_tracked_run(forward, act):
+    """Another thread acts while `forward` is in its loop, with `rows` and `same` as the sizes of its argument."""
+    caller = threading.get_ident()
 
-    job, caller = types.SimpleNamespace(is_cancelled=False), threading.get_ident()
-
-    def forward(x):
-        if resets:
-            job.is_cancelled = False
-        rows, same = x.shape[0], x.size(0)
-        for _ in range(5000):
-            if job.is_cancelled:
-                job.is_cancelled = False
-                raise Cancelled
-        return x * rows + same
-
-    def cancel_a_tracked_run(stop):
+    def watch(stop):
         while not stop.is_set():
             frame = sys._current_frames()[caller]
             names = frame.f_locals if frame.f_code is forward.__code__ else {}
-            if "same" in names and names["rows"] is not names["same"]:  # equal ints of that size are one object
-                job.is_cancelled = True
+            # Equal ints of that size are one object.
+            if names.get("turn", TURNS) < TURNS - 1 and names["rows"] is not names["same"]:
+                act()
                 return True
         return False
 
@@ -113,48 +104,183 @@ def test_a_cancel_from_another_thread_during_a_tracked_run_is_not_lost(resets):
             fast, stop = respool.accelerate(forward), threading.Event()
             fast(torch.ones(3))
             with ThreadPoolExecutor(1) as pool:
-                cancelling = pool.submit(cancel_a_tracked_run, stop)
+                watching = pool.submit(watch, stop)
                 try:
                     fast(torch.ones(4))
                 finally:
                     stop.set()
-            if cancelling.result():
-                break
+            if watching.result():
+                return fast
     finally:
         sys.setswitchinterval(interval)
-    assert job.is_cancelled
-    if not resets:
+    pytest.fail("the other thread never saw a tracked run")
+
+
+@pytest.mark.parametrize(
+    "states", [(False, True), ("running", "cancelled"), (None, object())], ids=["flag", "text", "object"]
+)
+@pytest.mark.parametrize("resets", ["never", "first", "last", "another object's"])
+def test_a_cancel_from_another_thread_during_a_tracked_run_is_not_lost(resets, states):
+    class Cancelled(Exception):
+        pass
+
+    running, cancelled = states
+    job = types.SimpleNamespace(state=running)
+
+    def forward(x):
+        if resets == "first":
+            job.state = running
+        elif resets == "another object's":
+            types.SimpleNamespace().state = running
+        rows, same = x.shape[0], x.size(0)
+        for turn in range(TURNS):  # noqa: B007
+            if resets != "last" and job.state is cancelled:
+                job.state = running
+                raise Cancelled
+        if resets == "last":
+            job.state = running
+        return x * rows + same
+
+    fast = act_during_a_tracked_run(forward, lambda: setattr(job, "state", cancelled))
+    assert job.state is cancelled
+    if resets in ("never", "another object's"):
         with pytest.raises(Cancelled):
             fast(torch.ones(5))
 
 
-def set_flag(model, rows):
-    model.busy = True
+@pytest.mark.parametrize("where", ["attribute", "slot", "cell", "entry"])
+def test_a_store_from_another_thread_survives_lines_that_store_to_other_names(where):
+    state, cell = State(), 0
+
+    def forward(x):
+        scratch = types.SimpleNamespace(total=state.name + state.slot + cell + state.table[0])
+        rows, same = x.shape[0], x.size(0)
+        for turn in range(TURNS):
+            scratch.total += abs(turn)
+        return x * rows + same
+
+    def store():
+        nonlocal cell
+        state.name, state.slot, cell = where == "attribute" or 0, where == "slot" or 0, where == "cell" or 0
+        state.table[0] = where == "entry" or 0
+
+    for _ in range(10):
+        state.name = state.slot = cell = state.table[0] = 0
+        act_during_a_tracked_run(forward, store)
+        assert state.name + state.slot + cell + state.table[0] == 1
 
 
-def set_flag_by_a_condition(model, rows):
-    model.busy = True if rows > 1 else False  # noqa: SIM210
+def test_containers_that_both_threads_change_keep_the_others_changes():
+    stack, members, table = ["old"], {"old"}, {"old": 0}
+
+    def forward(x):
+        stack.append("own"), members.add("own"), table.update(own=1)
+        rows, same = x.shape[0], x.size(0)
+        for turn in range(TURNS):  # noqa: B007
+            pass
+        y = x + 1 if rows is same else x.sin()
+        stack.pop(), members.remove("own"), table.pop("own")
+        return y
+
+    act_during_a_tracked_run(forward, lambda: (stack.append("other"), members.add("other"), table.update(other=2)))
+    assert (stack, members, table) == (["old", "other"], {"old", "other"}, {"old": 0, "other": 2})
 
 
-@pytest.mark.parametrize("start", [set_flag, set_flag_by_a_condition])
-def test_a_flag_that_a_straying_run_has_set_is_taken_back_beside_other_threads(start):
-    class Straying(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.busy = False
+class State:
+    __slots__ = ("__dict__", "slot")
 
-        def forward(self, x):
-            self.busy = False
-            start(self, len(x))
-            rows, same = x.shape[0], x.size(0)
-            y = x + 1 if rows is same else x.sin()
-            self.busy = False
-            return y
+    def __init__(self):
+        self.slot, self.name, self.items, self.members, self.table = 0, 0, [0], {0}, {0: 0}
+        self.ordered = collections.OrderedDict(a=0)
 
-    twins = Twins(Straying())
+
+def set_items(items, value):
+    items[:] = value
+
+
+def add_in_place(items, value):
+    items += value
+
+
+def set_entry(table, key, value):
+    table[key] = value
+
+
+def drop_entry(table, key):
+    del table[key]
+
+
+def set_name(state, value):
+    state.name = value
+
+
+def set_slot(state, value):
+    state.slot = value
+
+
+def set_global(value):
+    global LEVEL
+    LEVEL = value
+
+
+def cell_functions():
+    level = 0
+
+    def set_level(value):
+        nonlocal level
+        level = value
+
+    return lambda: level, set_level
+
+
+LEVEL = 0
+get_cell, set_cell = cell_functions()
+
+
+def drop_slot(state):
+    del state.slot
+
+
+# Each changes a State, and then changes it back.
+CHANGES = {
+    "attribute": (lambda s: set_name(s, 1), lambda s: set_name(s, 0)),
+    "slot": (lambda s: set_slot(s, 1), lambda s: set_slot(s, 0)),
+    "global": (lambda s: set_global(1), lambda s: set_global(0)),
+    "cell": (lambda s: set_cell(1), lambda s: set_cell(0)),
+    "entry of the attributes": (lambda s: set_entry(vars(s), "name", 1), lambda s: set_name(s, 0)),
+    "setattr": (lambda s: setattr(s, "other", 1), lambda s: delattr(s, "other")),
+    "slot wrapper": (lambda s: object.__setattr__(s, "name", 1), lambda s: s.__setattr__("name", 0)),
+    "bound slot wrapper": (lambda s: s.__setattr__("slot", 1), lambda s: s.__setattr__("slot", 0)),
+    "deleted slot": (drop_slot, lambda s: setattr(s, "slot", 0)),
+    "append": (lambda s: s.items.append(1), lambda s: s.items.pop()),
+    "extend by a generator": (lambda s: s.items.extend(i for i in (1,)), lambda s: s.items.pop()),
+    "append from C": (lambda s: list(map(s.items.append, [1])), lambda s: s.items.pop()),
+    "heap": (lambda s: heapq.heappush(s.items, -1), lambda s: heapq.heappop(s.items)),
+    "slice": (lambda s: set_items(s.items, [1, 2]), lambda s: set_items(s.items, [0])),
+    "in place": (lambda s: add_in_place(s.items, [1]), lambda s: s.items.pop()),
+    "set": (lambda s: s.members.add(1), lambda s: s.members.discard(1)),
+    "computed key": (lambda s: set_entry(s.table, 1, 1), lambda s: drop_entry(s.table, 1)),
+    "deleted entry": (lambda s: drop_entry(s.table, 0), lambda s: set_entry(s.table, 0, 0)),
+    "ordered": (lambda s: s.ordered.update(a=1), lambda s: s.ordered.update(a=0)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_straying_run_has_changed_is_taken_back_beside_other_threads(change):
+    state, (start, end) = State(), CHANGES[change]
+
+    def forward(x):
+        start(state)
+        rows, same = x.shape[0], x.size(0)
+        y = x + 1 if rows is same else x.sin()
+        end(state)
+        return y
+
+    fast = respool.accelerate(forward)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         for size in range(3, 9):
-            twins(torch.randn(size, 8))
-            assert twins.fast.busy is False
-    assert "a second run of the same call" in str(respool.explain(twins.fast))
+            x = torch.randn(size, 8)
+            assert_same(fast(x), x + 1)
+            assert (LEVEL, get_cell(), state.slot, vars(state)) == (0, 0, 0, vars(State()))
+    assert "a second run of the same call" in str(respool.explain(fast))

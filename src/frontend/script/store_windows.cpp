@@ -1,0 +1,83 @@
+#include "frontend/script/store_windows.h"
+
+#include "base/names.h"
+
+namespace respool {
+namespace {
+
+thread_local StoreWindows* windows_of_thread = nullptr;
+
+bool is_container(PyObject* object) {
+  return object && (PyDict_Check(object) || PyList_Check(object) || PySet_Check(object));
+}
+
+StoreLog::Window any_store() {
+  static const auto* const window = new StoreLog::Window(std::make_shared<Stores>(Stores{.anything = true}));
+  return *window;
+}
+
+StoreLog::Window stores_of_line(PyFrameObject* frame) {
+  const py::object code = owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  const std::shared_ptr<const CodeInfo> info = CodeInfo::of(reinterpret_cast<PyCodeObject*>(code.ptr()));
+  const auto found = info->stores.find(info->line_at(frame));
+  if (found == info->stores.end()) return nullptr;
+  return {info, &found->second};
+}
+
+}  // namespace
+
+StoreWindows::StoreWindows(StoreLog& log, Tracer& tracer)
+    : log_(log), tracer_(tracer), outer_(std::exchange(windows_of_thread, this)) {
+  tracer_.on_python_event = [this](PyFrameObject* frame, int event) { on_event(frame, event); };
+}
+
+StoreWindows::~StoreWindows() {
+  tracer_.on_python_event = nullptr;
+  windows_of_thread = outer_;
+  log_.open(nullptr);
+}
+
+// With no other thread, the log need not look until the end.
+void StoreWindows::open(c10::function_ref<StoreLog::Window()> window_among_threads) {
+  if (tracer_.recorder().inside_op()) return log_.open(nullptr);
+  log_.open(is_only_thread() ? any_store() : window_among_threads());
+}
+
+void StoreWindows::on_event(PyFrameObject* frame, int event) {
+  if (event == PyTrace_CALL) callers_.push_back(log_.window());
+  if (event == PyTrace_CALL || event == PyTrace_LINE) {
+    open([&] { return stores_of_line(frame); });
+  } else if (event == PyTrace_RETURN && !callers_.empty()) {
+    log_.open(std::move(callers_.back()));
+    callers_.pop_back();
+  }
+}
+
+StoreWindows::Scope::Scope(c10::function_ref<bool()> may_store) : windows_(windows_of_thread) {
+  if (!windows_) return;
+  outer_ = windows_->log_.window();
+  windows_->open([&] { return may_store() ? any_store() : nullptr; });
+}
+
+StoreWindows::Scope::~Scope() {
+  if (windows_) windows_->log_.open(std::move(outer_));
+}
+
+bool call_may_store(PyObject* callable, std::string_view name, PyObject* arguments) {
+  if (is_one_of(name, {"setattr", "delattr"})) return true;
+  if (PyType_Check(callable) || is_one_of(name, {"get", "items", "keys", "values", "isinstance"})) return false;
+  return (PyCFunction_Check(callable) && is_container(PyCFunction_GET_SELF(callable))) ||
+         (Py_SIZE(arguments) > 0 && is_container(PyTuple_GET_ITEM(arguments, 0)));
+}
+
+bool slot_may_store(PyObject* wrapper) {
+  const py::object name = py::handle(wrapper).attr("__name__");
+  return starts_with_one_of(text_of(name.ptr()), {"__set", "__del", "__i"});
+}
+
+bool is_only_thread() {
+  PyThreadState* own = PyThreadState_Get();
+  return PyInterpreterState_ThreadHead(own->interp) == own && !PyThreadState_Next(own);
+}
+
+}  // namespace respool
