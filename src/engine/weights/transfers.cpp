@@ -45,6 +45,8 @@ constexpr std::pair<std::string_view, Type> kTypes[] = {
 // In a forked child, the first thread to do this replaces torch's thread pool, and others would meanwhile find none.
 void set_up_aten_on_this_thread() {
   static ForkSafeMutex one_at_a_time;
+  thread_local bool is_set_up = false;
+  if (std::exchange(is_set_up, true)) return;
   const std::lock_guard lock(one_at_a_time);
   at::get_num_threads();
 }
