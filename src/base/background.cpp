@@ -17,22 +17,35 @@ namespace respool {
 namespace {
 
 std::atomic<bool> is_stopping = false;
+thread_local bool is_background_thread = false;
 
 // Its thread ends whenever it runs out of jobs, so an idle process has none.
 struct BackgroundQueue {
   int64_t process = fork_count();
   std::mutex mutex;
-  std::condition_variable has_ended;
+  std::condition_variable has_changed;
   std::deque<std::weak_ptr<std::function<void()>>> jobs;
   bool has_thread = false;
+  bool is_working = false;
+  int pauses = 0;
+  std::chrono::steady_clock::time_point pause_deadline;
+
+  void wait_out_pauses(std::unique_lock<std::mutex>& lock) {
+    if (pauses == 0) return;
+    is_working = false;
+    has_changed.notify_all();
+    has_changed.wait(lock, [&] { return pauses == 0 || is_stopping; });
+    is_working = true;
+  }
 
   void work() {
     constexpr int kNiceness = 10;
     // On Linux the priority is the thread's, and those that it starts inherit it. glibc 2.28 has no gettid().
     setpriority(PRIO_PROCESS, syscall(SYS_gettid), kNiceness);
     thread_effort() = Effort::Background;
+    is_background_thread = true;
     std::unique_lock lock(mutex);
-    while (!jobs.empty() && !is_stopping) {
+    for (wait_out_pauses(lock); !jobs.empty() && !is_stopping; wait_out_pauses(lock)) {
       auto job = jobs.front().lock();
       jobs.pop_front();
       lock.unlock();
@@ -40,8 +53,8 @@ struct BackgroundQueue {
       job.reset();
       lock.lock();
     }
-    has_thread = false;
-    has_ended.notify_all();
+    has_thread = is_working = false;
+    has_changed.notify_all();
   }
 };
 
@@ -63,17 +76,37 @@ void run_in_background(std::weak_ptr<std::function<void()>> job) {
   queue.jobs.push_back(std::move(job));
   if (queue.has_thread) return;
   std::thread(&BackgroundQueue::work, &queue).detach();
-  queue.has_thread = true;
+  queue.has_thread = queue.is_working = true;
 }
 
 void stop_background_work() {
   is_stopping = true;
   BackgroundQueue& queue = background_queue();
   std::unique_lock lock(queue.mutex);
-  queue.has_ended.wait(lock, [&] { return !queue.has_thread; });
+  queue.has_changed.notify_all();
+  queue.has_changed.wait(lock, [&] { return !queue.has_thread; });
 }
 
-void throw_if_stopping() {
+void pause_background_work() {
+  constexpr std::chrono::seconds kLongestWait(10);
+  BackgroundQueue& queue = background_queue();
+  std::unique_lock lock(queue.mutex);
+  if (queue.pauses++ == 0) queue.pause_deadline = std::chrono::steady_clock::now() + kLongestWait;
+  queue.has_changed.wait_until(lock, queue.pause_deadline, [&] { return !queue.is_working; });
+}
+
+void resume_background_work() {
+  BackgroundQueue& queue = background_queue();
+  const std::lock_guard lock(queue.mutex);
+  if (queue.pauses > 0 && --queue.pauses == 0) queue.has_changed.notify_all();
+}
+
+void background_checkpoint() {
+  if (is_background_thread && !has_work_beside()) {
+    BackgroundQueue& queue = background_queue();
+    std::unique_lock lock(queue.mutex);
+    queue.wait_out_pauses(lock);
+  }
   if (is_stopping && thread_effort() == Effort::Background) throw std::runtime_error("the process is ending");
 }
 

@@ -13,10 +13,18 @@ namespace respool {
 // The job is skipped if it has no owner left when its turn comes.
 void run_in_background(std::weak_ptr<std::function<void()>> job);
 
-// Ends the running job at its next `throw_if_stopping`, waits for that, and runs no more. Call it before the process
-// exits, without a lock that a job may need.
+// Ends the running job at its next `background_checkpoint`, waits for that, and runs no more. Call it before the
+// process exits, without a lock that a job may need.
 void stop_background_work();
-void throw_if_stopping();
+
+// For a fork, whose child would inherit the locks that a job holds inside ATen, NVRTC or glibc. Waits until the running
+// job has ended or has come to a `background_checkpoint`, and holds it there. Pauses nest. It waits for some seconds at
+// most, since the job may need what the caller holds.
+void pause_background_work();
+void resume_background_work();
+
+// Where a job holds no lock.
+void background_checkpoint();
 
 // A value that the background thread works out. Destroying this does not wait.
 template <typename Value>

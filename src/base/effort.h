@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <future>
+#include <memory>
 
 namespace respool {
 
@@ -17,13 +18,23 @@ inline Effort& thread_effort() {
   return effort;
 }
 
+// Whatever this thread has started beside itself owns a share of it until it ends.
+inline const std::shared_ptr<bool>& work_beside() {
+  thread_local const auto shared = std::make_shared<bool>();
+  return shared;
+}
+
+inline bool has_work_beside() { return work_beside().use_count() > 1; }
+
 // Does some of this thread's work on another.
 template <typename Work>
 std::future<void> start_beside(Work work) {
-  return std::async(std::launch::async, [work = std::move(work), effort = thread_effort()]() mutable {
+  auto run = [work = std::move(work), effort = thread_effort(), share = work_beside()]() mutable {
+    const std::shared_ptr<bool> until_the_end = std::move(share);
     thread_effort() = effort;
     work();
-  });
+  };
+  return std::async(std::launch::async, std::move(run));
 }
 
 // Under `ReadyOnly`: a verdict or a kernel is not at hand. It is no std::exception, since nothing has failed.

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <condition_variable>
 
+#include "base/background.h"
+
 namespace respool {
 namespace {
 
@@ -24,18 +26,22 @@ ForkGate& fork_gate();
 
 // The lock is held across the fork.
 void before_fork() {
+  pause_background_work();
   std::unique_lock lock(fork_gate().mutex);
   fork_gate().opened.wait(lock, [] { return fork_gate().delays == 0; });
   lock.release();
 }
 
-void after_fork() { fork_gate().mutex.unlock(); }
+void after_fork() {
+  fork_gate().mutex.unlock();
+  resume_background_work();
+}
 
 void after_fork_in_child() {
   forking_thread = current_thread();
   first_new_thread = next_thread;
   ++forks_so_far;
-  after_fork();
+  fork_gate().mutex.unlock();
 }
 
 // The gate is never destroyed, since threads may run on while the process exits.

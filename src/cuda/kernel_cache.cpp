@@ -65,7 +65,7 @@ std::vector<std::string> build_cubins(const std::vector<std::string>& sources, i
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t i = next++; i < sources.size(); i = next++) {
-      throw_if_stopping();
+      background_checkpoint();
       const std::string key = toolchain + sources[i];
       if (auto stored = cache.read(key)) {
         cubins[i] = std::move(*stored);

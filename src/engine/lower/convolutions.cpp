@@ -222,7 +222,7 @@ bool has_passed_trial(const Op& op, Device device) {
   append_kernel_settings(settings);
   const std::string question = c10::str(question_about(op), c10::IntArrayRef(settings));
   if (const std::optional<int> known = find_verdict(device, question)) return known == 0;
-  throw_if_stopping();
+  background_checkpoint();
   const bool is_same = is_same_channels_last(shape_form({&op, nullptr, device}, false), device);
   keep_verdict(device, question, is_same ? 0 : -1);
   return is_same;

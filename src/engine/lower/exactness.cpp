@@ -46,7 +46,7 @@ void try_variants(std::span<const Untried> forms) {
   std::map<size_t, const Candidate*> open;  // by form
   for (size_t i = 0; i < forms.size(); ++i) open.emplace(i, forms[i].candidate);
   for (int variant = 0; !open.empty(); ++variant) {
-    throw_if_stopping();
+    background_checkpoint();
     const std::unique_ptr<Trial> elements = make_element_trial();
     const std::unique_ptr<Trial> shapes = make_shape_trial();
     std::erase_if(open, [&](const auto& entry) {

@@ -25,7 +25,7 @@ class Racers {
   // One that refuses the operands is dropped too.
   void keep_if(const std::function<bool(const Launcher&)>& passes) {
     std::erase_if(left_, [&](int racer) {
-      throw_if_stopping();
+      background_checkpoint();
       try {
         return !passes(launchers_[racer]);
       } catch (const c10::OutOfMemoryError&) {

@@ -42,7 +42,7 @@ Tuning::Form form_from_environment() {
 }
 
 int attempt_trial(Device device, c10::function_ref<int()> trial) {
-  throw_if_stopping();
+  background_checkpoint();
   const c10::DeviceGuard guard(torch_device(device));
   cuda::use_device(device.index);
   int verdict = -1;

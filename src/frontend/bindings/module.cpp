@@ -78,6 +78,10 @@ PYBIND11_MODULE(_engine, module) {
   keep_synchronization_out_of_captures();
   py::module_::import("atexit").attr("register")(
       py::cpp_function(&stop_background_work, py::call_guard<py::gil_scoped_release>()));
+  // Before the fork's own handler, which would wait with the GIL.
+  py::module_::import("os").attr("register_at_fork")(
+      py::arg("before") = py::cpp_function(&pause_background_work, py::call_guard<py::gil_scoped_release>()),
+      py::arg("after_in_parent") = py::cpp_function(&resume_background_work));
   add_entry_type(module);
   add_named_kernels(module.def_submodule("kernels"));
   add_profiling(module.def_submodule("profiling"));
