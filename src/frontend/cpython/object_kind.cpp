@@ -298,6 +298,10 @@ bool is_logging_type(PyTypeObject* type) {
   return type == manager || PyType_IsSubtype(type, logger);
 }
 
+bool is_deque(PyObject* object) {
+  return std::string_view(native_base(Py_TYPE(object))->tp_name) == "collections.deque";
+}
+
 bool is_defaultdict(PyObject* dict) {
   return !PyDict_CheckExact(dict) && std::string_view(native_base(Py_TYPE(dict))->tp_name) == "collections.defaultdict";
 }

@@ -91,6 +91,7 @@ struct MemoLink {
 // A logger, or the manager of all loggers.
 bool is_logging_type(PyTypeObject* type);
 
+bool is_deque(PyObject* object);
 bool is_defaultdict(PyObject* dict);
 bool is_user_dict(PyObject* object);
 

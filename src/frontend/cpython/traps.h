@@ -32,8 +32,8 @@ class Traps {
     virtual void on_getter(PyObject* getter) = 0;
     virtual void on_cache_miss(PyObject* cached_function) = 0;
     virtual void on_unguardable(FallbackReason fallback_reason) = 0;
-    // An assignment to a C property of a tensor.
-    virtual void on_tensor_assignment() = 0;
+    // An assignment to a property that is written in C.
+    virtual void on_property_assignment(PyObject* owner) = 0;
     // The garbage collector starts or ends a run.
     virtual void on_collection(bool starts) = 0;
   };

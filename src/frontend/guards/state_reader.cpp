@@ -14,10 +14,6 @@ bool passes(const NameFilter& filter, PyObject* key) {
   return !filter.names || has_name(filter.names, key) == (filter.mode == NameFilter::Mode::Only);
 }
 
-bool is_deque(PyObject* object) {
-  return std::string_view(native_base(Py_TYPE(object))->tp_name) == "collections.deque";
-}
-
 // As the object's C class has it, whatever Python a subclass would run.
 py::object native_attribute(PyObject* object, const char* name) {
   PyObject* descriptor = _PyType_Lookup(native_base(Py_TYPE(object)), py::str(name).ptr());

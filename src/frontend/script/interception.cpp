@@ -115,8 +115,10 @@ py::object intercept_call(PyObject* callable, PyObject* arguments, PyObject* key
     const py::object self = py::make_tuple(py::handle(PyCFunction_GET_SELF(callable)));
     return intercept_call(callee.method, owned(PySequence_Concat(self.ptr(), arguments)).ptr(), keywords);
   }
-  const StoreWindows::Scope window(
-      [&] { return callee.role == Generic && call_may_store(callable, callee.name, arguments); });
+  const StoreWindows::Scope window([&] {
+    const bool may_store = callee.role == Generic || callee.role == Foreign;
+    return may_store ? stores_of_call(callable, callee.name, arguments) : nullptr;
+  });
   PyObject* only = Py_SIZE(arguments) == 1 && !keywords ? PyTuple_GET_ITEM(arguments, 0) : nullptr;
   const bool is_of_tensor = only && is_tensor_type(Py_TYPE(only));
   switch (callee.role) {
@@ -171,7 +173,7 @@ PyObject* on_wrapper_call(PyObject* wrapper, PyObject* arguments, PyObject* keyw
         writer && std::string_view(owner->tp_name) == "torch._C.TensorBase") {
       writer->refuse("it reaches torch in a way that a script cannot follow");
     }
-    const StoreWindows::Scope window([&] { return slot_may_store(wrapper); });
+    const StoreWindows::Scope window([&] { return stores_of_slot(wrapper); });
     const bool reads_numbers = owner == &PyLong_Type || owner == &PyFloat_Type;
     return reads_numbers ? call_pinned(original_wrapper_call, wrapper, arguments, keywords)
                          : owned(original_wrapper_call(wrapper, arguments, keywords));
@@ -194,7 +196,7 @@ PyObject* on_property(PyObject* descriptor, PyObject* owner, PyObject* type) {
 PyObject* on_bound_wrapper_call(PyObject* wrapper, PyObject* arguments, PyObject* keywords) {
   PyObject* owner = Py_SIZE(arguments) > 0 ? PyTuple_GET_ITEM(arguments, 0) : Py_None;
   return from_python([&] {
-    const StoreWindows::Scope window([&] { return slot_may_store(wrapper); });
+    const StoreWindows::Scope window([&] { return stores_of_slot(wrapper); });
     if (!is_tensor_type(Py_TYPE(owner)) || !ScriptWriter::current())
       return owned(original_bound_wrapper_call(wrapper, arguments, keywords));
     const py::object self = py::handle(wrapper).attr("__self__");
@@ -206,7 +208,7 @@ PyObject* on_bound_wrapper_call(PyObject* wrapper, PyObject* arguments, PyObject
 }
 
 py::object use_item(Kind kind, const py::tuple& operands) {
-  const StoreWindows::Scope window([] { return false; });
+  const StoreWindows::Scope window;
   const auto run = [&](PyObject* plain, PyObject*) {
     PyObject** items = PySequence_Fast_ITEMS(plain);
     if (kind == Kind::GetItem) return original_items.mp_subscript(items[0], items[1]);

@@ -3,12 +3,13 @@
 #include <unordered_map>
 
 #include "frontend/guards/arguments.h"
+#include "frontend/script/mutable_part.h"
 #include "frontend/trace/executed_code.h"
 
 namespace respool {
 
-// What a tracked run changes in the dicts, lists, sets, cells and slots that it can reach. Code often sets a flag and
-// resets it later, so a run that is cut short can leave them changed. What others change meanwhile must stay.
+// What a tracked run changes in the objects that it can reach. Code often sets a flag and resets it later, so a run
+// that is cut short can leave them changed. What others change meanwhile must stay.
 class StoreLog {
  public:
   StoreLog(const Snapshot& state, const FlatArguments& arguments);
@@ -24,13 +25,10 @@ class StoreLog {
   void undo();
 
  private:
-  using Contents = std::vector<py::object>;
+  using Contents = MutablePart::Contents;
 
   struct Part {
-    py::object object;
-    ObjectKind kind;
-    StatePart part;
-    NameFilter filter;
+    MutablePart state;
     Contents seen;
     const uint64_t* version;  // of a dict, where Python keeps one
     uint64_t seen_version;
@@ -44,19 +42,19 @@ class StoreLog {
   };
 
   void add(PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter);
-  void look_for_changes();
+  void look_at_names();
   void look_at(size_t index);
   bool fits_window(const Part& part, const Contents& now) const;
-  static void undo(const Part& part, const Contents& before, const Contents& after);
 
   std::vector<Part> parts_;
   std::vector<Change> changes_;  // those of others too, since to free what they replaced could run Python
   std::unordered_multimap<PyObject*, size_t> watched_;
-  std::vector<size_t> unwatched_;
+  std::vector<size_t> with_names_;  // and not watched
+  std::vector<size_t> with_items_;
   uint64_t log_position_ = 0;
   Window window_;
   bool is_looking_ = false;  // whatever a reading calls is intercepted too
-  Reading reading_;
+  Reading scratch_;
 };
 
 }  // namespace respool

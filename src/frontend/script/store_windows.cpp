@@ -7,13 +7,13 @@ namespace {
 
 thread_local StoreWindows* windows_of_thread = nullptr;
 
-bool is_container(PyObject* object) {
-  return object && (PyDict_Check(object) || PyList_Check(object) || PySet_Check(object));
-}
-
-StoreLog::Window any_store() {
-  static const auto* const window = new StoreLog::Window(std::make_shared<Stores>(Stores{.anything = true}));
-  return *window;
+StoreLog::Window stores_to(PyObject* object) {
+  static const auto* const items = new StoreLog::Window(std::make_shared<Stores>(Stores{.items = true}));
+  if (!object || PyBytes_Check(object)) return nullptr;
+  if (PyDict_Check(object)) return any_store();
+  const bool has_items =
+      PyList_Check(object) || PySet_Check(object) || is_deque(object) || PyObject_CheckBuffer(object);
+  return has_items ? *items : nullptr;
 }
 
 StoreLog::Window stores_of_line(PyFrameObject* frame) {
@@ -53,26 +53,31 @@ void StoreWindows::on_event(PyFrameObject* frame, int event) {
   }
 }
 
-StoreWindows::Scope::Scope(c10::function_ref<bool()> may_store) : windows_(windows_of_thread) {
+StoreWindows::Scope::Scope(c10::function_ref<StoreLog::Window()> stores) : windows_(windows_of_thread) {
   if (!windows_) return;
   outer_ = windows_->log_.window();
-  windows_->open([&] { return may_store() ? any_store() : nullptr; });
+  windows_->open(stores);
 }
 
 StoreWindows::Scope::~Scope() {
   if (windows_) windows_->log_.open(std::move(outer_));
 }
 
-bool call_may_store(PyObject* callable, std::string_view name, PyObject* arguments) {
-  if (is_one_of(name, {"setattr", "delattr"})) return true;
-  if (PyType_Check(callable) || is_one_of(name, {"get", "items", "keys", "values", "isinstance"})) return false;
-  return (PyCFunction_Check(callable) && is_container(PyCFunction_GET_SELF(callable))) ||
-         (Py_SIZE(arguments) > 0 && is_container(PyTuple_GET_ITEM(arguments, 0)));
+StoreLog::Window any_store() {
+  static const auto* const window = new StoreLog::Window(std::make_shared<Stores>(Stores{.anything = true}));
+  return *window;
 }
 
-bool slot_may_store(PyObject* wrapper) {
+StoreLog::Window stores_of_call(PyObject* callable, std::string_view name, PyObject* arguments) {
+  if (is_one_of(name, {"setattr", "delattr"})) return any_store();
+  if (PyType_Check(callable) || is_one_of(name, {"get", "items", "keys", "values", "isinstance"})) return nullptr;
+  if (auto window = stores_to(PyCFunction_Check(callable) ? PyCFunction_GET_SELF(callable) : nullptr)) return window;
+  return stores_to(Py_SIZE(arguments) > 0 ? PyTuple_GET_ITEM(arguments, 0) : nullptr);
+}
+
+StoreLog::Window stores_of_slot(PyObject* wrapper) {
   const py::object name = py::handle(wrapper).attr("__name__");
-  return starts_with_one_of(text_of(name.ptr()), {"__set", "__del", "__i"});
+  return starts_with_one_of(text_of(name.ptr()), {"__set", "__del", "__i"}) ? any_store() : nullptr;
 }
 
 bool is_only_thread() {

@@ -18,7 +18,7 @@ class StoreWindows {
   // Around C code that this thread runs. It does nothing outside of a tracked run.
   class Scope {
    public:
-    explicit Scope(c10::function_ref<bool()> may_store);
+    explicit Scope(c10::function_ref<StoreLog::Window()> stores = [] { return nullptr; });
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope();
@@ -38,10 +38,11 @@ class StoreWindows {
   StoreWindows* outer_;
 };
 
-// True if this call of one of Python's own C functions may change a dict, a list, a set or an attribute.
-bool call_may_store(PyObject* callable, std::string_view name, PyObject* arguments);
+StoreLog::Window any_store();
+// What the call of a C function that is not torch's may store.
+StoreLog::Window stores_of_call(PyObject* callable, std::string_view name, PyObject* arguments);
 // Likewise for a slot that is called by its name, as `object.__setattr__`.
-bool slot_may_store(PyObject* wrapper);
+StoreLog::Window stores_of_slot(PyObject* wrapper);
 
 bool is_only_thread();
 

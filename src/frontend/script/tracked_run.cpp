@@ -17,7 +17,7 @@
 namespace respool {
 namespace {
 
-void check_can_be_tracked(const RecordedCall& call) {
+void check_can_be_tracked(const RecordedCall& call, const Snapshot& state) {
   static PyTypeObject* const default_device = type_named("torch.utils._device", "DeviceContext");
   const std::vector<PyObject*> modes = function_modes();
   const auto refuse = [](const char* reason, Site site = {}) { throw FallbackReason{reason, "", site}; };
@@ -26,6 +26,10 @@ void check_can_be_tracked(const RecordedCall& call) {
     if (op.traits.collective) refuse("it calls a collective", op.site);  // a guard could fail after that
   }
   if (const auto site = call.tracer.code().number_identity_test()) refuse("it compares a number with `is`", *site);
+  for (const auto& [owner, site] : call.tracer.property_owners()) {
+    if (state.index_of(owner) >= 0 || call.before.arguments().index_of(owner) >= 0)
+      refuse("it assigns to a built-in property, such as __class__", site);  // which no log takes back
+  }
   if (call.tracer.recorder().has_reshaped_older()) refuse("it changes the layout of an argument or a weight in place");
   if (modes.size() > 1 || (modes.size() == 1 && Py_TYPE(modes[0]) != default_device))
     refuse("a TorchFunctionMode is active");
@@ -60,7 +64,7 @@ class TrackedRun {
         throw FallbackReason{"another thread is writing a script", "", {}};
       const Interception interception;
       const StoreWindows windows(store_log_, tracer_);
-      const StoreWindows::Scope lending([] { return true; });
+      const StoreWindows::Scope lending([] { return any_store(); });
       const auto untrack = c10::make_scope_exit([&] {  // while other threads still wait
         const py::error_scope pending;
         untrack_variables();
@@ -68,7 +72,7 @@ class TrackedRun {
       });
       track_variables();
       lend_carried();
-      const StoreWindows::Scope calling([] { return false; });
+      const StoreWindows::Scope calling;
       return call_.call_python(copy_.objects().args, copy_.objects().kwargs);
     };
     // A run that is cut short leaves no mode and no ContextVar set.
@@ -190,7 +194,7 @@ bool is_as_it_was(const NumberSlot& slot) {
 
 // A store of a number that happens to be the same, as in `self.scale = self.scale * s / s`, shows only in a first run.
 Script write_script(const RecordedCall& call, Snapshot& state) {
-  check_can_be_tracked(call);
+  check_can_be_tracked(call, state);
   std::vector<NumberSlot> variables = call.variables;
   for (int attempt = 0;; ++attempt) {
     for (const NumberSlot& slot : variables) {

@@ -14,7 +14,7 @@ namespace respool {
 // What some code may store to.
 struct Stores {
   std::vector<py::object> names;  // of attributes, globals and cells
-  bool items = false;             // of any list or set
+  bool items = false;             // of any container but a dict
   bool anything = false;
 };
 

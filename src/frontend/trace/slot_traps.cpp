@@ -64,9 +64,7 @@ void report_get(PyObject* wrapper, PyObject* arguments, PyObject* value, Traps::
 descrsetfunc original_setter = nullptr;
 
 int trapped_setter(PyObject* descriptor, PyObject* owner, PyObject* value) {
-  const auto report = [&](Traps::Listener& listener) {
-    if (is_tensor_type(Py_TYPE(owner))) listener.on_tensor_assignment();
-  };
+  const auto report = [&](Traps::Listener& listener) { listener.on_property_assignment(owner); };
   return Traps::notify(report) ? original_setter(descriptor, owner, value) : -1;
 }
 

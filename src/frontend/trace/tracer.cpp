@@ -41,6 +41,14 @@ bool is_signal_handler(PyFrameObject* frame) {
   return false;
 }
 
+// For a bound `requires_grad_`. Otherwise null.
+PyObject* tensor_whose_grad_is_switched(PyObject* builtin) {
+  if (!PyCFunction_Check(builtin)) return nullptr;
+  const auto* function = reinterpret_cast<PyCFunctionObject*>(builtin);
+  const bool is_it = function->m_self && std::string_view(function->m_ml->ml_name) == "requires_grad_";
+  return is_it && is_tensor_type(Py_TYPE(function->m_self)) ? function->m_self : nullptr;
+}
+
 // Hooks that were registered with `always_call`.
 bool has_hooks_for_errors(PyFrameObject* frame) {
   const py::object module = owned(PyFrame_GetLocals(frame))["self"];
@@ -250,8 +258,12 @@ bool Tracer::starts_signal_handler(PyFrameObject* frame, int event) {
   return true;
 }
 
-void Tracer::on_tensor_assignment() {
-  if (!script_obstacle_) script_obstacle_ = {"it assigns to a property of a tensor, such as .data", "", locate()};
+void Tracer::on_property_assignment(PyObject* owner) {
+  if (!is_tensor_type(Py_TYPE(owner))) {
+    property_owners_.emplace(owner, locate());
+  } else if (!script_obstacle_) {
+    script_obstacle_ = {"it assigns to a property of a tensor, such as .data", "", locate()};
+  }
 }
 
 // A lock that such a function has held protects only Python's state, which is guarded. A generator holds its locks
@@ -270,6 +282,8 @@ bool Tracer::is_entering_with() const {
 
 void Tracer::on_builtin(PyObject* builtin) {
   if (is_entering_with() && is_start_of_lock(builtin)) return;  // the block is judged at its end
+  if (PyObject* tensor = tensor_whose_grad_is_switched(builtin); tensor && !recorder_.is_temporary(tensor_of(tensor)))
+    on_property_assignment(tensor);
   if (recorder_.op_in_python() && !is_in_model(0) && !is_in_model(1) && passes_op_on(builtin)) return;
   if (PyObject* is_free = is_frame_without_ops() ? getter_for_end_of_lock(builtin) : nullptr) {
     code_.add_getter(is_free);

@@ -30,6 +30,9 @@ class Tracer final : Traps::Listener {
   // True if the code may have made a number or a key from the address of an object that outlived the call.
   bool has_identified(PyObject* object) const { return identified_.contains(object); }
 
+  // The objects other than tensors to which it has assigned through a property in C. Some may be gone.
+  const std::map<PyObject*, Site>& property_owners() const { return property_owners_; }
+
   // Why the call cannot have a script, whatever a mock run would show.
   const std::optional<FallbackReason>& script_obstacle() const { return script_obstacle_; }
   // What ends a mock run that has strayed. `except Exception` does not catch it.
@@ -66,7 +69,7 @@ class Tracer final : Traps::Listener {
   void on_cache_miss(PyObject* cached_function) override;
   void on_unguardable(FallbackReason fallback_reason) override;
   void on_collection(bool starts) override;
-  void on_tensor_assignment() override;
+  void on_property_assignment(PyObject* owner) override;
 
   bool is_frame_without_ops() const;
   bool is_entering_with() const;
@@ -82,6 +85,7 @@ class Tracer final : Traps::Listener {
   bool is_collecting_ = false;
   std::optional<FallbackReason> cache_miss_;
   std::unordered_set<PyObject*> identified_;
+  std::map<PyObject*, Site> property_owners_;
   // Where each function was entered and left, each line began and each C function was called, in order.
   std::vector<uint32_t> way_;
   const Tracer* leader_ = nullptr;

@@ -1,5 +1,6 @@
 """The run that writes a script leaves no trace, and takes back nothing of another thread's."""
 
+import array
 import collections
 import heapq
 import json
@@ -9,13 +10,14 @@ import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import respool
 from tests.support.scripts import warmed
-from tests.support.twins import Twins, assert_same
+from tests.support.twins import Twins, assert_same, summary
 
 TURNS = 5000
 
@@ -191,7 +193,8 @@ class State:
 
     def __init__(self):
         self.slot, self.name, self.items, self.members, self.table = 0, 0, [0], {0}, {0: 0}
-        self.ordered = collections.OrderedDict(a=0)
+        self.ordered, self.queue = collections.OrderedDict(a=0, b=0), collections.deque([0], maxlen=4)
+        self.data, self.codes, self.array = bytearray(b"a"), array.array("i", [0]), np.zeros((2, 3)).T
 
 
 def set_items(items, value):
@@ -261,6 +264,12 @@ CHANGES = {
     "set": (lambda s: s.members.add(1), lambda s: s.members.discard(1)),
     "computed key": (lambda s: set_entry(s.table, 1, 1), lambda s: drop_entry(s.table, 1)),
     "deleted entry": (lambda s: drop_entry(s.table, 0), lambda s: set_entry(s.table, 0, 0)),
+    "order": (lambda s: s.ordered.move_to_end("a"), lambda s: s.ordered.move_to_end("b")),
+    "deque": (lambda s: s.queue.appendleft(1), lambda s: s.queue.popleft()),
+    "bytearray": (lambda s: s.data.append(1), lambda s: s.data.pop()),
+    "array": (lambda s: set_entry(s.codes, 0, 1), lambda s: set_entry(s.codes, 0, 0)),
+    "NumPy item": (lambda s: set_entry(s.array, 1, 1), lambda s: set_entry(s.array, 1, 0)),
+    "NumPy method": (lambda s: s.array.fill(1), lambda s: s.array.fill(0)),
     "ordered": (lambda s: s.ordered.update(a=1), lambda s: s.ordered.update(a=0)),
 }
 
@@ -282,5 +291,36 @@ def test_what_a_straying_run_has_changed_is_taken_back_beside_other_threads(chan
         for size in range(3, 9):
             x = torch.randn(size, 8)
             assert_same(fast(x), x + 1)
-            assert (LEVEL, get_cell(), state.slot, vars(state)) == (0, 0, 0, vars(State()))
+            assert (LEVEL, get_cell(), state.slot, repr(vars(state))) == (0, 0, 0, repr(vars(State())))
     assert "a second run of the same call" in str(respool.explain(fast))
+
+
+class OtherState(State):
+    __slots__ = ()
+
+
+def set_class(state, weight, is_changed):
+    state.__class__ = OtherState if is_changed else State
+
+
+def set_default(state, weight, is_changed):
+    setattr(set_slot, "__defaults__", (1,) if is_changed else None)  # noqa: B010
+
+
+@pytest.mark.parametrize("change", [set_class, set_default, lambda state, weight, on: weight.requires_grad_(on)])
+def test_what_could_not_be_taken_back_gets_no_tracked_run(change):
+    state, weight = State(), torch.ones(8)
+
+    def forward(x):
+        change(state, weight, True)
+        rows, same = x.shape[0], x.size(0)
+        y = x + 1 if rows is same else x.sin()
+        change(state, weight, False)
+        return y
+
+    fast = respool.accelerate(forward)
+    for size in [*range(3, 7), *[7] * 6]:
+        x = torch.randn(size, 8)
+        assert_same(fast(x), x + 1)
+        assert type(state) is State and set_slot.__defaults__ is None and not weight.requires_grad
+    assert summary(fast)["scripts"] == 0 and summary(fast)["replayed_calls"] > 0
