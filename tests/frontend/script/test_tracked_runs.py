@@ -19,7 +19,7 @@ import respool
 from tests.support.scripts import warmed
 from tests.support.twins import Twins, assert_same, summary
 
-TURNS = 5000
+LOOP = types.SimpleNamespace(turns=0)
 
 
 def test_another_thread_finds_only_plain_numbers():
@@ -94,7 +94,7 @@ def act_during_a_tracked_run(forward, act):
             frame = sys._current_frames()[caller]
             names = frame.f_locals if frame.f_code is forward.__code__ else {}
             # Equal ints of that size are one object.
-            if names.get("turn", TURNS) < TURNS - 1 and names["rows"] is not names["same"]:
+            if names.get("turn", LOOP.turns) < LOOP.turns - 1 and names["rows"] is not names["same"]:
                 act()
                 return True
         return False
@@ -102,7 +102,8 @@ def act_during_a_tracked_run(forward, act):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
-        for _ in range(200):
+        for attempt in range(40):
+            LOOP.turns = 5000 << min(attempt, 7)  # on a busy machine the other thread can take long to wake
             fast, stop = respool.accelerate(forward), threading.Event()
             fast(torch.ones(3))
             with ThreadPoolExecutor(1) as pool:
@@ -115,7 +116,7 @@ def act_during_a_tracked_run(forward, act):
                 return fast
     finally:
         sys.setswitchinterval(interval)
-    pytest.fail("the other thread never saw a tracked run")
+    pytest.fail(f"the other thread never saw a tracked run: {respool.explain(fast)}")
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,7 @@ def test_a_cancel_from_another_thread_during_a_tracked_run_is_not_lost(resets, s
         elif resets == "another object's":
             types.SimpleNamespace().state = running
         rows, same = x.shape[0], x.size(0)
-        for turn in range(TURNS):  # noqa: B007
+        for turn in range(LOOP.turns):  # noqa: B007
             if resets != "last" and job.state is cancelled:
                 job.state = running
                 raise Cancelled
@@ -157,7 +158,7 @@ def test_a_store_from_another_thread_survives_lines_that_store_to_other_names(wh
     def forward(x):
         scratch = types.SimpleNamespace(total=state.name + state.slot + cell + state.table[0])
         rows, same = x.shape[0], x.size(0)
-        for turn in range(TURNS):
+        for turn in range(LOOP.turns):
             scratch.total += abs(turn)
         return x * rows + same
 
@@ -178,7 +179,7 @@ def test_containers_that_both_threads_change_keep_the_others_changes():
     def forward(x):
         stack.append("own"), members.add("own"), table.update(own=1)
         rows, same = x.shape[0], x.size(0)
-        for turn in range(TURNS):  # noqa: B007
+        for turn in range(LOOP.turns):  # noqa: B007
             pass
         y = x + 1 if rows is same else x.sin()
         stack.pop(), members.remove("own"), table.pop("own")
