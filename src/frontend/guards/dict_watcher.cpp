@@ -5,12 +5,6 @@
 namespace respool::dict_log {
 namespace {
 
-struct Change {
-  PyObject* dict;
-  bool freed;
-  bool operator==(const Change&) const = default;
-};
-
 std::array<Change, 1 << 13> ring;
 uint64_t written = 0;
 uint64_t handed_out = 0;  // the last position that a reader was given
@@ -41,7 +35,7 @@ void combine(PyObject* dict) {
 bool watch(PyObject* dict) {
   static const int watcher = [] {
     const int id = PyDict_AddWatcher([](PyDict_WatchEvent event, PyObject* changed, PyObject*, PyObject*) {
-      const Change change{changed, event == PyDict_EVENT_DEALLOCATED};
+      const Change change{changed, event == PyDict_EVENT_DEALLOCATED, PyThreadState_Get()};
       const bool repeats = written > handed_out && ring[(written - 1) % ring.size()] == change;
       if (!repeats) ring[written++ % ring.size()] = change;
       return 0;
@@ -66,9 +60,9 @@ const uint64_t* version_of(PyObject* dict) { return &reinterpret_cast<PyDictObje
 
 uint64_t end() { return handed_out = written; }
 
-bool read(uint64_t position, const std::function<void(PyObject*, bool)>& visit) {
+bool read(uint64_t position, const std::function<void(const Change&)>& visit) {
   if (written - position > ring.size()) return false;
-  for (; position < written; ++position) visit(ring[position % ring.size()].dict, ring[position % ring.size()].freed);
+  for (; position < written; ++position) visit(ring[position % ring.size()]);
   return true;
 }
 

@@ -18,7 +18,14 @@ const uint64_t* version_of(PyObject* dict);
 // The position of the next change.
 uint64_t end();
 
-// Calls `visit(dict, freed)` for each change from a position on. Returns false if the log no longer reaches that far.
-bool read(uint64_t position, const std::function<void(PyObject*, bool)>& visit);
+struct Change {
+  PyObject* dict;
+  bool freed;
+  const PyThreadState* thread;
+  bool operator==(const Change&) const = default;
+};
+
+// Visits each change from a position on. Returns false if the log no longer reaches that far.
+bool read(uint64_t position, const std::function<void(const Change&)>& visit);
 
 }  // namespace respool::dict_log

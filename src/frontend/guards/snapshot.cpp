@@ -196,9 +196,9 @@ bool Snapshot::may_hold() {
   // From here to the end of the check no Python runs, so nothing frees what an earlier node has led to.
   const CollectorPause pause;
   if (!must_check_all_ && log_position_ != dict_log::end()) {
-    const bool complete = dict_log::read(log_position_, [&](PyObject* dict, bool freed) {
-      const auto [begin, end] = watched_.equal_range(dict);
-      must_check_all_ |= begin != end && (freed || suspects_.size() > kMaxSuspects);
+    const bool complete = dict_log::read(log_position_, [&](const dict_log::Change& change) {
+      const auto [begin, end] = watched_.equal_range(change.dict);
+      must_check_all_ |= begin != end && (change.freed || suspects_.size() > kMaxSuspects);
       for (auto entry = begin; entry != end && !must_check_all_; ++entry) add_once(suspects_, entry->second);
     });
     must_check_all_ |= !complete;

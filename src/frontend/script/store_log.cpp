@@ -1,11 +1,14 @@
 #include "frontend/script/store_log.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "base/scoped.h"
 #include "frontend/guards/dict_watcher.h"
 
 namespace respool {
+
 StoreLog::StoreLog(const Snapshot& state, const FlatArguments& arguments) {
   const CollectorPause pause;
   state.for_each_part([&](PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter) {
@@ -56,25 +59,29 @@ void StoreLog::look_at_names() {
     Part& part = parts_[index];
     if (!part.version || std::exchange(part.seen_version, *part.version) != *part.version) look_at(index);
   }
-  const bool is_complete = dict_log::read(std::exchange(log_position_, dict_log::end()), [&](PyObject* dict, bool) {
-    const auto [begin, end] = watched_.equal_range(dict);
-    for (auto entry = begin; entry != end; ++entry) look_at(entry->second);
-  });
-  if (is_complete) return;
-  for (const auto& [dict, index] : watched_) look_at(index);
+  std::map<size_t, bool> changed;  // whether by this thread
+  const auto note = [&](const dict_log::Change& change) {
+    const auto [begin, end] = watched_.equal_range(change.dict);
+    for (auto entry = begin; entry != end; ++entry) changed[entry->second] |= change.thread == PyThreadState_Get();
+  };
+  if (!dict_log::read(std::exchange(log_position_, dict_log::end()), note)) {
+    for (const auto& [dict, index] : watched_) changed[index] = true;
+  }
+  for (const auto& [index, is_by_this_thread] : changed) look_at(index, is_by_this_thread);
 }
 
-void StoreLog::look_at(size_t index) {
+void StoreLog::look_at(size_t index, bool may_be_own) {
   Part& part = parts_[index];
   std::optional<Contents> now = part.state.read_if_changed(part.seen, scratch_);
   if (!now) return;
-  changes_.push_back({index, fits_window(part, *now), part.seen, *now});
+  changes_.push_back({index, may_be_own && fits_window(part, *now), part.seen, *now});
   part.seen = std::move(*now);
 }
 
 bool StoreLog::fits_window(const Part& part, const Contents& now) const {
   if (!window_ || window_->anything) return window_ != nullptr;
   if (!part.state.has_names()) return window_->items;
+  if (part.state.dict() && window_->entries) return true;
   return std::ranges::any_of(window_->names, [&](const py::object& name) {
     return part.state.find(text_of(name.ptr()), part.seen) != part.state.find(text_of(name.ptr()), now);
   });
@@ -82,8 +89,13 @@ bool StoreLog::fits_window(const Part& part, const Contents& now) const {
 
 // Own changes in a row to one part are undone as one, so that an entry which they have put back is left alone. Parts
 // go in the order of adding, which has a dict's entries before their order.
-void StoreLog::undo() {
+void StoreLog::undo(bool has_come_to_end) {
   open(nullptr);
+  std::set<size_t> shared;  // the parts that others have changed
+  for (const Change& change : changes_) {
+    if (!change.is_own) shared.insert(change.part);
+  }
+  for (Change& change : changes_) change.is_own &= !has_come_to_end || shared.contains(change.part);
   std::ranges::reverse(changes_);
   std::ranges::stable_sort(changes_, {}, &Change::part);
   for (auto last = changes_.begin(); last != changes_.end();) {

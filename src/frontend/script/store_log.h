@@ -21,8 +21,9 @@ class StoreLog {
   void open(Window window) noexcept;
   const Window& window() const { return window_; }
 
-  // Takes back the run's changes, but for those that another has overwritten.
-  void undo();
+  // Takes back the run's changes, but for those that another has overwritten. A run that has come to its end has left
+  // things as they were, unless it has overwritten another's change.
+  void undo(bool has_come_to_end);
 
  private:
   using Contents = MutablePart::Contents;
@@ -43,7 +44,7 @@ class StoreLog {
 
   void add(PyObject* object, ObjectKind kind, StatePart part, const NameFilter& filter);
   void look_at_names();
-  void look_at(size_t index);
+  void look_at(size_t index, bool may_be_own = true);
   bool fits_window(const Part& part, const Contents& now) const;
 
   std::vector<Part> parts_;

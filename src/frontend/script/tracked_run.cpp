@@ -53,7 +53,7 @@ class TrackedRun {
     const py::error_scope pending;
     const auto end = c10::make_scope_exit([&] { numbers_.end(); });
     try {
-      store_log_.undo();
+      store_log_.undo(has_ended_well_);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): only a lack of memory comes here
     }
   }
@@ -79,10 +79,9 @@ class TrackedRun {
     const py::object outer = owned(PyContext_CopyCurrent());
     const py::object context = owned(PyContext_CopyCurrent());
     if (PyContext_Enter(context.ptr()) != 0) throw py::error_already_set();
-    bool has_ended_well = false;
     const auto leave = c10::make_scope_exit([&, mode = CallMode::current()] {
       PyContext_Exit(context.ptr());
-      if (!has_ended_well) mode.enter(CallMode::current());
+      if (!has_ended_well_) mode.enter(CallMode::current());
     });
     py::object result;
     try {
@@ -98,7 +97,7 @@ class TrackedRun {
     if (const auto site = difference(call_.tracer.recorder().recording(), tracer_.recorder().recording())) {
       throw FallbackReason{"a second run of the same call has other ops", "", *site};
     }
-    has_ended_well = true;
+    has_ended_well_ = true;
     for (const py::handle variable : context) {
       if (!outer.contains(variable) || !outer[variable].is(context[variable])) {
         throw FallbackReason{"it keeps a value in a ContextVar", "", {}};
@@ -113,6 +112,7 @@ class TrackedRun {
     std::optional<std::vector<NumberSlot>> changed = state_.changed_numbers(counts);
     if (!changed) throw FallbackReason{"it keeps a size or a number in " + state_.change().path, "", {}};
     std::optional<std::vector<Edit>> edits = copy_.edits();
+    has_ended_well_ = edits.has_value();
     if (!edits) throw FallbackReason{"it keeps a size or a number in an argument that cannot be copied", "", {}};
     if (!has_kept_order_) throw FallbackReason{"it deletes an attribute and sets it again", "", {}};
     edits_ = std::move(*edits);
@@ -180,6 +180,7 @@ class TrackedRun {
   StoreLog store_log_;
   Tracer tracer_;
   ScriptWriter writer_;
+  bool has_ended_well_ = false;
 };
 
 }  // namespace

@@ -162,11 +162,11 @@ void note_store(CodeInfo& info, int line, int opcode, int argument, PyObject* na
 #endif
   if (assigns_name(opcode) || opcode == DELETE_ATTR || opcode == DELETE_GLOBAL) {
     info.stores[line].names.push_back(borrowed(name));
-  } else if (opcode == STORE_SUBSCR || opcode == DELETE_SUBSCR || opcode == DELETE_DEREF ||
-             (is_in_place && argument == NB_INPLACE_OR)) {
+  } else if (opcode == DELETE_DEREF) {
     info.stores[line].anything = true;
-  } else if (is_in_place) {
+  } else if (const bool is_item = opcode == STORE_SUBSCR || opcode == DELETE_SUBSCR; is_item || is_in_place) {
     info.stores[line].items = true;
+    info.stores[line].entries |= is_item || argument == NB_INPLACE_OR;
   }
 }
 

@@ -173,6 +173,34 @@ def test_a_store_from_another_thread_survives_lines_that_store_to_other_names(wh
         assert state.name + state.slot + cell + state.table[0] == 1
 
 
+@pytest.mark.parametrize("strays", [False, True])
+@pytest.mark.parametrize("where", ["attribute", "slot", "cell", "list"])
+def test_a_store_from_another_thread_survives_lines_that_assign_to_items(where, strays):
+    if strays and (where == "list" or (where == "attribute" and sys.version_info < (3, 12))):
+        pytest.skip("nothing tells which thread has changed it")
+    state, cell = State(), 0
+
+    def total():
+        return state.name + state.slot + cell + state.items[0]
+
+    def forward(x):
+        scratch = {0: total()}
+        rows, same = x.shape[0], x.size(0)
+        for turn in range(LOOP.turns):
+            scratch[0] = abs(turn)
+        return x.sin() if strays and rows is not same else x * rows
+
+    def store():
+        nonlocal cell
+        state.name, state.slot, cell = where == "attribute" or 0, where == "slot" or 0, where == "cell" or 0
+        state.items[0] = where == "list" or 0
+
+    for _ in range(10):
+        state.name = state.slot = cell = state.items[0] = 0
+        act_during_a_tracked_run(forward, store)
+        assert total() == 1
+
+
 def test_containers_that_both_threads_change_keep_the_others_changes():
     stack, members, table = ["old"], {"old"}, {"old": 0}
 
