@@ -21,6 +21,11 @@ def free_memory(patcher: Any, latent: torch.Tensor) -> float:
     return float(source.get_free_memory(latent.device))
 
 
+def memory_for_two(patcher: Any, latent: torch.Tensor) -> float:
+    """ComfyUI's estimate for a call with a negative prompt in its batch."""
+    return float(patcher.model.memory_required([2 * len(latent), *latent.shape[1:]]))
+
+
 def surely_batches_all(patcher: Any, prompts: list[Prompt], latent: torch.Tensor) -> bool:
     shapes = collections.defaultdict(list)
     for prompt in prompts:
@@ -35,5 +40,4 @@ def surely_batches_all(patcher: Any, prompts: list[Prompt], latent: torch.Tensor
 def surely_batches_none(patcher: Any, prompts: list[Prompt], latent: torch.Tensor) -> bool:
     if any("area" in prompt for prompt in prompts):
         return False
-    needed = patcher.model.memory_required([2 * len(latent), *latent.shape[1:]])
-    return bool(needed * HEADROOM >= free_memory(patcher, latent))
+    return memory_for_two(patcher, latent) * HEADROOM >= free_memory(patcher, latent)

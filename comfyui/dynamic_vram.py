@@ -16,6 +16,7 @@ import torch
 
 import respool
 
+from .batching import memory_for_two
 from .run import NO_ROOM, Run
 
 Place = tuple[Any, int, int]  # an address space of the library, an address in it and a size
@@ -116,8 +117,7 @@ class DynamicRun(Run):
         return True
 
     def _has_room(self, latent: torch.Tensor) -> bool:
-        """By ComfyUI's estimate of a call's memory, with a negative prompt in the batch."""
-        needed = self.patcher.model.memory_required([2 * len(latent), *latent.shape[1:]])
+        needed = memory_for_two(self.patcher, latent)
         free = comfy.model_management.get_free_memory(self.patcher.load_device)
         return bool(free >= needed + comfy.model_management.extra_reserved_memory())
 

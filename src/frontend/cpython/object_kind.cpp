@@ -298,6 +298,11 @@ bool is_logging_type(PyTypeObject* type) {
   return type == manager || PyType_IsSubtype(type, logger);
 }
 
+py::object native_attribute(PyObject* object, const char* name) {
+  PyObject* descriptor = _PyType_Lookup(native_base(Py_TYPE(object)), py::str(name).ptr());
+  return owned(Py_TYPE(descriptor)->tp_descr_get(descriptor, object, nullptr));
+}
+
 bool is_deque(PyObject* object) {
   return std::string_view(native_base(Py_TYPE(object))->tp_name) == "collections.deque";
 }

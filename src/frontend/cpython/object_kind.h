@@ -91,6 +91,9 @@ struct MemoLink {
 // A logger, or the manager of all loggers.
 bool is_logging_type(PyTypeObject* type);
 
+// As the object's C class has it, whatever Python a subclass would run.
+py::object native_attribute(PyObject* object, const char* name);
+
 bool is_deque(PyObject* object);
 bool is_defaultdict(PyObject* dict);
 bool is_user_dict(PyObject* object);

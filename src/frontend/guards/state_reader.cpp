@@ -14,12 +14,6 @@ bool passes(const NameFilter& filter, PyObject* key) {
   return !filter.names || has_name(filter.names, key) == (filter.mode == NameFilter::Mode::Only);
 }
 
-// As the object's C class has it, whatever Python a subclass would run.
-py::object native_attribute(PyObject* object, const char* name) {
-  PyObject* descriptor = _PyType_Lookup(native_base(Py_TYPE(object)), py::str(name).ptr());
-  return owned(Py_TYPE(descriptor)->tp_descr_get(descriptor, object, nullptr));
-}
-
 void read_entries(PyObject* dict, const NameFilter& filter, Reading& out) {
   PyObject* key = nullptr;
   PyObject* value = nullptr;

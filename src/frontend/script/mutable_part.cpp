@@ -9,11 +9,6 @@ using Items = std::span<const py::object>;
 
 PyObject* address_in(const py::object& object) { return object.ptr(); }
 
-// As the object's C class has it, whatever Python a subclass would run.
-py::object native_method(PyObject* object, const char* name) {
-  return py::handle(as_object(native_base(Py_TYPE(object)))).attr(name);
-}
-
 bool is_writable(PyObject* buffer) {
   Py_buffer view;
   if (PyObject_GetBuffer(buffer, &view, PyBUF_FULL) != 0) {
@@ -104,14 +99,14 @@ void undo_deque(PyObject* deque, Items before, Items after) {
   py::list items;
   for (PyObject* item : items_of_deque(deque)) items.append(item);
   undo_items(items.ptr(), before, after);
-  native_method(deque, "clear")(py::handle(deque));
-  native_method(deque, "extend")(py::handle(deque), items);
+  native_attribute(deque, "clear")();
+  native_attribute(deque, "extend")(items);
 }
 
 // Keys that others have added stay last.
 void undo_order(PyObject* dict, Items before) {
   for (auto key = before.rbegin(); key != before.rend(); ++key) {
-    if (PyDict_GetItem(dict, key->ptr())) native_method(dict, "move_to_end")(py::handle(dict), *key, false);
+    if (PyDict_GetItem(dict, key->ptr())) native_attribute(dict, "move_to_end")(*key, false);
   }
 }
 
@@ -122,7 +117,7 @@ void undo_bytes(PyObject* buffer, const py::bytes& before, const py::bytes& afte
   const std::string_view left = after;
   if (found.size() != left.size() && now == left) {
     if (PySequence_DelSlice(buffer, 0, PY_SSIZE_T_MAX) != 0) return clear_error();
-    native_method(buffer, PyByteArray_Check(buffer) ? "extend" : "frombytes")(py::handle(buffer), before);
+    native_attribute(buffer, PyByteArray_Check(buffer) ? "extend" : "frombytes")(before);
   }
   if (found.size() != left.size() || now.size() < left.size()) return;
   for (size_t i = 0; i < left.size(); ++i) {

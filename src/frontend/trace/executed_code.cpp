@@ -200,12 +200,13 @@ std::shared_ptr<const CodeInfo> CodeInfo::of(PyCodeObject* code) {
     if (opcode == CACHE) return;
     if (opcode == IS_OP && follows_number) info->number_identity_tests.insert(line);
     if (opcode == STORE_SUBSCR) info->item_stores.insert(line);
-    note_store(*info, line, opcode, argument, name_in(code, opcode, argument));
+    PyObject* name = name_in(code, opcode, argument);
+    note_store(*info, line, opcode, argument, name);
     if (opcode == CALL && follows_enter) info->with_entries.insert(offset);
     follows_number = loads_number(code, opcode, argument);
     follows_enter = loads_enter(opcode, argument);
     info->matches_collections |= opcode == MATCH_SEQUENCE || opcode == MATCH_MAPPING;
-    if (PyObject* name = name_in(code, opcode, argument)) {
+    if (name) {
       info->uses.push_back({borrowed(name), role_of(opcode), assigns_name(opcode), line});
       if (opcode == LOAD_ATTR && text_of(name) == "__dict__" && !info->keyed_dict_reads.contains(offset))
         info->whole_dict_reads.insert(line);
