@@ -67,13 +67,13 @@ def save_flux(path: Path, width: int) -> dict[str, Any]:
     """Of 3 + 6 blocks with random weights. Returns a LoRA for it."""
     import torch
     from comfy.ldm.flux.model import Flux
-    from comfy.ops import disable_weight_init
     from safetensors.torch import save_file
 
     sizes = dict(in_channels=16, out_channels=16, vec_in_dim=POOLED_WIDTH, context_in_dim=TEXT_WIDTH, patch_size=2)
     blocks = dict(hidden_size=width, num_heads=width // 128, mlp_ratio=4.0, depth=3, depth_single_blocks=6)
     positions = dict(axes_dim=[16, 56, 56], theta=10000, txt_ids_dims=[])
-    model = Flux(**sizes, **blocks, **positions, qkv_bias=True, guidance_embed=True, operations=disable_weight_init)
+    # Under dynamic VRAM, ComfyUI's own layers have no weights until they are loaded.
+    model = Flux(**sizes, **blocks, **positions, qkv_bias=True, guidance_embed=True, operations=torch.nn)
     torch.manual_seed(0)
     weights, lora = {}, {}
     for name, weight in model.named_parameters():

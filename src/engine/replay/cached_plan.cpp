@@ -46,7 +46,7 @@ void CachedPlan::compile(PlannedCall& call, Recording recording, int64_t op_coun
   if (planning_.device_budget || std::ranges::any_of(recording.tape.ops, communicates))
     planning_.precision = Precision::Exact;
   if (std::ranges::any_of(accelerators_of(recording.tape), &Device::is_cuda)) {
-    const bool tries = planning_.tunes_at_once && planning_.precision == Precision::Exact;
+    const bool tries = planning_.tuning_time == TuningTime::AtOnce && planning_.precision == Precision::Exact;
     planning_.options =
         options_for({form_from_environment(), Precision::Exact, tries ? Tuning::Trials::All : Tuning::Trials::None,
                      planning_.options.extents, planning_.device_budget});
@@ -102,13 +102,13 @@ PlanOptions CachedPlan::options_for(Tuning tuning) {
 }
 
 void CachedPlan::plan_next_tuning() {
-  if (tuner_) retuning_ = next_tuning(*tuner_, planning_.precision, planning_.in_background, planning_.tunes_at_once);
+  if (tuner_) retuning_ = next_tuning(*tuner_, planning_.precision, planning_.tuning_time);
 }
 
 bool CachedPlan::wants_tuning() const {
   const bool is_due =
       tuned_ ? !tuned_->is_lost() && tuned_->is_done() : retuning_ && payoff_.replays() >= retuning_->replays;
-  return is_due && !(planning_.in_background && Profile::current());
+  return is_due && !(planning_.tuning_time == TuningTime::WhenRepaid && Profile::current());
 }
 
 // The recording is planned again, in the background if that is allowed.

@@ -16,8 +16,8 @@ struct Planning {
   std::shared_ptr<MemoryPools> pools;
   std::shared_ptr<DeviceBudget> device_budget;  // may be null
   bool in_background = false;                   // if its device has room for that
-  bool tunes_at_once = true;               // otherwise in the background, once the plan has run often, or else never
-  Precision precision = Precision::Exact;  // of the plans that replace the verified one
+  TuningTime tuning_time = TuningTime::AtOnce;  // not WhenRepaid under a budget
+  Precision precision = Precision::Exact;       // of the plans that replace the verified one
 };
 
 // A compiled recording in a PlanCache, with its verdict and its times. A front end's subclass adds the guards and

@@ -9,12 +9,13 @@
 
 namespace respool {
 
-std::optional<Retuning> next_tuning(const TrialTuner& tuner, Precision wanted, bool background, bool at_once) {
+std::optional<Retuning> next_tuning(const TrialTuner& tuner, Precision wanted, TuningTime time) {
   // Tuning holds a decoder up for half a second, and then saves it half a millisecond a token.
   // cuBLASLt's other algorithms gain a few parts in a hundred, and the trial of each takes twenty launches.
   constexpr int64_t kReplaysThatRepayOwnKernels = 1024;
   constexpr int64_t kReplaysThatRepayAll = 8192;
   using enum Tuning::Trials;
+  const bool at_once = time == TuningTime::AtOnce;
   Tuning tuning = tuner.tuning();
   const bool is_at_precision = std::exchange(tuning.precision, wanted) == wanted;
   if (!is_at_precision || (at_once && tuning.trials != All)) {
@@ -22,7 +23,7 @@ std::optional<Retuning> next_tuning(const TrialTuner& tuner, Precision wanted, b
     return Retuning{tuning, 0};
   }
   tuning.trials = tuner.missed();
-  if (!background || tuning.trials == None) return {};
+  if (time != TuningTime::WhenRepaid || tuning.trials == None) return {};
   return Retuning{tuning, tuning.trials == All ? kReplaysThatRepayAll : kReplaysThatRepayOwnKernels};
 }
 

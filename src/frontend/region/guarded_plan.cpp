@@ -71,15 +71,20 @@ std::vector<int64_t> settings_of(std::span<const Device> devices) {
   return settings;
 }
 
-Planning planning_for(const Session& session, const Tape& tape) {
+Planning planning_for(const Session& session, const Tape& tape, Extents extents) {
   const bool uses_cuda = std::ranges::any_of(accelerators_of(tape), &Device::is_cuda);
   const bool may_wait = !session.budget && session.phase == Session::Phase::Usual && !Profile::current();
-  return {session.plan_options,
-          session.pools,
-          session.budget ? session.budget->device_budget() : nullptr,
-          may_wait && session.background.value_or(uses_cuda),
-          session.background == false,
-          session.precision.value_or(Precision::Exact)};
+  const bool in_background = may_wait && session.background.value_or(uses_cuda);
+  TuningTime tuning_time = in_background ? TuningTime::WhenRepaid : TuningTime::Never;
+  if (session.background == false && extents == Extents::Fixed) {
+    tuning_time = TuningTime::AtOnce;
+  } else if (session.background == false && !session.budget) {
+    tuning_time = TuningTime::WhenRepaid;  // a script may have hundreds of sizes, and tuning each takes a second
+  }
+  PlanOptions options = session.plan_options;
+  options.extents = extents;
+  return {std::move(options), session.pools, session.budget ? session.budget->device_budget() : nullptr,
+          in_background,      tuning_time,   session.precision.value_or(Precision::Exact)};
 }
 
 GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorder, Extents extents)
@@ -102,8 +107,7 @@ GuardedPlan::GuardedPlan(PythonCall& call, StateGuards guards, Recorder& recorde
   is_of_script_ = extents == Extents::Variable;
   guard_stats_.unwatched_objects = state.unwatched_count();
   may_speculate_ = !is_of_script_ && !call.session.budget && state.unwatched_count() >= kObjectsWorthSpeculation;
-  Planning planning = planning_for(call.session, recording.tape);
-  planning.options.extents = extents;
+  Planning planning = planning_for(call.session, recording.tape, extents);
   compile(call, recorder.take(), recorder.op_count(), std::move(planning));
 }
 

@@ -15,7 +15,7 @@ namespace respool {
 // Which device is current, the libraries' settings, and whether the caller is capturing a graph.
 std::vector<int64_t> settings_of(std::span<const Device> devices);
 
-Planning planning_for(const Session& session, const Tape& tape);
+Planning planning_for(const Session& session, const Tape& tape, Extents extents = Extents::Fixed);
 
 // A plan for a region, with the guards under which it may stand in for the Python.
 class GuardedPlan final : public CachedPlan {

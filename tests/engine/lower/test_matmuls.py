@@ -1,5 +1,8 @@
 """respool's own matmuls. Each form is forced, since a race by time could leave any of them out."""
 
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -8,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import respool
+from respool._loader.load import engine
 from tests.support.budgets import budgeted, memory, rows, stack
 from tests.support.twins import (
     WARM_UP,
@@ -211,6 +215,28 @@ def test_a_plan_that_is_launched_speculatively_gets_them_too(form):
         for x in randn(50, 8, 64):
             twins(x.clone())
     assert len(matmuls(twins.fast)) == 6 and sum(plan["speculative_launches"] for plan in plans(twins.fast)) > 0
+
+
+SIZES_JOB = """
+import torch
+from tests.engine.lower.test_matmuls import matmuls, randn
+from tests.support.twins import Twins, plan_replays
+
+twins = Twins(torch.nn.Sequential(torch.nn.Linear(192, 192), torch.nn.GELU()).cuda().bfloat16(), background=False)
+with torch.no_grad():
+    for size in range(3, 15):
+        twins(randn(size, 192))
+    for calls in (50, 1100):
+        for _ in range(calls):
+            twins(randn(20, 192))
+        print(len(matmuls(twins.fast)), plan_replays(twins.fast) > calls - 20)
+"""
+
+
+def test_a_size_of_a_script_is_tuned_only_once_it_has_come_often(form, tmp_path):
+    without_verdicts = os.environ | {"RESPOOL_CACHE_DIR": str(tmp_path), "RESPOOL_ENGINE": engine().__file__}
+    done = subprocess.run([sys.executable, "-c", SIZES_JOB], env=without_verdicts, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["0 True", "1 True"], done.stderr
 
 
 def test_one_launch_wins_the_race_against_four(form, monkeypatch):
