@@ -66,18 +66,23 @@ PyObject* descriptor_behind(PyObject* self, const PyMethodDef* definition) {
   return is_it ? found : nullptr;
 }
 
+PyTypeObject* vectorcall_type_named(std::string_view name) {
+  for (const py::handle each : py::handle(as_object(&PyBaseObject_Type)).attr("__subclasses__")()) {
+    auto* type = reinterpret_cast<PyTypeObject*>(each.ptr());
+    if (type->tp_name == name && (type->tp_flags & Py_TPFLAGS_HAVE_VECTORCALL)) return type;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 PyTypeObject* operator_function_type() {
-  static PyTypeObject* const found = [] {
-    for (const py::handle each : py::handle(as_object(&PyBaseObject_Type)).attr("__subclasses__")()) {
-      auto* type = reinterpret_cast<PyTypeObject*>(each.ptr());
-      if (std::string_view(type->tp_name) == "torch._C._PyObjectDispatchFunc" &&
-          (type->tp_flags & Py_TPFLAGS_HAVE_VECTORCALL))
-        return type;
-    }
-    return static_cast<PyTypeObject*>(nullptr);
-  }();
+  static PyTypeObject* const found = vectorcall_type_named("torch._C._PyObjectDispatchFunc");
+  return found;
+}
+
+PyTypeObject* ufunc_type() {
+  static PyTypeObject* const found = vectorcall_type_named("numpy.ufunc");
   return found;
 }
 

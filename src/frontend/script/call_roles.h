@@ -32,5 +32,7 @@ Callee callee_of(PyObject* callable);
 
 // The type through which newer versions of torch call a custom_op, or null.
 PyTypeObject* operator_function_type();
+// Null without NumPy, which torch imports if it is installed.
+PyTypeObject* ufunc_type();
 
 }  // namespace respool

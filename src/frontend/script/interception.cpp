@@ -117,7 +117,7 @@ py::object intercept_call(PyObject* callable, PyObject* arguments, PyObject* key
   }
   const StoreWindows::Scope window([&] {
     const bool may_store = callee.role == Generic || callee.role == Foreign;
-    return may_store ? stores_of_call(callable, callee.name, arguments) : nullptr;
+    return may_store ? stores_of_call(callable, callee.name, arguments, keywords) : nullptr;
   });
   PyObject* only = Py_SIZE(arguments) == 1 && !keywords ? PyTuple_GET_ITEM(arguments, 0) : nullptr;
   const bool is_of_tensor = only && is_tensor_type(Py_TYPE(only));
@@ -163,6 +163,11 @@ PyObject* on_any_call(PyObject* callable, PyObject* arguments, PyObject* keyword
 // An lru_cache makes its key in another way for an exact int.
 PyObject* on_cache_call(PyObject* cached, PyObject* arguments, PyObject* keywords) {
   return from_python([&] { return call_pinned(original_cache_call, cached, arguments, keywords); });
+}
+
+PyObject* on_ufunc_call(PyObject* ufunc, PyObject* arguments, PyObject* keywords) {
+  const StoreWindows::Scope window(buffer_stores);
+  return PyVectorcall_Call(ufunc, arguments, keywords);
 }
 
 // A slot that is called by its name, as `int.__add__` or `TensorBase.__len__`.
@@ -238,8 +243,8 @@ void swap_slot(Slot& slot, Slot handler, Slot& original, bool is_set) {
 }
 
 // Without its flag, each object of a type is called through the type's slot.
-void intercept_calls_of(PyTypeObject& type, ternaryfunc& original, bool is_set) {
-  swap_slot(type.tp_call, on_any_call, original, is_set);
+void intercept_calls_of(PyTypeObject& type, ternaryfunc& original, bool is_set, ternaryfunc handler = on_any_call) {
+  swap_slot(type.tp_call, handler, original, is_set);
   type.tp_flags = is_set ? type.tp_flags & ~Py_TPFLAGS_HAVE_VECTORCALL : type.tp_flags | Py_TPFLAGS_HAVE_VECTORCALL;
 }
 
@@ -254,6 +259,8 @@ void set_interception(bool is_set) {
   intercept_calls_of(PyType_Type, original_class_call, is_set);
   static ternaryfunc original_operator_call = nullptr;
   if (PyTypeObject* type = operator_function_type()) intercept_calls_of(*type, original_operator_call, is_set);
+  static ternaryfunc original_ufunc_call = nullptr;
+  if (PyTypeObject* type = ufunc_type()) intercept_calls_of(*type, original_ufunc_call, is_set, on_ufunc_call);
   swap_slot(cache->tp_call, on_cache_call, original_cache_call, is_set);
   swap_slot(PyWrapperDescr_Type.tp_call, on_wrapper_call, original_wrapper_call, is_set);
   swap_slot(bound_wrapper->tp_call, on_bound_wrapper_call, original_bound_wrapper_call, is_set);

@@ -17,6 +17,7 @@ class MutablePart {
   PyObject* dict() const { return form_ == Form::Entries ? object_.ptr() : nullptr; }
   // Whether attributes, globals or cells can lie in it.
   bool has_names() const { return form_ <= Form::Cells; }
+  bool is_buffer() const { return form_ == Form::Buffer; }
 
   // What it holds now, if that is not `known`. It runs no Python.
   std::optional<Contents> read_if_changed(const Contents& known, Reading& scratch) const;

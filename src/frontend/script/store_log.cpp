@@ -42,7 +42,9 @@ void StoreLog::add(PyObject* object, ObjectKind kind, StatePart part, const Name
 void StoreLog::open(Window window) noexcept {
   if (window == window_ || is_looking_) return;
   const Scoped looking(is_looking_, true);
-  const auto reaches_items = [](const Window& each) { return each && (each->items || each->anything); };
+  const auto reaches_items = [](const Window& each) {
+    return each && (each->items || each->buffers || each->anything);
+  };
   try {
     const CollectorPause pause;
     look_at_names();
@@ -80,7 +82,7 @@ void StoreLog::look_at(size_t index, bool may_be_own) {
 
 bool StoreLog::fits_window(const Part& part, const Contents& now) const {
   if (!window_ || window_->anything) return window_ != nullptr;
-  if (!part.state.has_names()) return window_->items;
+  if (!part.state.has_names()) return window_->items || (window_->buffers && part.state.is_buffer());
   if (part.state.dict() && window_->entries) return true;
   return std::ranges::any_of(window_->names, [&](const py::object& name) {
     return part.state.find(text_of(name.ptr()), part.seen) != part.state.find(text_of(name.ptr()), now);

@@ -1,5 +1,7 @@
 #include "frontend/script/store_windows.h"
 
+#include <algorithm>
+
 #include "base/names.h"
 
 namespace respool {
@@ -9,11 +11,16 @@ thread_local StoreWindows* windows_of_thread = nullptr;
 
 StoreLog::Window stores_to(PyObject* object) {
   static const auto* const items = new StoreLog::Window(std::make_shared<Stores>(Stores{.items = true}));
-  if (!object || PyBytes_Check(object)) return nullptr;
+  if (!object) return nullptr;
   if (PyDict_Check(object)) return any_store();
-  const bool has_items =
-      PyList_Check(object) || PySet_Check(object) || is_deque(object) || PyObject_CheckBuffer(object);
-  return has_items ? *items : nullptr;
+  return PyList_Check(object) || PySet_Check(object) || is_deque(object) ? *items : nullptr;
+}
+
+bool is_buffer(PyObject* object) { return object && PyObject_CheckBuffer(object) && !PyBytes_Check(object); }
+
+// NumPy's `out` may be a tuple.
+bool holds_buffer(PyObject* argument) {
+  return is_buffer(argument) || (PyTuple_Check(argument) && std::ranges::any_of(items_of(argument), is_buffer));
 }
 
 StoreLog::Window stores_of_line(PyFrameObject* frame) {
@@ -68,11 +75,21 @@ StoreLog::Window any_store() {
   return *window;
 }
 
-StoreLog::Window stores_of_call(PyObject* callable, std::string_view name, PyObject* arguments) {
+StoreLog::Window buffer_stores() {
+  static const auto* const window = new StoreLog::Window(std::make_shared<Stores>(Stores{.buffers = true}));
+  return *window;
+}
+
+StoreLog::Window stores_of_call(PyObject* callable, std::string_view name, PyObject* arguments, PyObject* keywords) {
   if (is_one_of(name, {"setattr", "delattr"})) return any_store();
   if (PyType_Check(callable) || is_one_of(name, {"get", "items", "keys", "values", "isinstance"})) return nullptr;
-  if (auto window = stores_to(PyCFunction_Check(callable) ? PyCFunction_GET_SELF(callable) : nullptr)) return window;
-  return stores_to(Py_SIZE(arguments) > 0 ? PyTuple_GET_ITEM(arguments, 0) : nullptr);
+  PyObject* self = PyCFunction_Check(callable) ? PyCFunction_GET_SELF(callable) : nullptr;
+  if (auto window = stores_to(self)) return window;
+  if (auto window = stores_to(Py_SIZE(arguments) > 0 ? PyTuple_GET_ITEM(arguments, 0) : nullptr)) return window;
+  const py::object named = keywords ? owned(PyDict_Values(keywords)) : py::list();
+  const bool has_buffer = is_buffer(self) || std::ranges::any_of(items_of(arguments), holds_buffer) ||
+                          std::ranges::any_of(items_of(named.ptr()), holds_buffer);
+  return has_buffer ? buffer_stores() : nullptr;
 }
 
 StoreLog::Window stores_of_slot(PyObject* wrapper) {

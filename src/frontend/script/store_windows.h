@@ -39,8 +39,9 @@ class StoreWindows {
 };
 
 StoreLog::Window any_store();
+StoreLog::Window buffer_stores();
 // What the call of a C function that is not torch's may store.
-StoreLog::Window stores_of_call(PyObject* callable, std::string_view name, PyObject* arguments);
+StoreLog::Window stores_of_call(PyObject* callable, std::string_view name, PyObject* arguments, PyObject* keywords);
 // Likewise for a slot that is called by its name, as `object.__setattr__`.
 StoreLog::Window stores_of_slot(PyObject* wrapper);
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/lru_cache.h"
+#include "base/names.h"
 #include "frontend/cpython/bytecode.h"
 #include "frontend/trace/error_handlers.h"
 
@@ -162,6 +163,7 @@ void note_store(CodeInfo& info, int line, int opcode, int argument, PyObject* na
 #endif
   if (assigns_name(opcode) || opcode == DELETE_ATTR || opcode == DELETE_GLOBAL) {
     info.stores[line].names.push_back(borrowed(name));
+    info.stores[line].buffers |= is_one_of(text_of(name), {"real", "imag", "flat"});  // of a NumPy array
   } else if (opcode == DELETE_DEREF) {
     info.stores[line].anything = true;
   } else if (const bool is_item = opcode == STORE_SUBSCR || opcode == DELETE_SUBSCR; is_item || is_in_place) {

@@ -15,6 +15,7 @@ namespace respool {
 struct Stores {
   std::vector<py::object> names;  // of attributes, globals and cells
   bool items = false;             // of any container but a dict
+  bool buffers = false;           // the bytes of any array
   bool entries = false;           // of any dict
   bool anything = false;
 };

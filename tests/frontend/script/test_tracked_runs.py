@@ -4,6 +4,7 @@ import array
 import collections
 import heapq
 import json
+import struct
 import sys
 import threading
 import time
@@ -269,6 +270,10 @@ LEVEL = 0
 get_cell, set_cell = cell_functions()
 
 
+def set_real(values, value):
+    values.real = value
+
+
 def drop_slot(state):
     del state.slot
 
@@ -299,6 +304,14 @@ CHANGES = {
     "array": (lambda s: set_entry(s.codes, 0, 1), lambda s: set_entry(s.codes, 0, 0)),
     "NumPy item": (lambda s: set_entry(s.array, 1, 1), lambda s: set_entry(s.array, 1, 0)),
     "NumPy method": (lambda s: s.array.fill(1), lambda s: s.array.fill(0)),
+    "ufunc": (lambda s: np.add(s.array, 1, out=s.array), lambda s: s.array.fill(0)),
+    "ufunc's last argument": (lambda s: np.add(1, 1, s.array), lambda s: s.array.fill(0)),
+    "ufunc's method": (lambda s: np.add.reduce([np.ones((3, 2))], out=(s.array,)), lambda s: s.array.fill(0)),
+    "NumPy function": (lambda s: np.concatenate(([[1, 1]] * 3,), out=s.array), lambda s: s.array.fill(0)),
+    "view of an array": (lambda s: np.negative(1.0, out=s.array[1:]), lambda s: s.array.fill(0)),
+    "property of a view": (lambda s: set_real(s.array[1:], 1), lambda s: s.array.fill(0)),
+    "flat iterator": (lambda s: set_entry(s.array.flat, 1, 1), lambda s: s.array.fill(0)),
+    "packed": (lambda s: struct.pack_into("c", s.data, 0, b"b"), lambda s: set_entry(s.data, 0, ord("a"))),
     "ordered": (lambda s: s.ordered.update(a=1), lambda s: s.ordered.update(a=0)),
 }
 
