@@ -192,6 +192,7 @@ def test_generated_effects_are_eagers(device):
 
 def test_two_threads_share_a_model_and_keep_their_own_state(device):
     totals = Counter()
+    torch.linalg.cholesky(torch.ones(1, 1, device=device))  # torch fails if two threads load CUDA's linalg at once
 
     @torch.no_grad()
     def work(model, inputs):
