@@ -64,7 +64,7 @@ class TrackedRun {
         throw FallbackReason{"another thread is writing a script", "", {}};
       const Interception interception;
       const StoreWindows windows(store_log_, tracer_);
-      const StoreWindows::Scope lending([] { return any_store(); });
+      const StoreWindows::Scope lending(any_store);
       const auto untrack = c10::make_scope_exit([&] {  // while other threads still wait
         const py::error_scope pending;
         untrack_variables();
